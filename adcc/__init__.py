@@ -1,0 +1,1 @@
+"""A compiler and gradient verifier for differentiable kernels."""

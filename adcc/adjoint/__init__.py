@@ -1,0 +1,1 @@
+"""Derivative rules, and the tangent and adjoint transforms. Internal."""

@@ -1,0 +1,1 @@
+"""Offloaded IR to target code. Internal."""

@@ -1,0 +1,1 @@
+"""Offloaded IR to LLVM IR. Internal."""

@@ -1,0 +1,1 @@
+"""What kernel files import: fields, decorators, the tape and the library. Internal."""

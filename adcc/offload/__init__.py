@@ -1,0 +1,1 @@
+"""Maps parallel loops to threads and vector lanes. Internal."""

@@ -1,0 +1,1 @@
+"""Python syntax trees to IR. Internal."""

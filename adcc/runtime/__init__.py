@@ -1,0 +1,1 @@
+"""Memory, compiled code, threads and recorded launches. Internal."""

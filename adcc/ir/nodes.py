@@ -1,0 +1,260 @@
+"""The IR: typed, structured SSA over scalars.
+
+A statement is one of the pure operations in `ops.py`, or one of these:
+
+    op          args                     results    blocks (params -> yields)
+    load        indices                  value
+    store       indices, value
+    accumulate  indices, value           [old]      attr is the operator: add, mul, min, max, and, or, xor
+    save        position, value                     writes an iteration's private, growing stack
+    fetch       position                 value      reads it
+    check       ok, values                          attr is a Message, reported when `ok` is false
+    print       values                              attr is a Message
+    if          condition                merged     then and else: () -> merged
+    for         start, stop, carried     carried    (index, carried) -> carried; attr: whether it counts down
+    while       go, carried              carried    (trip, carried) -> go, carried
+    parallel    start, stop per axis                (indices) -> ()
+    custom      values, inputs           values     (values, input tangents) -> value tangents
+
+`custom` gives `values` a hand-written derivative by `inputs`; its block must be linear in the tangents.
+Offload replaces `parallel` with three more:
+
+    chunks      count                               (chunk) -> (), on threads
+    lanes       start, stop                         (index) -> (), in vector lanes; attr is their number
+    allocate                                        makes its buffer, zeroed, until the end of the block
+"""
+
+from __future__ import annotations
+
+import copy
+import enum
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from adcc.ir.diagnostics import Span
+from adcc.ir.types import BOOL, I32, DType
+
+
+class Value:
+    """Defined once: by a statement, or as a parameter of a block or a kernel. `name` is only a hint for dumps."""
+
+    __slots__ = ("dtype", "name", "stmt")
+
+    def __init__(self, dtype: DType, name: str = "") -> None:
+        self.dtype = dtype
+        self.name = name
+        self.stmt: Stmt | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.name or (self.stmt.op if self.stmt else 'param')}: {self.dtype}>"
+
+
+class Const(Value):
+    """Belongs to no block. Make one with `const`, so that equal constants are one object."""
+
+    __slots__ = ("__weakref__", "value")
+    value: Any
+
+    def __repr__(self) -> str:
+        return f"<{self.value}: {self.dtype}>"
+
+
+_CONSTANTS: WeakValueDictionary[tuple[DType, object], Const] = WeakValueDictionary()
+
+
+def const(number: float, dtype: DType = I32) -> Const:
+    value = dtype.convert(number)
+    key = (dtype, value.hex() if isinstance(value, float) else value)
+    found = _CONSTANTS.get(key)
+    if found is None:
+        found = _CONSTANTS[key] = Const(dtype)
+        found.value = value
+    return found
+
+
+TRUE, FALSE = const(1, BOOL), const(0, BOOL)
+
+
+class Role(enum.Enum):
+    FIELD = "field"
+    ARRAY = "array"
+    SCRATCH = "scratch"  # a scalar that lives for one launch
+    STACK = "stack"  # private to an iteration; see `save` and `fetch`
+    TEMPORARY = "temporary"  # made by `allocate`
+    PER_LANE = "per-lane"  # made by `allocate`; each lane accumulates in its own copy, and a load sums them
+
+
+GRAD, DUAL = 1, 2
+CHANNEL_SUFFIXES = ("", ".grad", ".dual", ".grad.dual")
+
+
+class Buffer:
+    """Memory with one index per axis; the components of vector and matrix elements are the last `element_rank` axes.
+
+    Distinct buffers never overlap. Indices start at 0: `offset` only restores the user's numbering in messages.
+    `strides` count elements; without them the buffer is in C order. A buffer has four channels of the same
+    layout (value, gradient, tangent, tangent of the gradient), each a Buffer whose `root` is the first.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        dtype: DType,
+        shape: Sequence[Value],
+        role: Role,
+        *,
+        needs_grad: bool = False,
+        strides: Sequence[int] | None = None,
+        element_rank: int = 0,
+        offset: Sequence[int] = (),
+    ) -> None:
+        self.name = name
+        self.dtype = dtype
+        self.shape = tuple(shape)
+        self.role = role
+        self.needs_grad = needs_grad
+        self.strides = None if strides is None else tuple(strides)
+        self.element_rank = element_rank
+        self.offset = tuple(offset)
+        self.root = self
+        self.channel = 0
+        self._channels = {0: self}
+
+    def __repr__(self) -> str:
+        return f"<{self.role.value} {self.name}>"
+
+    def in_channel(self, channel: int) -> Buffer:
+        if channel not in self._channels:
+            twin = self._channels[channel] = copy.copy(self.root)
+            twin.name += CHANNEL_SUFFIXES[channel]
+            twin.channel, twin.needs_grad = channel, False
+        return self._channels[channel]
+
+    @property
+    def grad(self) -> Buffer:
+        return self.in_channel(self.channel | GRAD)
+
+    @property
+    def dual(self) -> Buffer:
+        return self.in_channel(self.channel | DUAL)
+
+    @property
+    def static_size(self) -> int | None:
+        """The number of elements, if it is known at compile time."""
+        extents = [extent.value for extent in self.shape if isinstance(extent, Const)]
+        return math.prod(extents) if len(extents) == len(self.shape) else None
+
+
+def scratch(name: str, dtype: DType) -> Buffer:
+    """A scalar cell that lives for one launch. It must be stored to, outside any branch, before any other use."""
+    return Buffer(name, dtype, (), Role.SCRATCH, needs_grad=dtype.is_float)
+
+
+class Message(NamedTuple):
+    """What a `check` or `print` says. `template.format(*values)` gives the text, so literal braces are doubled.
+
+    Level "error" stops the launch, "warning" is shown once, and "print" goes to stdout as it is.
+    """
+
+    level: str
+    code: str
+    template: str
+    help: str = ""
+
+
+class Block:
+    __slots__ = ("params", "stmts", "yields")
+
+    def __init__(self, params: Iterable[Value] = (), stmts: Iterable[Stmt] = (), yields: Iterable[Value] = ()) -> None:
+        self.params = tuple(params)
+        self.stmts = list(stmts)
+        self.yields = tuple(yields)
+
+    def walk(self) -> Iterator[Stmt]:
+        """Every statement at any depth, each before the ones inside it."""
+        for stmt in self.stmts:
+            yield stmt
+            for block in stmt.blocks:
+                yield from block.walk()
+
+
+class Stmt:
+    """`note` is a remark for dumps, such as why offload chose a strategy."""
+
+    __slots__ = ("args", "attr", "blocks", "buffer", "note", "op", "results", "span")
+
+    def __init__(
+        self,
+        op: str,
+        args: tuple[Value, ...],
+        results: tuple[Value, ...] = (),
+        blocks: tuple[Block, ...] = (),
+        buffer: Buffer | None = None,
+        attr: Any = None,
+        span: Span | None = None,
+    ) -> None:
+        self.op = op
+        self.args = args
+        self.results = results
+        self.blocks = blocks
+        self.buffer = buffer
+        self.attr = attr
+        self.span = span
+        self.note = ""
+        for result in results:
+            result.stmt = self
+
+    def __repr__(self) -> str:
+        return f"<{self.op} at {self.span}>"
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    @property
+    def body(self) -> Block:
+        return self.blocks[0]
+
+    @property
+    def target(self) -> Buffer:
+        """The buffer of a statement that is known to have one."""
+        assert self.buffer is not None
+        return self.buffer
+
+    @property
+    def indices(self) -> tuple[Value, ...]:
+        return self.args if self.op in ("load", "fetch") else self.args[:-1]
+
+
+ACCESSES = frozenset({"load", "store", "accumulate"})
+WRITES = frozenset({"store", "accumulate"})
+LOOPS = frozenset({"for", "while", "parallel", "chunks", "lanes"})
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Stages run one after another and share no values but `params`. The front end makes a single stage.
+
+    `buffers` holds the root of every field, array and scratch cell in use. The extents of arrays are among
+    `params`. `seed`, if the kernel draws random numbers, is one more parameter, which the runtime supplies.
+    `results` are the scratch cells that hold the return value when the kernel ends.
+    """
+
+    name: str
+    params: tuple[Value, ...]
+    buffers: tuple[Buffer, ...]
+    stages: tuple[Block, ...]
+    span: Span | None = None
+    results: tuple[Buffer, ...] = ()
+    seed: Value | None = None
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.params if self.seed is None else (*self.params, self.seed)
+
+    def walk(self) -> Iterator[Stmt]:
+        for stage in self.stages:
+            yield from stage.walk()

@@ -1,0 +1,144 @@
+"""The base of every pass: copies IR into a builder, which a subclass intercepts statement by statement."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from adcc.ir.builder import Builder, Variable
+from adcc.ir.nodes import Block, Kernel, Stmt, Value, const
+from adcc.ir.ops import OPS
+
+
+class Rewriter:
+    """`self[value]` is the copy of a value; one that was not copied stands for itself."""
+
+    def __init__(self, builder: Builder | None = None, copies: dict[Value, Value] | None = None) -> None:
+        self.b = builder or Builder()
+        self.copies = {} if copies is None else copies
+
+    def __getitem__(self, value: Value) -> Value:
+        return self.copies.get(value, value)
+
+    def all(self, values: Iterable[Value]) -> tuple[Value, ...]:
+        copies = self.copies
+        return tuple([copies.get(value, value) for value in values])
+
+    def bind(self, values: Iterable[Value], copies: Iterable[Value]) -> None:
+        for value, copy in zip(values, copies, strict=True):
+            self.copies[value] = copy
+            if value.name and not copy.name and copy.stmt is not None:
+                copy.name = value.name
+
+    def run(self, block: Block) -> Block:
+        self.block(block)
+        return self.b.finish()
+
+    def block(self, block: Block) -> None:
+        for stmt in block.stmts:
+            self.b.span = stmt.span
+            self.stmt(stmt)
+
+    def stmt(self, stmt: Stmt) -> None:
+        op = stmt.op
+        if op in OPS:
+            self.bind(stmt.results, (self.b.pure(op, self.all(stmt.args), stmt.results[0].dtype),))
+        elif op == "if":
+            self.branch(stmt)
+        elif op in ("for", "while"):
+            self.loop(stmt)
+        elif op == "custom":
+            self.custom(stmt)
+        elif op == "check":
+            self.b.check(self[stmt.args[0]], stmt.attr, self.all(stmt.args[1:]))
+        elif stmt.blocks:
+            params = [Value(param.dtype, param.name) for param in stmt.body.params]
+            self.b.region(op, self.all(stmt.args), params, partial(self.inline, stmt.body), stmt.attr).note = stmt.note
+        else:
+            dtypes = [result.dtype for result in stmt.results]
+            copy = self.b.emit(op, self.all(stmt.args), dtypes, buffer=stmt.buffer, attr=stmt.attr)
+            copy.note = stmt.note
+            self.bind(stmt.results, copy.results)
+
+    def inline(self, block: Block, *params: Value) -> tuple[Value, ...]:
+        """Copies the block's statements into the current block and returns what it yields."""
+        self.bind(block.params, params)
+        self.block(block)
+        return self.all(block.yields)
+
+    def branch(self, stmt: Stmt) -> None:
+        merged = [self.b.variable(const(0, result.dtype), result.name) for result in stmt.results]
+
+        def side(block: Block) -> None:
+            self.assign(merged, self.inline(block))
+
+        self.b.branch(self[stmt.args[0]], partial(side, stmt.blocks[0]), partial(side, stmt.blocks[1]))
+        self.bind(stmt.results, map(self.b.read, merged))
+
+    def loop(self, stmt: Stmt, each_trip: Callable[[Value, Sequence[Value]], object] | None = None) -> None:
+        """Copies a `for` or `while`. `each_trip` sees the counter and the carried values as a trip begins."""
+        counter, *params = stmt.body.params
+        initial = self.all(loop_initials(stmt))
+        carried = [self.b.variable(value, param.name) for value, param in zip(initial, params, strict=True)]
+
+        def trip(index: Value) -> Value:
+            current = [self.b.read(variable) for variable in carried]
+            if each_trip:
+                each_trip(index, current)
+            yields = self.inline(stmt.body, index, *current)
+            self.assign(carried, yields[len(yields) - len(carried) :])
+            return yields[0] if stmt.op == "while" else index
+
+        self.start_loop(stmt, trip, counter.name)
+        self.bind(stmt.results, map(self.b.read, carried))
+
+    def start_loop(self, stmt: Stmt, trip: Callable[[Value], Value], name: str) -> None:
+        if stmt.op == "for":
+            self.b.loop(self[stmt.args[0]], self[stmt.args[1]], trip, name, reverse=stmt.attr)
+        else:
+            self.b.repeat(self[stmt.args[0]], trip, name)
+
+    def custom(self, stmt: Stmt) -> None:
+        args, count = self.all(stmt.args), len(stmt.results)
+        results = self.b.custom(args[:count], args[count:], lambda values, dots: self.inline(stmt.body, *values, *dots))
+        self.bind(stmt.results, results)
+
+    def assign(self, variables: Sequence[Variable], values: Sequence[Value]) -> None:
+        for variable, value in zip(variables, values, strict=True):
+            self.b.write(variable, value)
+
+
+def loop_initials(stmt: Stmt) -> tuple[Value, ...]:
+    """The values that a `for` or `while` carries into its first trip."""
+    return stmt.args[len(stmt.args) - len(stmt.results) :]
+
+
+def loop_updates(stmt: Stmt) -> tuple[Value, ...]:
+    """The values that a trip carries into the next."""
+    return stmt.body.yields[len(stmt.body.yields) - len(stmt.results) :]
+
+
+def loop_bounds(stmt: Stmt) -> list[tuple[Value, Value, Value]]:
+    """(index, start, stop) for each axis of a counted loop."""
+    if stmt.op == "chunks":
+        return [(stmt.body.params[0], const(0, stmt.args[0].dtype), stmt.args[0])]
+    axes = len(stmt.body.params) if stmt.op == "parallel" else 1
+    return [(stmt.body.params[axis], stmt.args[2 * axis], stmt.args[2 * axis + 1]) for axis in range(axes)]
+
+
+def free_values(block: Block) -> list[Value]:
+    """The values, constants included, that the block uses but does not define, in order of first use."""
+    used: dict[Value, None] = dict.fromkeys(block.yields)
+    defined = set(block.params)
+    for stmt in block.walk():
+        used.update(dict.fromkeys(stmt.args))
+        defined.update(stmt.results)
+        for inner in stmt.blocks:
+            used.update(dict.fromkeys(inner.yields))
+            defined.update(inner.params)
+    return [value for value in used if value not in defined]
+
+
+def map_stages(kernel: Kernel, transform: Callable[[Block], Block]) -> Kernel:
+    return replace(kernel, stages=tuple(map(transform, kernel.stages)))

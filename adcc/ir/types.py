@@ -1,0 +1,49 @@
+"""Scalar types: the only types that the IR has."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+class DType:
+    """One of the instances below; compare with `is`."""
+
+    def __init__(self, name: str, numpy_name: str) -> None:
+        self.name = name
+        self.numpy = np.dtype(numpy_name)
+        self.bits = int(name[1:])
+        self.is_float = name[0] == "f"
+        self.is_signed = name[0] != "u"
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> str:
+        return self.name.upper() if self.bits > 1 else "BOOL"
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and greatest values of an integer type."""
+        half = 1 << (self.bits - 1)
+        return (-half, half - 1) if self.is_signed else (0, 2 * half - 1)
+
+    def convert(self, number: float) -> float:
+        """The Python number that this type would hold: rounded, or truncated and wrapped."""
+        if self is F64:
+            return float(number)
+        if self.is_float:
+            with np.errstate(over="ignore"):
+                return float(self.numpy.type(number))
+        if self is BOOL:
+            return int(number != 0)
+        least = self.limits[0]
+        return (int(number) - least) % (1 << self.bits) + least
+
+
+BOOL = DType("u1", "bool")
+I8, I16, I32, I64 = (DType(f"i{bits}", f"int{bits}") for bits in (8, 16, 32, 64))
+U8, U16, U32, U64 = (DType(f"u{bits}", f"uint{bits}") for bits in (8, 16, 32, 64))
+F16, F32, F64 = (DType(f"f{bits}", f"float{bits}") for bits in (16, 32, 64))
+
+DTYPES = {dtype.name: dtype for dtype in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64)}
+FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}

@@ -1,0 +1,41 @@
+"""The options that decide how kernels are compiled and run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from adcc.runtime import native
+
+
+@dataclass(frozen=True)
+class Options:
+    deterministic: bool = True
+    bounds: str = "error"
+    threads: int | None = None
+    offline_cache: bool = True
+    seed: int = 0
+
+
+class Settings:
+    """`overrides` come from the command line, and win over what a file passes to `init`."""
+
+    def __init__(self) -> None:
+        self.options = Options()
+        self.overrides: dict[str, Any] = {}
+        self.launches_with_random = 0
+
+    def configure(self, **requested: Any) -> None:
+        """Starts afresh from the defaults."""
+        known = {name: value for name, value in self.overrides.items() if name in Options.__dataclass_fields__}
+        self.options = replace(Options(), **(requested | known))
+        self.launches_with_random = 0
+        native.set_threads(self.options.threads)
+
+    def next_seed(self) -> int:
+        """A 64-bit key that is new for each launch, and the same from run to run."""
+        self.launches_with_random += 1
+        return ((self.options.seed << 40) + self.launches_with_random) % 2**64
+
+
+settings = Settings()

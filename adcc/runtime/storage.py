@@ -1,0 +1,84 @@
+"""The memory behind fields and arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from adcc.ir.nodes import GRAD, Buffer, Role, const
+from adcc.ir.types import DType
+
+_CACHE_LINE, _PAGE = 64, 4096
+
+
+class Storage:
+    """One buffer's four channels (see `Buffer`), each an array with the element's axes last, or None.
+
+    A foreign storage is memory that the host can change without telling us, such as a NumPy array.
+    """
+
+    def __init__(self, values: np.ndarray, grad: np.ndarray | None = None, *, foreign: bool = False) -> None:
+        self.name = ""
+        self.values = values
+        self.foreign = foreign
+        self.channels: list[np.ndarray | None] = [None] * 4
+        self.addresses = [0] * 4
+        self.attach(0, values)
+        if grad is not None:
+            self.attach(GRAD, grad)
+
+    @classmethod
+    def allocate(
+        cls, dtype: DType, shape: Sequence[int], element_shape: Sequence[int] = (), *, planar: bool = False
+    ) -> Storage:
+        """Zeroed memory. A planar layout keeps each component together, so that vector code loads it directly."""
+        full, item = (*shape, *element_shape), dtype.numpy.itemsize
+        strides = _c_strides(full)
+        if planar and element_shape:
+            plane = math.prod(shape)
+            if plane * item >= _PAGE:
+                # An odd number of cache lines keeps the planes from competing for one cache set.
+                plane = (-(-plane * item // _CACHE_LINE) | 1) * _CACHE_LINE // item
+            strides = [*_c_strides(shape), *(plane * stride for stride in _c_strides(element_shape))]
+        return cls(_zeros(dtype.numpy, full, [stride * item for stride in strides]))
+
+    def attach(self, channel: int, array: np.ndarray) -> None:
+        """`array` must have the layout of `values`."""
+        self.channels[channel] = array
+        self.addresses[channel] = array.ctypes.data
+
+    def channel(self, channel: int) -> np.ndarray:
+        """The channel's array, made on first use."""
+        array = self.channels[channel]
+        if array is None:
+            array = _zeros(self.values.dtype, self.values.shape, self.values.strides)
+            self.attach(channel, array)
+        return array
+
+    def field_buffer(
+        self, name: str, dtype: DType, *, needs_grad: bool, element_rank: int = 0, offset: Sequence[int] = ()
+    ) -> Buffer:
+        """An IR buffer compiled for exactly this shape and layout."""
+        values = self.values
+        return Buffer(
+            name,
+            dtype,
+            [const(extent) for extent in values.shape],
+            Role.FIELD,
+            needs_grad=needs_grad,
+            strides=[stride // values.itemsize for stride in values.strides],
+            element_rank=element_rank,
+            offset=offset,
+        )
+
+
+def _c_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _zeros(dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    reach = dtype.itemsize + sum(max(extent - 1, 0) * stride for extent, stride in zip(shape, strides, strict=True))
+    raw = np.zeros(reach + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _CACHE_LINE, strides)

@@ -1,0 +1,38 @@
+"""The support library that kernels link against, and Python's handles on it.
+
+Kernels may import:
+
+    i32 @adcc_parallel(ptr fn, ptr env, i64 chunks)     runs every `i32 fn(ptr env, i64 chunk)`; the largest status
+    void @adcc_report(ptr args, ptr site, ptr values)   calls the handler given to `set_reporter`, from any thread
+    @adcc_interrupted = external global i32             nonzero from Ctrl-C until Python has seen it
+"""
+
+from adcc.runtime.native.calls import INTERRUPTED, Replay, entry, replay
+from adcc.runtime.native.signals import acknowledge_interrupt, watch_interrupts
+from adcc.runtime.native.library import set_reporter, set_threads, support, threads, use_disk_cache
+from adcc.runtime.native.views import copy, copy_call, zero, zero_call
+
+__all__ = [
+    "INTERRUPTED",
+    "Replay",
+    "acknowledge_interrupt",
+    "copy",
+    "copy_call",
+    "entry",
+    "kernel_imports",
+    "replay",
+    "set_reporter",
+    "set_threads",
+    "threads",
+    "use_disk_cache",
+    "watch_interrupts",
+    "zero",
+    "zero_call",
+]
+
+
+def kernel_imports(cache: bool | None = None) -> dict[str, int]:
+    """The addresses of the symbols above, ready for use."""
+    library = support(cache)
+    watch_interrupts()
+    return {name: library.address(name) for name in ("adcc_parallel", "adcc_report", "adcc_interrupted")}

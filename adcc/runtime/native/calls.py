@@ -1,0 +1,50 @@
+"""Calls from Python to functions of the form `i32 fn(ptr args)`, singly or many at once."""
+
+import ctypes
+import functools
+import struct
+from array import array
+from collections.abc import Callable, Sequence
+
+from adcc.runtime.native.library import support
+
+INTERRUPTED = 2
+
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
+
+# From a bytes object's id to its contents. Asking ctypes for each address takes several times as long as the call.
+_CONTENTS_OFFSET = bytes.__basicsize__ - 1
+
+
+def entry(address: int) -> Callable[[bytes], int]:
+    """The function at `address`. It runs without the GIL."""
+    return _Entry(address)
+
+
+class Replay:
+    """A sequence of calls, `functions[k](blocks[k])`. The caller keeps alive all that they point to."""
+
+    def __init__(self, functions: Sequence[int], blocks: Sequence[bytes]) -> None:
+        if len(functions) != len(blocks):
+            raise ValueError(f"{len(functions)} functions were given {len(blocks)} argument blocks")
+        if set(map(type, blocks)) - {bytes}:
+            raise TypeError("argument blocks must be bytes")
+        self._blocks = tuple(blocks)
+        self._tables = array("Q", functions), array("Q", list(map(id, self._blocks)))
+        addresses = (table.buffer_info()[0] for table in self._tables)
+        self._args = struct.pack("4Q", len(blocks), *addresses, _CONTENTS_OFFSET)
+
+    def run(self) -> tuple[int, int]:
+        """Make the calls in order until one fails. Returns its status and index, or 0 and the number of calls."""
+        index, status = divmod(_native_replay()(self._args), 1 << 32)
+        return status, index
+
+
+def replay(functions: Sequence[int], blocks: Sequence[bytes]) -> tuple[int, int]:
+    """Run a `Replay` once."""
+    return Replay(functions, blocks).run()
+
+
+@functools.cache
+def _native_replay() -> Callable[[bytes], int]:
+    return ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_char_p)(support().address("adcc_replay"))

@@ -1,0 +1,92 @@
+"""Copying and zeroing of strided arrays, at once or as calls for a `Replay`."""
+
+import math
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from adcc.runtime.native.calls import entry
+from adcc.runtime.native.library import support
+
+_CHUNK_BYTES = 128 << 10
+_MAX_CHUNKS = 4096
+_NUMPY_BYTES = 512 << 10  # NumPy is done with less than this sooner than a call can be planned and shared out.
+_ITEM_SIZES = (8, 4, 2, 1)
+
+# How views.ll treats a row. The other kinds are the item sizes, for strided rows.
+_COPY_ROW, _ZERO_ROW = -1, -2
+
+
+class _Axis(NamedTuple):
+    dst_stride: int
+    src_stride: int
+    extent: int
+
+
+def copy_call(dst: np.ndarray, src: np.ndarray) -> tuple[int, bytes]:
+    """The function and argument block that copy `src` to `dst`, which the caller must keep alive."""
+    _check(dst, src)
+    if np.shares_memory(dst, src):
+        raise ValueError("cannot plan a copy between overlapping arrays")
+    return _call(dst, src.ctypes.data, src.strides, _COPY_ROW)
+
+
+def zero_call(dst: np.ndarray) -> tuple[int, bytes]:
+    """The function and argument block that zero `dst`, which the caller must keep alive."""
+    _check(dst, dst)
+    return _call(dst, support().address("adcc_zero"), (0,) * dst.ndim, _ZERO_ROW)
+
+
+def copy(dst: np.ndarray, src: np.ndarray) -> None:
+    _check(dst, src)
+    if dst.nbytes < _NUMPY_BYTES or np.may_share_memory(dst, src):
+        np.copyto(dst, src)
+    else:
+        function, block = copy_call(dst, src)
+        entry(function)(block)
+
+
+def zero(dst: np.ndarray) -> None:
+    if dst.nbytes < _NUMPY_BYTES:
+        dst.fill(0)
+    else:
+        function, block = zero_call(dst)
+        entry(function)(block)
+
+
+def _check(dst: np.ndarray, src: np.ndarray) -> None:
+    if dst.shape != src.shape or dst.dtype != src.dtype:
+        raise ValueError(f"cannot copy {src.dtype} of shape {src.shape} to {dst.dtype} of shape {dst.shape}")
+    if not dst.flags.writeable:
+        raise ValueError("the destination array is read-only")
+    if dst.dtype.hasobject:
+        raise ValueError("native code cannot write an array of Python objects")
+
+
+def _call(dst: np.ndarray, src_address: int, src_strides: tuple[int, ...], dense_kind: int) -> tuple[int, bytes]:
+    item = next(size for size in _ITEM_SIZES if dst.itemsize % size == 0)
+    dense_step = (item, item if dense_kind == _COPY_ROW else 0)
+    within_element = _Axis(*dense_step, dst.itemsize // item)
+    axes = _merged([within_element, *map(_Axis, dst.strides, src_strides, dst.shape)])
+    axes += [_Axis(0, 0, 1)] * (2 - len(axes))
+    row = axes[0]
+    is_dense = (row.dst_stride, row.src_stride) == dense_step and row.extent * item >= 64
+    items = math.prod(axis.extent for axis in axes)
+    chunks = min(max(items * item // _CHUNK_BYTES, min(items, 1)), _MAX_CHUNKS)
+    header = (chunks, items, dst.ctypes.data, src_address, dense_kind if is_dense else item, len(axes))
+    numbers = [*header, *(number for axis in axes for number in axis)]
+    return support().address("adcc_move"), struct.pack(f"{len(numbers)}q", *numbers)
+
+
+def _merged(axes: list[_Axis]) -> list[_Axis]:
+    """The fewest axes that visit the same items, the one that moves least through the destination first."""
+    merged: list[_Axis] = []
+    for axis in sorted((axis for axis in axes if axis.extent != 1), key=lambda axis: abs(axis.dst_stride)):
+        if merged:
+            dst_stride, src_stride, extent = merged[-1]
+            if (axis.dst_stride, axis.src_stride) == (dst_stride * extent, src_stride * extent):
+                merged[-1] = _Axis(dst_stride, src_stride, extent * axis.extent)
+                continue
+        merged.append(axis)
+    return merged

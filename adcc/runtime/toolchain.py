@@ -1,0 +1,129 @@
+"""LLVM text to object code, and object code into memory. Every function here is thread-safe."""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import threading
+from collections.abc import Iterator, Mapping
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from adcc.emit.llvm.target import Target, host_target
+from adcc.runtime import cache as disk
+
+# llvmlite holds one lock through each call, and the only objects shared between threads are target machines
+# and the linker, which keep nothing from one call that the next depends on.
+
+_PASSES = (
+    "always_inliner",
+    "global_dead_code_eliminate",
+    "sroa",
+    "simplify_cfg",
+    "instruction_combine",
+    "new_gvn",
+    "aggressive_dce",
+    "simplify_cfg",
+)
+
+_library_numbers = itertools.count()
+_lookup_lock = threading.RLock()
+
+
+class Library:
+    """Loaded code. Its addresses are valid until this object is dropped."""
+
+    def __init__(self, obj: bytes, imports: Mapping[str, int]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(obj).add_current_process()
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        self._linker = _linker()
+        self._code = builder.link(self._linker, f"adcc{next(_library_numbers)}")
+        self._found: dict[str, llvm.ResourceTracker] = {}  # Dropping any one of these unloads the code too.
+
+    def address(self, name: str) -> int:
+        """Where a function or global is. RuntimeError if it, or a symbol that the library imports, is missing."""
+        if name not in self._found:
+            with _lookup_lock:
+                if name not in self._found:
+                    self._found[name] = self._linker.lookup(self._code.name, name)
+        return self._found[name][name]
+
+
+def optimised_text(text: str, target: Target) -> str:
+    with _optimised(text, target) as module:
+        return str(module)
+
+
+def assembly(text: str, target: Target) -> str:
+    with _optimised(text, target) as module:
+        return _machine(target).emit_assembly(module)
+
+
+def object_code(text: str, target: Target) -> bytes:
+    with _optimised(text, target) as module:
+        return _machine(target).emit_object(module)
+
+
+def fingerprint() -> str:
+    """All that decides this machine's object code, besides the LLVM text and adcc's version. For cache keys."""
+    return f"{host_target()} llvmlite {llvmlite.__version__} LLVM {llvm.llvm_version_info} {_PASSES}\n"
+
+
+def host_object_code(text: str, *, cache: bool) -> bytes:
+    """Object code for this machine, through the disk cache if `cache` is set."""
+    if not cache:
+        return object_code(text, host_target())
+    key = fingerprint() + text
+    obj = disk.get(key)
+    if obj is None:
+        obj = object_code(text, host_target())
+        disk.put(key, obj)
+    return obj
+
+
+def keep_for_ever(thing: object) -> None:
+    """Keep `thing` alive even through interpreter shutdown, when native threads may still be using it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+@contextlib.contextmanager
+def _optimised(text: str, target: Target) -> Iterator[llvm.ModuleRef]:
+    machine = _machine(target)
+    # A context of its own, because a context never frees the types and constants that it has seen.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple = target.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()  # LLVM's passes crash the process on invalid code.
+        _run_passes(module, machine)
+        yield module
+
+
+def _run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    # A pass builder cannot be used twice: each run leaves dangling callbacks in it.
+    with llvm.create_pipeline_tuning_options(2) as options, llvm.create_pass_builder(machine, options) as builder:
+        passes = llvm.create_new_module_pass_manager()
+        try:
+            for name in _PASSES:
+                getattr(passes, f"add_{name}_pass")()
+            passes.run(module, builder)
+        finally:
+            llvm.NewPassManager._dispose(passes)  # close() finds the base class's empty _dispose first, and leaks.
+            passes.detach()
+
+
+@functools.cache
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@functools.cache
+def _linker() -> llvm.LLJIT:
+    linker = llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True)
+    keep_for_ever(linker)
+    return linker

@@ -12,5 +12,7 @@ def load(text: str, *, cache: bool) -> Library:
 
 
 def load_object(obj: bytes, *, cache: bool | None = None) -> Library:
-    """Load object code made for this machine. `cache` overrides `native.use_disk_cache` for the support library."""
-    return Library(obj, native.kernel_imports(cache))
+    """Load object code made for this machine. `cache`, if given, goes to `native.use_disk_cache`."""
+    if cache is not None:
+        native.use_disk_cache(cache)
+    return Library(obj, native.kernel_imports())

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import itertools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -16,16 +16,18 @@ from adcc.runtime import cache as disk
 # llvmlite holds one lock through each call, and the only objects shared between threads are target machines
 # and the linker, which keep nothing from one call that the next depends on.
 
+# Kernels arrive vectorised and simplified, so LLVM's O1 and O2 pipelines only add compile time. Nothing here moves
+# a load out of a loop; the code generator hoists arithmetic and merges repeated expressions.
 _PASSES = (
     "always_inliner",
     "global_dead_code_eliminate",
     "sroa",
     "simplify_cfg",
     "instruction_combine",
-    "new_gvn",
     "aggressive_dce",
     "simplify_cfg",
 )
+_QUICK_PASSES = _PASSES[:2]
 
 _library_numbers = itertools.count()
 _lookup_lock = threading.RLock()
@@ -58,12 +60,13 @@ def optimised_text(text: str, target: Target) -> str:
 
 def assembly(text: str, target: Target) -> str:
     with _optimised(text, target) as module:
-        return _machine(target).emit_assembly(module)
+        return _machine(target, False).emit_assembly(module)
 
 
-def object_code(text: str, target: Target) -> bytes:
-    with _optimised(text, target) as module:
-        return _machine(target).emit_object(module)
+def object_code(text: str, target: Target, *, quick: bool = False) -> bytes:
+    """With `quick`, compiles several times faster and optimises nothing."""
+    with _optimised(text, target, quick) as module:
+        return _machine(target, quick).emit_object(module)
 
 
 def fingerprint() -> str:
@@ -71,14 +74,14 @@ def fingerprint() -> str:
     return f"{host_target()} llvmlite {llvmlite.__version__} LLVM {llvm.llvm_version_info} {_PASSES}\n"
 
 
-def host_object_code(text: str, *, cache: bool) -> bytes:
+def host_object_code(text: str, *, cache: bool, quick: bool = False) -> bytes:
     """Object code for this machine, through the disk cache if `cache` is set."""
     if not cache:
-        return object_code(text, host_target())
-    key = fingerprint() + text
+        return object_code(text, host_target(), quick=quick)
+    key = f"{fingerprint()}{quick}\n{text}"
     obj = disk.get(key)
     if obj is None:
-        obj = object_code(text, host_target())
+        obj = object_code(text, host_target(), quick=quick)
         disk.put(key, obj)
     return obj
 
@@ -89,23 +92,23 @@ def keep_for_ever(thing: object) -> None:
 
 
 @contextlib.contextmanager
-def _optimised(text: str, target: Target) -> Iterator[llvm.ModuleRef]:
-    machine = _machine(target)
+def _optimised(text: str, target: Target, quick: bool = False) -> Iterator[llvm.ModuleRef]:
+    machine = _machine(target, quick)
     # A context of its own, because a context never frees the types and constants that it has seen.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple = target.triple
         module.data_layout = str(machine.target_data)
         module.verify()  # LLVM's passes crash the process on invalid code.
-        _run_passes(module, machine)
+        _run_passes(_QUICK_PASSES if quick else _PASSES, module, machine)
         yield module
 
 
-def _run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
-    # A pass builder cannot be used twice: each run leaves dangling callbacks in it.
+def _run_passes(names: Sequence[str], module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    # A new pass builder each time, so that nothing carries over between runs or is shared between threads.
     with llvm.create_pipeline_tuning_options(2) as options, llvm.create_pass_builder(machine, options) as builder:
         passes = llvm.create_new_module_pass_manager()
         try:
-            for name in _PASSES:
+            for name in names:
                 getattr(passes, f"add_{name}_pass")()
             passes.run(module, builder)
         finally:
@@ -114,16 +117,16 @@ def _run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
 
 
 @functools.cache
-def _machine(target: Target) -> llvm.TargetMachine:
+def _machine(target: Target, quick: bool) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=target.features, opt=0 if quick else 2, reloc="pic", codemodel="small"
     )
 
 
 @functools.cache
 def _linker() -> llvm.LLJIT:
-    linker = llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True)
+    linker = llvm.create_lljit_compiler(_machine(host_target(), False), use_jit_link=True)
     keep_for_ever(linker)
     return linker

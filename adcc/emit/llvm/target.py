@@ -43,8 +43,8 @@ def host_target() -> Target:
     has = llvm.get_host_cpu_features()
     bits = 512 if has.get("avx512vl") else 256 if has.get("avx2") else 128
     host = _tuned(llvm.get_process_triple(), llvm.get_host_cpu_name(), has.flatten(), bits)
-    name = os.environ.get("ADCC_CPU")
-    if not name:
+    name = os.environ.get("ADCC_CPU", "")
+    if name in ("", "native"):
         return host
     chosen = named_target(name)
     if chosen.triple != host.triple or chosen.vector_bits > host.vector_bits:

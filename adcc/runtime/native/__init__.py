@@ -8,8 +8,8 @@ Kernels may import:
 """
 
 from adcc.runtime.native.calls import INTERRUPTED, Replay, entry, replay
-from adcc.runtime.native.signals import acknowledge_interrupt, watch_interrupts
 from adcc.runtime.native.library import set_reporter, set_threads, support, threads, use_disk_cache
+from adcc.runtime.native.signals import acknowledge_interrupt, watch_interrupts
 from adcc.runtime.native.views import copy, copy_call, zero, zero_call
 
 __all__ = [
@@ -31,8 +31,8 @@ __all__ = [
 ]
 
 
-def kernel_imports(cache: bool | None = None) -> dict[str, int]:
+def kernel_imports() -> dict[str, int]:
     """The addresses of the symbols above, ready for use."""
-    library = support(cache)
+    library = support()
     watch_interrupts()
     return {name: library.address(name) for name in ("adcc_parallel", "adcc_report", "adcc_interrupted")}

@@ -10,10 +10,15 @@ from adcc.runtime.native.library import support
 
 INTERRUPTED = 2
 
-_Entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
-
 # From a bytes object's id to its contents. Asking ctypes for each address takes several times as long as the call.
 _CONTENTS_OFFSET = bytes.__basicsize__ - 1
+
+
+class _Entry(ctypes._CFuncPtr):  # type: ignore[name-defined]
+    """Declares no argument types: ctypes passes bytes as a pointer anyway, and checking adds a quarter to a call."""
+
+    _flags_ = ctypes.CFUNCTYPE(None)._flags_
+    _restype_ = ctypes.c_int
 
 
 def entry(address: int) -> Callable[[bytes], int]:

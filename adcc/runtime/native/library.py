@@ -4,12 +4,14 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from adcc.emit.llvm.target import Target, host_target
 from adcc.runtime.native.cores import available_cores
 from adcc.runtime.toolchain import Library, host_object_code, keep_for_ever
+
+_FOLDER = Path(__file__).parent
 
 MAX_THREADS = 1024  # The length of @slots in pool.ll.
 
@@ -30,7 +32,7 @@ Reporter = Callable[[int, bytes, int], object]
 
 @dataclass
 class _State:
-    library: Library | None = None
+    libraries: dict[str, Library] = field(default_factory=dict)
     threads: int | None = None
     reporter: Reporter | None = None
     disk_cache: bool = True
@@ -40,20 +42,24 @@ _state = _State()
 _lock = threading.RLock()
 
 
-def support(cache: bool | None = None) -> Library:
-    """The support library. `cache` overrides `use_disk_cache`, should it have to be built now."""
-    if _state.library is None:
-        with _lock:
-            if _state.library is None:
-                _state.library = _load(_state.disk_cache if cache is None else cache)
-    return _state.library
+def support() -> Library:
+    """The pool, replay and signal code, which every program needs."""
+    return _once("support", _load_support)
+
+
+def view_support() -> Library:
+    """The code that copies and zeroes arrays, which many programs never need."""
+    return _once("views", _load_views)
 
 
 def source(target: Target) -> str:
-    """The support library's LLVM text."""
-    folder = Path(__file__).parent
-    processor = target.architecture if (folder / f"{target.architecture}.ll").exists() else "portable"
-    return "\n".join((folder / f"{name}.ll").read_text() for name in (processor, "pool", "calls", "signals", "views"))
+    """The LLVM text of `support`."""
+    processor = target.architecture if (_FOLDER / f"{target.architecture}.ll").exists() else "portable"
+    return "\n".join((_FOLDER / f"{name}.ll").read_text() for name in (processor, "pool", "calls", "signals"))
+
+
+def view_source() -> str:
+    return (_FOLDER / "views.ll").read_text()
 
 
 def use_disk_cache(allowed: bool) -> None:
@@ -67,8 +73,8 @@ def set_threads(n: int | None) -> None:
         raise ValueError(f"the number of threads must be at least 1, not {n}")
     with _lock:
         _state.threads = min(available_cores() if n is None else n, MAX_THREADS)
-        if _state.library is not None:
-            _size_pool(_state.library)
+        if "support" in _state.libraries:
+            _size_pool(support())
 
 
 def threads() -> int:
@@ -88,12 +94,27 @@ def report(args: int, site: bytes, values: int) -> None:
         _state.reporter(args, site, values)
 
 
-def _load(cache: bool) -> Library:
+def _once(name: str, load: Callable[[], Library]) -> Library:
+    if name not in _state.libraries:
+        with _lock:
+            if name not in _state.libraries:
+                _state.libraries[name] = load()
+                keep_for_ever(_state.libraries[name])
+    return _state.libraries[name]
+
+
+def _load_views() -> Library:
+    obj = host_object_code(view_source(), cache=_state.disk_cache)
+    return Library(obj, {"adcc_parallel": support().address("adcc_parallel")})
+
+
+def _load_support() -> Library:
     callback = ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_size_t)(report)
     functions = {name: getattr(ctypes.pythonapi, name) for name in _PYTHON_FUNCTIONS} | {"python_report": callback}
     imports = {name: ctypes.cast(function, ctypes.c_void_p).value or 0 for name, function in functions.items()}
-    library = Library(host_object_code(source(host_target()), cache=cache), imports)
-    keep_for_ever((library, callback))
+    # This code spends its time on atomics and calls, which optimising does not speed up.
+    library = Library(host_object_code(source(host_target()), cache=_state.disk_cache, quick=True), imports)
+    keep_for_ever(callback)
     _size_pool(library)
     os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library.address("adcc_forget_workers")))
     return library

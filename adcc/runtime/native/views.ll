@@ -5,6 +5,8 @@
 
 @adcc_zero = constant i64 0
 
+declare i32 @adcc_parallel(ptr, ptr, i64)
+
 define i32 @adcc_move(ptr %move) nounwind {
   %chunks = load i64, ptr %move
   %status = call i32 @adcc_parallel(ptr @move_chunk, ptr %move, i64 %chunks)
@@ -79,6 +81,7 @@ next_row:
   %same_plane = icmp ult i64 %next_line, %height
   br i1 %same_plane, label %row, label %seek
 done:
+  fence seq_cst ; Streaming stores are not ordered without one.
   ret i32 0
 }
 
@@ -91,12 +94,15 @@ define internal ptr @advance(ptr %base, i64 %count, i64 %stride) alwaysinline {
 define internal void @move_row(i64 %kind, ptr %dst, i64 %dst_step, ptr %src, i64 %src_step, i64 %count) alwaysinline {
 entry:
   %bytes = mul i64 %count, %dst_step
-  switch i64 %kind, label %item [ i64 -1, label %copy  i64 -2, label %zero ]
+  switch i64 %kind, label %item [ i64 -1, label %copy  i64 -2, label %zero  i64 -3, label %stream ]
 copy:
   call void @llvm.memcpy.p0.p0.i64(ptr %dst, ptr %src, i64 %bytes, i1 false)
   ret void
 zero:
-  call void @clear(ptr %dst, i64 %bytes)
+  call void @llvm.memset.p0.i64(ptr %dst, i8 0, i64 %bytes, i1 false)
+  ret void
+stream:
+  call void @stream_zeros(ptr %dst, i64 %bytes)
   ret void
 item:
   %left = phi i64 [ %count, %entry ], [ %next_left, %moved ]
@@ -129,23 +135,29 @@ done:
   ret void
 }
 
-; Most gradients are already zero, and reading is cheaper than writing, so this writes only from the first nonzero on.
-define internal void @clear(ptr %start, i64 %bytes) nounwind noinline {
+; Zeroes whole cache lines without first reading them from memory.
+define internal void @stream_zeros(ptr %start, i64 %bytes) alwaysinline {
 entry:
-  br label %head
-head:
-  %at = phi ptr [ %start, %entry ], [ %next, %read ]
-  %left = phi i64 [ %bytes, %entry ], [ %next_left, %read ]
-  %whole = icmp uge i64 %left, 256
-  br i1 %whole, label %read, label %write
-read:
-  %words = load <32 x i64>, ptr %at, align 1
-  %bits = call i64 @llvm.vector.reduce.or.v32i64(<32 x i64> %words)
-  %next = getelementptr i8, ptr %at, i64 256
-  %next_left = sub i64 %left, 256
-  %clean = icmp eq i64 %bits, 0
-  br i1 %clean, label %head, label %write
-write:
-  call void @llvm.memset.p0.i64(ptr %at, i8 0, i64 %left, i1 false)
+  %long = icmp uge i64 %bytes, 4096
+  br i1 %long, label %align, label %tail
+align:
+  store <8 x i64> zeroinitializer, ptr %start, align 1
+  %address = ptrtoint ptr %start to i64
+  %negated = sub i64 0, %address
+  %first = and i64 %negated, 63
+  %last = sub i64 %bytes, 64
+  br label %line
+line:
+  %offset = phi i64 [ %first, %align ], [ %next, %line ]
+  %line.at = getelementptr i8, ptr %start, i64 %offset
+  store <8 x i64> zeroinitializer, ptr %line.at, align 64, !nontemporal !{i32 1}
+  %next = add i64 %offset, 64
+  %more = icmp ule i64 %next, %last
+  br i1 %more, label %line, label %tail
+tail:
+  %done = phi i64 [ 0, %entry ], [ %next, %line ]
+  %tail.at = getelementptr i8, ptr %start, i64 %done
+  %left = sub i64 %bytes, %done
+  call void @llvm.memset.p0.i64(ptr %tail.at, i8 0, i64 %left, i1 false)
   ret void
 }

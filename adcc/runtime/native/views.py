@@ -7,15 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from adcc.runtime.native.calls import entry
-from adcc.runtime.native.library import support
+from adcc.runtime.native.library import view_support
 
 _CHUNK_BYTES = 128 << 10
 _MAX_CHUNKS = 4096
 _NUMPY_BYTES = 512 << 10  # NumPy is done with less than this sooner than a call can be planned and shared out.
+_STREAM_BYTES = 16 << 20  # More than this will not stay in the cache, so zeroing goes around it.
 _ITEM_SIZES = (8, 4, 2, 1)
 
 # How views.ll treats a row. The other kinds are the item sizes, for strided rows.
-_COPY_ROW, _ZERO_ROW = -1, -2
+_COPY_ROW, _ZERO_ROW, _STREAM_ROW = -1, -2, -3
 
 
 class _Axis(NamedTuple):
@@ -35,7 +36,8 @@ def copy_call(dst: np.ndarray, src: np.ndarray) -> tuple[int, bytes]:
 def zero_call(dst: np.ndarray) -> tuple[int, bytes]:
     """The function and argument block that zero `dst`, which the caller must keep alive."""
     _check(dst, dst)
-    return _call(dst, support().address("adcc_zero"), (0,) * dst.ndim, _ZERO_ROW)
+    kind = _STREAM_ROW if dst.nbytes > _STREAM_BYTES else _ZERO_ROW
+    return _call(dst, view_support().address("adcc_zero"), (0,) * dst.ndim, kind)
 
 
 def copy(dst: np.ndarray, src: np.ndarray) -> None:
@@ -76,7 +78,7 @@ def _call(dst: np.ndarray, src_address: int, src_strides: tuple[int, ...], dense
     chunks = min(max(items * item // _CHUNK_BYTES, min(items, 1)), _MAX_CHUNKS)
     header = (chunks, items, dst.ctypes.data, src_address, dense_kind if is_dense else item, len(axes))
     numbers = [*header, *(number for axis in axes for number in axis)]
-    return support().address("adcc_move"), struct.pack(f"{len(numbers)}q", *numbers)
+    return view_support().address("adcc_move"), struct.pack(f"{len(numbers)}q", *numbers)
 
 
 def _merged(axes: list[_Axis]) -> list[_Axis]:

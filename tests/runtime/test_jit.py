@@ -1,0 +1,102 @@
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from adcc.emit.llvm.target import host_target, named_target
+from adcc.runtime import jit, native, toolchain
+from adcc.runtime.native import library
+
+
+def returning(number):
+    """Passes a number through the heap, a stack slot and a helper."""
+    return f"""
+declare ptr @malloc(i64)
+declare void @free(ptr)
+define internal i32 @helper(ptr %cell) alwaysinline {{
+  %value = load volatile i32, ptr %cell
+  ret i32 %value
+}}
+define i32 @answer(ptr %args) {{
+  %slot = alloca i32
+  store i32 {number}, ptr %slot
+  %number = load i32, ptr %slot
+  %cell = call ptr @malloc(i64 4)
+  store volatile i32 %number, ptr %cell
+  %value = call i32 @helper(ptr %cell)
+  call void @free(ptr %cell)
+  ret i32 %value
+}}"""
+
+
+def answer(loaded):
+    return native.entry(loaded.address("answer"))(b"")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+def test_libraries_are_independent():
+    first, second = jit.load(returning(1), cache=False), jit.load(returning(2), cache=False)
+    assert (answer(first), answer(second)) == (1, 2)
+    gone = weakref.ref(first)
+    del first
+    gc.collect()
+    assert gone() is None
+    assert answer(second) == 2
+
+
+def test_helpers_and_stack_slots_disappear():
+    text = jit.optimised_text(returning(1), host_target())
+    assert "@answer" in text
+    assert "helper" not in text
+    assert "alloca" not in text
+
+
+def test_load_object():
+    assert answer(jit.load_object(jit.object_code(returning(3), host_target()))) == 3
+
+
+def test_a_warm_cache_compiles_nothing(monkeypatch):
+    jit.load(returning(4), cache=True)
+    monkeypatch.delattr(toolchain, "object_code")
+    assert answer(jit.load(returning(4), cache=True)) == 4
+
+
+def test_a_corrupt_cache_compiles_again(tmp_path):
+    jit.load(returning(5), cache=True)
+    for path in tmp_path.glob("adcc/*/*"):
+        path.write_bytes(path.read_bytes().replace(b"\x05", b"\x06"))
+    assert answer(jit.load(returning(5), cache=True)) == 5
+
+
+def test_no_cache_leaves_no_files(tmp_path):
+    jit.load(returning(6), cache=False)
+    assert not list(tmp_path.iterdir())
+
+
+def test_threads_compile_at_once():
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda k: answer(jit.load(returning(k), cache=False)), range(40))) == list(range(40))
+
+
+def test_invalid_code_raises():
+    with pytest.raises(RuntimeError, match="dominate"):
+        jit.load("define i32 @f() {\n %a = add i32 %b, 1\n %b = add i32 1, 1\n ret i32 %a\n}", cache=False)
+
+
+def test_a_missing_symbol_raises():
+    loaded = jit.load(returning(7), cache=False)
+    with pytest.raises(RuntimeError, match="question"):
+        loaded.address("question")
+    assert answer(loaded) == 7
+
+
+@pytest.mark.parametrize("cpu", ["x86-64", "haswell", "znver4", "neoverse-n1"])
+def test_the_support_library_builds_for(cpu):
+    target = named_target(cpu)
+    assert b"adcc_parallel" in jit.object_code(library.source(target), target, quick=True)
+    assert b"adcc_move" in jit.object_code(library.view_source(), target)

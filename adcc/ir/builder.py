@@ -180,17 +180,17 @@ class Builder:
 
     def loop(
         self, start: Value, stop: Value, body: Callable[[Value], object], name: str = "", *, reverse: bool = False
-    ) -> None:
+    ) -> Stmt:
         """A serial loop over start <= index < stop, from the top down if `reverse`."""
         index = Value(start.dtype, name)
         frame = self._nested("for", lambda: body(index))
-        self._close_loop(frame, (start, stop), index, (), reverse)
+        return self._close_loop(frame, (start, stop), index, (), reverse)
 
-    def repeat(self, go: Value, body: Callable[[Value], Value], name: str = "") -> None:
+    def repeat(self, go: Value, body: Callable[[Value], Value], name: str = "") -> Stmt:
         """While `go` holds, runs `body` on the trip number (an i32 from 0); it returns the next `go`."""
         trip, again = Value(I32, name), []
         frame = self._nested("while", lambda: again.append(body(trip)))
-        self._close_loop(frame, (go,), trip, again, None)
+        return self._close_loop(frame, (go,), trip, again, None)
 
     def parallel(
         self, bounds: Sequence[tuple[Value, Value]], body: Callable[..., object], names: Sequence[str] = ()
@@ -237,7 +237,7 @@ class Builder:
 
     def _close_loop(
         self, frame: _Frame, args: Sequence[Value], counter: Value, yields: Sequence[Value], attr: Any
-    ) -> None:
+    ) -> Stmt:
         outer = {var: value for var, value in frame.assigned.items() if var.depth <= self.depth}
         carried = [var for var, value in outer.items() if value is not frame.carried.get(var)]
         params = [frame.carried.get(var) or Value(var.dtype, var.name) for var in carried]
@@ -249,6 +249,7 @@ class Builder:
         stmt = self.emit(frame.op, (*args, *initial), [var.dtype for var in carried], (block,), attr=attr)
         for var, result in zip(carried, stmt.results, strict=True):
             self.write(var, result)
+        return stmt
 
 
 def _suggest_name(value: Value, name: str) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from adcc.ir.nodes import FALSE, TRUE, Const, Value, const
 from adcc.ir.ops import INTEGER_DIVISIONS, evaluate
-from adcc.ir.types import BOOL, DType
+from adcc.ir.types import BOOL, I32, I64, DType
 
 if TYPE_CHECKING:
     from typing import Protocol
@@ -27,6 +27,8 @@ def fold(make: Make, op: str, args: tuple[Value, ...], dtype: DType) -> Value | 
         if op in INTEGER_DIVISIONS and not dtype.is_float and numbers[1] == 0:
             return None
         return const(evaluate(op, numbers, args[-1].dtype, dtype), dtype)
+    if op == "cast":
+        return _undo_widening(args[0], dtype)
     rule = _RULES.get(op)
     return rule(make, *args) if rule else None
 
@@ -60,6 +62,8 @@ def _sub(make: Make, a: Value, b: Value) -> Value | None:
         return make("add", a, negated)
     if a is b and not a.dtype.is_float:
         return const(0, a.dtype)
+    if a.stmt is not None and a.stmt.op == "add" and a.stmt.args[1] is b and not a.dtype.is_float:
+        return a.stmt.args[0]
     return _merge_offsets(make, a, -b.value) if type(b) is Const else None
 
 
@@ -141,6 +145,11 @@ def _logical(absorbing: Const) -> Callable[[Make, Value, Value], Value | None]:
 def _not_equal(make: Make, a: Value, b: Value) -> Value | None:
     widened = _operand_of(a, "cast")
     return widened if widened is not None and widened.dtype is BOOL and _equals(b, 0) else None
+
+
+def _undo_widening(value: Value, dtype: DType) -> Value | None:
+    narrow = _operand_of(value, "cast")
+    return narrow if narrow is not None and narrow.dtype is dtype is I32 and value.dtype is I64 else None
 
 
 _RULES: dict[str, Callable[..., Value | None]] = {

@@ -11,7 +11,7 @@ import numpy as np
 
 from adcc.ir.messages import DIVISION_BY_ZERO, bad_index, deliver
 from adcc.ir.nodes import Block, Buffer, Const, Kernel, Role, Stmt, Value
-from adcc.ir.ops import OPS, evaluate
+from adcc.ir.ops import OPS, evaluate, identity
 from adcc.ir.rewrite import loop_bounds, loop_initials
 
 
@@ -85,7 +85,8 @@ class _Machine:
         return [self.stacks[stmt.target][args[0]]]
 
     def run_allocate(self, stmt: Stmt, args: list[Any]) -> None:
-        self.memory[stmt.target] = np.zeros(self.get(stmt.target.shape), stmt.target.dtype.numpy)
+        dtype = stmt.target.dtype
+        self.memory[stmt.target] = np.full(self.get(stmt.target.shape), identity(stmt.attr, dtype), dtype.numpy)
 
     def run_check(self, stmt: Stmt, args: list[Any]) -> None:
         if not args[0] and stmt not in self.warned:
@@ -118,4 +119,5 @@ class _Machine:
         for indices in itertools.product(*(range(*self.get(ends)) for _, *ends in loop_bounds(stmt))):
             self.block(stmt.body, indices)
 
+    run_atomic = run_accumulate
     run_chunks = run_lanes = run_parallel

@@ -17,11 +17,13 @@ A statement is one of the pure operations in `ops.py`, or one of these:
     custom      values, inputs           values     (values, input tangents) -> value tangents
 
 `custom` gives `values` a hand-written derivative by `inputs`; its block must be linear in the tangents.
-Offload replaces `parallel` with three more:
+Offload replaces `parallel` with these:
 
     chunks      count                               (chunk) -> (), on threads
-    lanes       start, stop                         (index) -> (), in vector lanes; attr is their number
-    allocate                                        makes its buffer, zeroed, until the end of the block
+    lanes       start, stop                         (index) -> (), in vector lanes; attr is a Lanes
+    allocate                                        makes its buffer, until the end of the block; if attr is an
+                                                    operator, the buffer starts at that operator's identity
+    atomic      indices, value                      an `accumulate` that other threads may race with
 """
 
 from __future__ import annotations
@@ -84,7 +86,7 @@ class Role(enum.Enum):
     SCRATCH = "scratch"  # a scalar that lives for one launch
     STACK = "stack"  # private to an iteration; see `save` and `fetch`
     TEMPORARY = "temporary"  # made by `allocate`
-    PER_LANE = "per-lane"  # made by `allocate`; each lane accumulates in its own copy, and a load sums them
+    PER_LANE = "per-lane"  # made by `allocate`; each lane accumulates in its own copy, and a load combines them
 
 
 GRAD, DUAL = 1, 2
@@ -163,6 +165,16 @@ class Message(NamedTuple):
     code: str
     template: str
     help: str = ""
+
+
+class Lanes(NamedTuple):
+    """`whole` promises that the trip count is a multiple of `width`."""
+
+    width: int
+    whole: bool
+
+    def __str__(self) -> str:
+        return str(self.width)
 
 
 class Block:

@@ -89,6 +89,12 @@ OPS: dict[str, Op] = {
 }
 
 
+def identity(combine: str, dtype: DType) -> float:
+    """The number that leaves any other unchanged under an accumulation's operator."""
+    least, greatest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    return dtype.convert({"mul": 1, "and": -1, "min": greatest, "max": least}.get(combine, 0))
+
+
 def evaluate(op: str, operands: Sequence[Any], source: DType, result: DType) -> Any:
     """Applies `op` to Python numbers, the last of which has type `source`. May raise ZeroDivisionError."""
     if op == "select":

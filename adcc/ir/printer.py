@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from adcc.ir.nodes import Block, Buffer, Const, Kernel, Role, Stmt, Value
-from adcc.ir.ops import OPS
+from adcc.ir.ops import OPS, identity
 from adcc.ir.rewrite import loop_bounds, loop_initials
 from adcc.ir.types import BOOL
 
@@ -138,14 +138,14 @@ class _Printer:
         if stmt.op == "print":
             return f"print({stmt.attr.template!r}{''.join(', ' + self.value(arg) for arg in stmt.args)})"
         if stmt.op == "allocate":
-            return self.declaration(stmt.target) + " = 0"
+            return self.declaration(stmt.target) + (f" = {identity(stmt.attr, stmt.target.dtype)}" if stmt.attr else "")
         element = f"{self.buffer_name(stmt.target)}[{self.join(stmt.indices) or 'None'}]"
         if stmt.op in ("load", "fetch"):
             return element if stmt.op == "load" else f"fetch {element}"
         value = self.value(stmt.args[-1])
-        if stmt.op != "accumulate":
+        if stmt.op in ("store", "save"):
             return f"{'save ' * (stmt.op == 'save')}{element} = {value}"
-        if stmt.attr in _INFIX and not stmt.results:
+        if stmt.op == "accumulate" and stmt.attr in _INFIX and not stmt.results:
             return f"{element} {_INFIX[stmt.attr][0]}= {value}"
         return f"atomic_{stmt.attr}({element}, {value})"
 

@@ -68,36 +68,45 @@ class Rewriter:
         return self.all(block.yields)
 
     def branch(self, stmt: Stmt) -> None:
+        self.copy_branch(stmt, self[stmt.args[0]])
+
+    def copy_branch(self, stmt: Stmt, condition: Value) -> None:
         merged = [self.b.variable(const(0, result.dtype), result.name) for result in stmt.results]
 
         def side(block: Block) -> None:
             self.assign(merged, self.inline(block))
 
-        self.b.branch(self[stmt.args[0]], partial(side, stmt.blocks[0]), partial(side, stmt.blocks[1]))
+        self.b.branch(condition, partial(side, stmt.blocks[0]), partial(side, stmt.blocks[1]))
         self.bind(stmt.results, map(self.b.read, merged))
 
-    def loop(self, stmt: Stmt, each_trip: Callable[[Value, Sequence[Value]], object] | None = None) -> None:
-        """Copies a `for` or `while`. `each_trip` sees the counter and the carried values as a trip begins."""
+    def loop(self, stmt: Stmt) -> None:
+        self.copy_loop(stmt)
+
+    def copy_loop(
+        self,
+        stmt: Stmt,
+        before_trip: Callable[[Value, Sequence[Value]], object] = lambda counter, carried: None,
+        after_trip: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Copies a `for` or `while`, with extra statements at either end of its body."""
         counter, *params = stmt.body.params
         initial = self.all(loop_initials(stmt))
         carried = [self.b.variable(value, param.name) for value, param in zip(initial, params, strict=True)]
 
         def trip(index: Value) -> Value:
             current = [self.b.read(variable) for variable in carried]
-            if each_trip:
-                each_trip(index, current)
+            before_trip(index, current)
             yields = self.inline(stmt.body, index, *current)
+            after_trip()
             self.assign(carried, yields[len(yields) - len(carried) :])
             return yields[0] if stmt.op == "while" else index
 
-        self.start_loop(stmt, trip, counter.name)
-        self.bind(stmt.results, map(self.b.read, carried))
-
-    def start_loop(self, stmt: Stmt, trip: Callable[[Value], Value], name: str) -> None:
         if stmt.op == "for":
-            self.b.loop(self[stmt.args[0]], self[stmt.args[1]], trip, name, reverse=stmt.attr)
+            copy = self.b.loop(self[stmt.args[0]], self[stmt.args[1]], trip, counter.name, reverse=stmt.attr)
         else:
-            self.b.repeat(self[stmt.args[0]], trip, name)
+            copy = self.b.repeat(self[stmt.args[0]], trip, counter.name)
+        copy.note = stmt.note
+        self.bind(stmt.results, map(self.b.read, carried))
 
     def custom(self, stmt: Stmt) -> None:
         args, count = self.all(stmt.args), len(stmt.results)
@@ -107,6 +116,26 @@ class Rewriter:
     def assign(self, variables: Sequence[Variable], values: Sequence[Value]) -> None:
         for variable, value in zip(variables, values, strict=True):
             self.b.write(variable, value)
+
+
+class Recomputer(Rewriter):
+    """Builds, where it is asked for, a copy of any pure expression whose leaves it has copies of or can see."""
+
+    def __getitem__(self, value: Value) -> Value:
+        stmt = value.stmt
+        if value in self.copies or stmt is None or stmt.op not in OPS:
+            return super().__getitem__(value)
+        return self.b.pure(stmt.op, tuple([self[arg] for arg in stmt.args]), value.dtype)
+
+
+def nest_loops(
+    b: Builder, bounds: Sequence[tuple[Value, Value]], names: Sequence[str], body: Callable[..., object]
+) -> Stmt | None:
+    """Serial loops, one inside the other, around `body(*indices)`. Returns the outermost."""
+    if not bounds:
+        body()
+        return None
+    return b.loop(*bounds[0], lambda index: nest_loops(b, bounds[1:], names[1:], partial(body, index)), names[0])
 
 
 def loop_initials(stmt: Stmt) -> tuple[Value, ...]:

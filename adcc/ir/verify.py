@@ -60,9 +60,9 @@ def _is_well_typed(stmt: Stmt) -> bool:
     args, results = _types(stmt.args), _types(stmt.results)
     if stmt.op in OPS:
         return _is_well_typed_operation(stmt.op, args, results[0])
-    if stmt.op in ACCESSES or stmt.op in ("save", "fetch"):
+    if stmt.op in ACCESSES or stmt.op in ("atomic", "save", "fetch"):
         indices = _types(stmt.indices)
-        rank = len(stmt.target.shape) if stmt.op in ACCESSES else 1
+        rank = 1 if stmt.target.role is Role.STACK else len(stmt.target.shape)
         return len(indices) == rank and set(indices) <= {I32, I64} and {*args[rank:], *results} == {stmt.target.dtype}
     if stmt.op == "if":
         return args == [BOOL] and all(_types(block.yields) == results for block in stmt.blocks)

@@ -1,0 +1,78 @@
+"""Decides in which state a stage's adjoint must find each buffer.
+
+Usually that is the state the stage left. If the stage may overwrite something that it read and its adjoint
+reads again, the buffer is needed as it was before; and if such a read may also see the stage's own writes,
+the adjoint replays them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from adcc.adjoint.atomics import expand_atomics
+from adcc.adjoint.reverse import has_gradient, reverse_stage
+from adcc.ir.dependence import Dependence
+from adcc.ir.nodes import WRITES, Block, Buffer, Kernel, Stmt
+from adcc.ir.rewrite import Rewriter
+from adcc.ir.simplify import simplify
+from adcc.ir.survey import Site, Survey
+
+
+@dataclass(frozen=True)
+class StageAdjoint:
+    """`needed` are the loads, as sites in `survey`, that `body` repeats. `replayed` is a subset of `before`."""
+
+    body: Block
+    survey: Survey
+    needed: tuple[Site, ...]
+    before: frozenset[Buffer]
+    replayed: frozenset[Buffer]
+
+
+def differentiate(stage: Block, *, restorable: bool = True) -> StageAdjoint:
+    """Without `restorable` memory there is no replay, and the adjoint is right only if `before` was not changed."""
+    stage = expand_atomics(stage, has_gradient)
+    survey = Survey(stage)
+    dependence = Dependence(survey)
+    tagged = _Tagger().run(stage)
+    replayed: frozenset[Buffer] = frozenset()
+    while True:
+        body = reverse_stage(tagged, replayed)
+        needed = repeated_loads(body, survey)
+        writes = {buffer: writes_to(buffer, survey) for buffer in {load.stmt.target for load in needed}}
+        before, mixed = set(replayed), set(replayed)
+        for load in needed:
+            buffer = load.stmt.target
+            if buffer not in before and any(dependence.may_precede(load, write) for write in writes[buffer]):
+                before.add(buffer)
+        for load in needed:
+            buffer = load.stmt.target
+            if buffer in before - mixed and any(dependence.may_precede(write, load) for write in writes[buffer]):
+                mixed.add(buffer)
+        if mixed == replayed or not restorable:
+            return StageAdjoint(simplify(body), survey, needed, frozenset(before), replayed)
+        replayed = frozenset(mixed)
+
+
+def adjoint_kernel(kernel: Kernel, stages: list[StageAdjoint]) -> Kernel:
+    """The adjoints of the kernel's stages, last first."""
+    return replace(kernel, name=f"{kernel.name}.grad", stages=tuple(s.body for s in reversed(stages)), results=())
+
+
+def writes_to(buffer: Buffer, survey: Survey) -> list[Site]:
+    return [site for site in survey.accesses.get(buffer, ()) if site.stmt.op in WRITES]
+
+
+def repeated_loads(body: Block, survey: Survey) -> tuple[Site, ...]:
+    origins = dict.fromkeys(stmt.attr for stmt in body.walk() if stmt.op == "load" and stmt.attr is not None)
+    return tuple(survey.sites[origin] for origin in origins)
+
+
+class _Tagger(Rewriter):
+    """Makes each load's `attr` the statement that it is a copy of."""
+
+    def stmt(self, stmt: Stmt) -> None:
+        if stmt.op != "load":
+            return super().stmt(stmt)
+        copy = self.b.emit("load", self.all(stmt.args), [stmt.result.dtype], buffer=stmt.buffer, attr=stmt)
+        return self.bind(stmt.results, copy.results)

@@ -1,0 +1,200 @@
+"""Reverse mode for one stage. To sweep a block is to recompute it without its effects, then to go back through it:
+
+    primal                 recomputation                       return sweep
+    v = x[i]               v = x[i]                            x.grad[i] += v.grad
+    y[i] = v                                                   v.grad += y.grad[i]; y.grad[i] = 0
+    y[i] += v                                                  v.grad += y.grad[i]
+    if c: B                if c: B                             if c: sweep(B)
+    for k in a..b: B       for k: save the carried values; B   for k in reversed a..b: fetch them; sweep(B)
+    while: B               the same, counting the trips        the same, as a counted loop
+
+Pruning then removes every recomputation and every stack that no derivative uses. The sweep assumes that each
+load finds in memory what it found going forward; `overwrites.py` arranges that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import partial
+
+from adcc.adjoint.activity import Flow, Node
+from adcc.adjoint.replay import Logged, Recorder, with_log_positions
+from adcc.adjoint.rules import RULES, Chain
+from adcc.ir.builder import Builder, Variable
+from adcc.ir.nodes import WRITES, Block, Buffer, Const, Role, Stmt, Value, const
+from adcc.ir.prune import prune
+from adcc.ir.rewrite import Rewriter, loop_bounds, loop_initials, loop_updates
+from adcc.ir.stages import parallel_loop
+
+_LONGEST_FIXED_STACK = 64
+
+
+def has_gradient(buffer: Buffer) -> bool:
+    return buffer.needs_grad
+
+
+def reverse_stage(stage: Block, replayed: Collection[Buffer] = ()) -> Block:
+    """The stage's adjoint. It repeats the writes to `replayed` buffers; a recomputed load keeps its `attr`."""
+    b, copies = Builder(), dict[Value, Value]()
+    loop = parallel_loop(stage)
+    body, logged = loop.body if loop else stage, Logged()
+    if replayed:
+        body, logged = with_log_positions(body, replayed)
+    flow = Flow(body)
+    sweeper = _Sweeper(b, copies, flow.varied(has_gradient) & flow.useful(has_gradient), logged)
+
+    def iteration(*indices: Value) -> None:
+        if replayed:
+            Recorder(b, copies, replayed, logged).inline(body, *indices)
+        sweeper.sweep(body, indices)
+
+    if loop is None:
+        iteration()
+    else:
+        sweeper.block(Block(stmts=stage.stmts[:-1]))
+        b.span = loop.span
+        bounds = [(sweeper[start], sweeper[stop]) for _, start, stop in loop_bounds(loop)]
+        b.parallel(bounds, iteration, [index.name for index in body.params])
+    return prune(b.finish())
+
+
+class _Sweeper(Rewriter):
+    def __init__(self, b: Builder, copies: dict[Value, Value], active: set[Node], logged: Logged) -> None:
+        super().__init__(b, copies)
+        self.active = active
+        self.logged = logged
+        self.bars: dict[Value, Variable] = {}
+        self.depths: dict[Value, int] = {}
+        self.histories: dict[Stmt, tuple[list[Buffer], Value, Value]] = {}
+
+    def sweep(self, block: Block, params: Sequence[Value], seeds: Sequence[tuple[Value, Value | None]] = ()) -> None:
+        """`seeds` pairs yielded values with their adjoints."""
+        self.bind(block.params, params)
+        self.depths.update(dict.fromkeys(block.params, self.b.depth))
+        for stmt in block.stmts:
+            self.b.span = stmt.span
+            self.depths.update(dict.fromkeys(stmt.results, self.b.depth))
+            if stmt.op in ("for", "while"):
+                self.loop_with_history(stmt)
+            else:
+                self.stmt(stmt)
+        for value, bar in seeds:
+            self.contribute(value, bar)
+        for stmt in reversed(block.stmts):
+            self.b.span = stmt.span
+            self.back(stmt)
+
+    # Recomputation
+
+    def stmt(self, stmt: Stmt) -> None:
+        if stmt in self.logged:
+            log, position = self.logged[stmt]
+            self.bind(stmt.results, self.b.emit("fetch", [self[position]], [log.dtype], buffer=log).results)
+        elif stmt.op not in WRITES and stmt.op not in ("check", "print"):
+            super().stmt(stmt)
+
+    def custom(self, stmt: Stmt) -> None:
+        Rewriter(self.b, self.copies).custom(stmt)
+
+    def loop_with_history(self, stmt: Stmt) -> None:
+        b = self.b
+        start, stop = self.all(stmt.args[:2]) if stmt.op == "for" else (const(0), const(0))
+        trips = b.op("sub", stop, start) if stmt.op == "for" else None
+        shape = [trips] if isinstance(trips, Const) and 0 < trips.value <= _LONGEST_FIXED_STACK else []
+        stacks = [Buffer(f"{p.name or 'carried'}.stack", p.dtype, shape, Role.STACK) for p in stmt.body.params[1:]]
+        end = b.variable(stop, "trips" * (stmt.op == "while"))
+
+        def save(index: Value, carried: Sequence[Value]) -> None:
+            for stack, value in zip(stacks, carried, strict=True):
+                b.emit("save", (b.op("sub", index, start), value), buffer=stack)
+            if stmt.op == "while":
+                b.write(end, b.op("add", index, 1))
+
+        self.copy_loop(stmt, save)
+        self.histories[stmt] = stacks, start, b.read(end)
+
+    # Adjoints of values
+
+    def bar(self, value: Value) -> Value | None:
+        """The adjoint gathered so far; None for a symbolic zero."""
+        return self.b.read(self.bars[value]) if value in self.bars else None
+
+    def contribute(self, value: Value, amount: Value | None) -> None:
+        if amount is None or value not in self.active:
+            return
+        if value not in self.bars:
+            self.bars[value] = self.b.variable(const(0, value.dtype), _grad_name(value), self.depths[value])
+        bar = self.bars[value]
+        self.b.write(bar, self.b.op("add", self.b.read(bar), self.b.cast(amount, value.dtype)))
+
+    # The return sweep
+
+    def back(self, stmt: Stmt) -> None:
+        if stmt.op in RULES:
+            self.back_operation(stmt)
+        elif stmt.op == "load":
+            if bar := self.bar(stmt.result):
+                self.b.accumulate(stmt.target.grad, self.all(stmt.args), bar)
+        elif stmt.op in WRITES and has_gradient(stmt.target):
+            indices = self.all(stmt.indices)
+            self.contribute(stmt.args[-1], self.b.load(stmt.target.grad, indices))
+            if stmt.op == "store":
+                self.b.store(stmt.target.grad, indices, const(0, stmt.target.dtype))
+        elif stmt.op == "if":
+            self.back_branch(stmt)
+        elif stmt.op in ("for", "while"):
+            self.back_loop(stmt)
+        elif stmt.op == "custom" and any(map(self.bar, stmt.results)):
+            self.back_custom(stmt)
+
+    def back_operation(self, stmt: Stmt) -> None:
+        bar = self.bar(stmt.result)
+        if bar is None:
+            return
+        chain = Chain(self.b, self.all(stmt.args), self[stmt.result], bar, forward=False)
+        for arg, rule in zip(stmt.args, RULES[stmt.op], strict=True):
+            if rule and arg in self.active:
+                self.contribute(arg, rule(chain))
+
+    def back_branch(self, stmt: Stmt) -> None:
+        bars = [self.bar(result) for result in stmt.results]
+        sides = [partial(self.sweep, side, (), list(zip(side.yields, bars, strict=True))) for side in stmt.blocks]
+        self.b.branch(self[stmt.args[0]], *sides)
+
+    def back_loop(self, stmt: Stmt) -> None:
+        b = self.b
+        stacks, start, stop = self.histories[stmt]
+        counter, *params = stmt.body.params
+        bars = {
+            k: b.variable(self.bar(stmt.results[k]) or const(0, param.dtype), _grad_name(param))
+            for k, param in enumerate(params)
+            if param in self.active
+        }
+
+        def trip(index: Value) -> None:
+            position = b.op("sub", index, start)
+            carried = [b.emit("fetch", [position], [stack.dtype], buffer=stack).result for stack in stacks]
+            self.sweep(stmt.body, (index, *carried), [(loop_updates(stmt)[k], b.read(bar)) for k, bar in bars.items()])
+            for k, bar in bars.items():
+                b.write(bar, self.bar(params[k]) or const(0, bar.dtype))
+
+        b.loop(start, stop, trip, counter.name, reverse=stmt.op == "while" or not stmt.attr).note = stmt.note
+        for k, bar in bars.items():
+            self.contribute(loop_initials(stmt)[k], b.read(bar))
+
+    def back_custom(self, stmt: Stmt) -> None:
+        """The rule is linear in the tangents, so its adjoint at any point, such as zero, is its transpose."""
+        count, rule = len(stmt.results), stmt.body
+        dots = rule.params[count:]
+        inner = _Sweeper(self.b, self.copies, Flow(rule).downstream(dots), {})
+        params = (*self.all(stmt.results), *(const(0, dot.dtype) for dot in dots))
+        inner.sweep(rule, params, list(zip(rule.yields, map(self.bar, stmt.results), strict=True)))
+        for check in rule.stmts:
+            if check.op == "check":
+                Rewriter(self.b, self.copies).stmt(check)
+        for value, dot in zip(stmt.args[count:], dots, strict=True):
+            self.contribute(value, inner.bar(dot))
+
+
+def _grad_name(value: Value) -> str:
+    return value.name and f"{value.name}.grad"

@@ -1,0 +1,107 @@
+"""Forward mode: each statement is followed by its tangent. Applied to an adjoint, it gives second order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from adcc.adjoint.activity import Flow
+from adcc.adjoint.atomics import expand_atomics
+from adcc.adjoint.rules import RULES, Chain
+from adcc.ir.builder import Variable
+from adcc.ir.nodes import WRITES, Block, Buffer, Kernel, Stmt, Value, const
+from adcc.ir.prune import prune
+from adcc.ir.rewrite import Rewriter, loop_initials, loop_updates
+
+
+def tangent(kernel: Kernel, has_dual: Callable[[Buffer], bool]) -> Kernel:
+    """The kernel that also updates `buffer.dual` for each buffer whose root `has_dual`."""
+
+    def carries(buffer: Buffer) -> bool:
+        return has_dual(buffer.root)
+
+    stages = [expand_atomics(stage, carries) for stage in kernel.stages]
+    return replace(
+        kernel, name=f"{kernel.name}.tangent", stages=tuple(prune(_Tangent(s, carries).run(s)) for s in stages)
+    )
+
+
+class _Tangent(Rewriter):
+    def __init__(self, stage: Block, carries: Callable[[Buffer], bool]) -> None:
+        super().__init__()
+        self.carries = carries
+        self.active = Flow(stage).varied(carries)
+        self.dots: dict[Value, Value] = {}
+
+    def dot(self, value: Value) -> Value:
+        return self.dots.get(value) or const(0, value.dtype)
+
+    def set_dot(self, value: Value, dot: Value) -> None:
+        self.dots[value] = dot
+        if value.name and not dot.name and dot.stmt is not None:
+            dot.name = f"{value.name}.dual"
+
+    def stmt(self, stmt: Stmt) -> None:
+        super().stmt(stmt)
+        if stmt.op in RULES and stmt.result in self.active:
+            self.operation(stmt)
+        elif stmt.op in ("load", "fetch") and stmt.result in self.active:
+            dot = self.b.emit(stmt.op, self.all(stmt.args), [stmt.result.dtype], buffer=stmt.target.dual)
+            self.set_dot(stmt.result, dot.result)
+        elif (stmt.op in WRITES and self.carries(stmt.target)) or (stmt.op == "save" and stmt.target in self.active):
+            if stmt.op != "accumulate" or stmt.args[-1] in self.active:
+                args = (*self.all(stmt.indices), self.dot(stmt.args[-1]))
+                self.b.emit(stmt.op, args, buffer=stmt.target.dual, attr=stmt.attr)
+
+    def operation(self, stmt: Stmt) -> None:
+        b, args, out = self.b, self.all(stmt.args), self[stmt.result]
+        parts = [
+            b.cast(rule(Chain(b, args, out, self.dot(arg), forward=True)), out.dtype)
+            for arg, rule in zip(stmt.args, RULES[stmt.op], strict=True)
+            if rule and arg in self.active
+        ]
+        self.set_dot(stmt.result, b.reduce("add", parts, parts[0]))
+
+    def branch(self, stmt: Stmt) -> None:
+        merged = [self.b.variable(const(0, result.dtype), result.name) for result in stmt.results]
+        dots = self.dot_variables(stmt, [const(0, result.dtype) for result in stmt.results])
+
+        def side(block: Block) -> None:
+            self.assign(merged, self.inline(block))
+            self.assign_dots(dots, block.yields)
+
+        self.b.branch(self[stmt.args[0]], partial(side, stmt.blocks[0]), partial(side, stmt.blocks[1]))
+        self.bind(stmt.results, map(self.b.read, merged))
+        self.read_dots(dots, stmt.results)
+
+    def loop(self, stmt: Stmt) -> None:
+        dots = self.dot_variables(stmt, [self.dot(value) for value in loop_initials(stmt)])
+        self.copy_loop(
+            stmt,
+            before_trip=lambda index, carried: self.read_dots(dots, stmt.body.params[1:]),
+            after_trip=lambda: self.assign_dots(dots, loop_updates(stmt)),
+        )
+        self.read_dots(dots, stmt.results)
+
+    def custom(self, stmt: Stmt) -> None:
+        super().custom(stmt)
+        if stmt.result in self.active:
+            dots = map(self.dot, stmt.args[len(stmt.results) :])
+            rule = Rewriter(self.b, self.copies)
+            self.dots.update(zip(stmt.results, rule.inline(stmt.body, *self.all(stmt.results), *dots), strict=True))
+
+    def dot_variables(self, stmt: Stmt, initial: Sequence[Value]) -> dict[int, Variable]:
+        return {
+            k: self.b.variable(initial[k], result.name and f"{result.name}.dual")
+            for k, result in enumerate(stmt.results)
+            if result in self.active
+        }
+
+    def assign_dots(self, dots: dict[int, Variable], values: Sequence[Value]) -> None:
+        for k, variable in dots.items():
+            self.b.write(variable, self.dot(values[k]))
+
+    def read_dots(self, dots: dict[int, Variable], values: Sequence[Value]) -> None:
+        for k, variable in dots.items():
+            self.dots[values[k]] = self.b.read(variable)

@@ -1,0 +1,46 @@
+"""The index ranges, axis by axis, that a set of accesses stays within."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from adcc.ir.affine import Affine
+from adcc.ir.ranges import Ranges
+from adcc.ir.survey import Site
+
+
+class AxisRange(NamedTuple):
+    """From the least of `lows` to the greatest of `highs`, inclusive. It may reach outside the axis."""
+
+    lows: tuple[Affine, ...]
+    highs: tuple[Affine, ...]
+
+    @property
+    def static_extent(self) -> int | None:
+        span = (self.highs[0] - self.lows[0]).number if len(self.lows) == len(self.highs) == 1 else None
+        return None if span is None else max(span + 1, 0)
+
+
+def hull(ranges: Ranges, sites: Sequence[Site]) -> list[AxisRange]:
+    """For accesses to one buffer. An index with no known bound takes the end of its axis."""
+    form = ranges.survey.form
+    axes = []
+    for axis, extent in enumerate(sites[0].stmt.target.shape):
+        whole = AxisRange((Affine(),), (form(extent) - 1,))
+        bounds = [ranges.bounds(form(site.stmt.indices[axis]), site.guards) for site in sites]
+        lows, highs = [low for low, _ in bounds if low], [high for _, high in bounds if high]
+        found = AxisRange(
+            _extremes(lows, min) if len(lows) == len(sites) else whole.lows,
+            _extremes(highs, max) if len(highs) == len(sites) else whole.highs,
+        )
+        axes.append(found)
+    return axes
+
+
+def _extremes(forms: Iterable[Affine], pick: Callable[[int, int], int]) -> tuple[Affine, ...]:
+    best: dict[Affine, int] = {}
+    for form in forms:
+        symbolic = form - form.constant
+        best[symbolic] = pick(best.get(symbolic, form.constant), form.constant)
+    return tuple(symbolic + constant for symbolic, constant in best.items())

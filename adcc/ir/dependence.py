@@ -1,0 +1,190 @@
+"""Which accesses can touch the same element, and how many iterations apart."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from adcc.ir.affine import Affine
+from adcc.ir.nodes import Const, Stmt, Value
+from adcc.ir.ranges import Interval, Ranges
+from adcc.ir.rewrite import loop_bounds
+from adcc.ir.survey import Site, Survey, integer_comparisons
+
+Distances = list[Interval]
+_ANY: Interval = (-math.inf, math.inf)
+
+
+class Dependence:
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
+        self.ranges = Ranges(survey)
+
+    def distances(self, a: Site, b: Site, depth: int) -> Distances | None:
+        """Bounds on (b's index - a's index) for each axis of their common loop at `depth`, counted from 1, when
+        they touch one element in one trip of the loops around that. None if they never do.
+
+        One past the innermost common loop, this is [] when they may meet within a single trip.
+        """
+        survey = self.survey
+        loop = a.loops[depth - 1] if depth <= len(common_loops(a, b)) else None
+        indices = [] if loop is None or loop.op == "while" else [index for index, _, _ in loop_bounds(loop)]
+        pairs = list(zip(a.stmt.indices, b.stmt.indices, strict=True))
+        if any(x is not y and isinstance(x, Const) and isinstance(y, Const) and x.value != y.value for x, y in pairs):
+            return None
+        gaps = {index: self._gap(Affine(0, {index: 1}), a, Affine(0, {index: 1}), b) for index in indices}
+        equations = []
+        for x, y in pairs:
+            here, there = survey.form(x), survey.form(y)
+            if self._never_equal(here, a, there, b, depth):
+                return None
+            here, there = self._without_radix(here, there, gaps, depth)
+            steps = here.only(gaps.__contains__)
+            if steps.terms and steps == there.only(gaps.__contains__):
+                equations.append((steps.terms, self._difference(here - steps, a, there - steps, b, depth)))
+        for _ in range(len(indices)):
+            for steps_by_index, total in equations:
+                _narrow(gaps, steps_by_index, total)
+        if any(low > high for low, high in gaps.values()) or self._colours_differ(a, b, gaps, depth):
+            return None
+        return [_ANY] if loop is not None and not indices else list(gaps.values())
+
+    def may_precede(self, a: Site, b: Site) -> bool:
+        """Whether `a` may touch an element before `b` does, within one iteration of any parallel loop."""
+        loops = common_loops(a, b)
+        for depth, loop in enumerate(loops, 1):
+            gaps = self.distances(a, b, depth)
+            if gaps is None:
+                return False
+            if loop.op != "parallel" and (gaps[0][0] < 0 if loop.attr else gaps[0][1] > 0):
+                return True
+            if not all(low <= 0 <= high for low, high in gaps):
+                return False
+        return a.order < b.order and self.distances(a, b, len(loops) + 1) is not None
+
+    def conflicts(self, loop: Stmt) -> Iterator[tuple[Site, Site]]:
+        """Pairs of accesses whose order matters and that different iterations of a top-level loop may share."""
+        for sites in self.survey.accesses.values():
+            inside = [site for site in sites if site.loops[:1] == (loop,)]
+            if len({_kind(site.stmt) for site in inside}) == 1 and commute(inside[0].stmt, inside[0].stmt):
+                continue
+            for a, b in itertools.combinations_with_replacement(inside, 2):
+                if not commute(a.stmt, b.stmt) and crosses_iterations(self.distances(a, b, 1)):
+                    yield a, b
+
+    def _gap(self, here: Affine, a: Site, there: Affine, b: Site) -> Interval:
+        """Bounds on `there - here`, for forms whose atoms vary independently at the two sites."""
+        (low_a, high_a), (low_b, high_b) = self.ranges.interval(here, a.guards), self.ranges.interval(there, b.guards)
+        return low_b - high_a, high_b - low_a
+
+    def _difference(self, here: Affine, a: Site, there: Affine, b: Site, depth: int) -> Interval:
+        """Bounds on `here - there`, where atoms from outside the loop are the same at both sites."""
+        shared = there.only(lambda atom: self.survey.level(atom) < depth and atom in here.terms)
+        return self._gap(there - shared, b, here - shared, a)
+
+    def _never_equal(self, here: Affine, a: Site, there: Affine, b: Site, depth: int) -> bool:
+        level = self.survey.level
+        outside = (here - there).only(lambda atom: level(atom) < depth)
+        inside = [factor for form in (here, there) for atom, factor in form.terms.items() if level(atom) >= depth]
+        divisor, offset = math.gcd(*outside.terms.values(), *inside), here.constant - there.constant
+        if offset % divisor if divisor else offset:
+            return True
+        low, high = self._difference(here, a, there, b, depth)
+        if low > 0 or high < 0:
+            return True
+        return not inside and (self._residues_differ(outside + offset) or self._guarded_apart(outside + offset, a))
+
+    def _residues_differ(self, gap: Affine) -> bool:
+        """Recognises `(t + 1) % 2 - t % 2`."""
+        residues = [_residue(atom) for atom in gap.terms]
+        if gap.constant or sorted(gap.terms.values()) != [-1, 1] or residues[0] is None or residues[1] is None:
+            return False
+        (x, modulus), (y, other) = residues[0], residues[1]
+        shift = (self.survey.form(x) - self.survey.form(y)).number
+        return modulus == other and shift is not None and shift % modulus != 0
+
+    def _guarded_apart(self, gap: Affine, site: Site) -> bool:
+        form = self.survey.form
+        return any(
+            op in ("ne", "lt", "gt") and form(left) - form(right) in (gap, -gap)
+            for op, left, right in integer_comparisons(site.guards)
+        )
+
+    def _without_radix(
+        self, here: Affine, there: Affine, gaps: dict[Value, Interval], depth: int
+    ) -> tuple[Affine, Affine]:
+        """`i * n + j` with 0 <= j < n is as good as two axes: pins both indices and returns nothing left to solve."""
+        moving = here.only(lambda atom: self.survey.level(atom) >= depth)
+        if here == there and sorted(moving.terms.values()) == [1, 1]:
+            for product, digit in itertools.permutations(moving.terms):
+                if product.stmt is None or product.stmt.op != "mul" or digit not in self.survey.counters:
+                    continue
+                start, stop = self.survey.counters[digit]
+                for row, radix in itertools.permutations(product.stmt.args):
+                    if radix is stop and self.survey.level(radix) < depth and self.survey.form(start).number == 0:
+                        gaps.update((index, (0, 0)) for index in (row, digit) if index in gaps)
+                        return Affine(), Affine()
+        return here, there
+
+    def _colours_differ(self, a: Site, b: Site, gaps: dict[Value, Interval], depth: int) -> bool:
+        """Recognises red-black sweeps: both sites need `(i + j) % 2 == colour`, but they are an odd step apart."""
+        level = self.survey.level
+        for op, left, right in integer_comparisons(tuple(guard for guard in a.guards if guard in b.guards)):
+            for residue, colour in ((_residue(left), right), (_residue(right), left)):
+                if residue is None or level(colour) >= depth or not (op == "eq" or (op == "ne" and residue[1] == 2)):
+                    continue
+                if op == "ne" and self.survey.form(colour).number not in (0, 1):
+                    continue
+                moving = self.survey.form(residue[0]).only(lambda atom: level(atom) >= depth).terms
+                known = all(atom in gaps and gaps[atom][0] == gaps[atom][1] for atom in moving)
+                if known and sum(factor * gaps[atom][0] for atom, factor in moving.items()) % residue[1]:
+                    return True
+        return False
+
+
+def common_loops(a: Site, b: Site) -> Sequence[Stmt]:
+    return [x for x, y in zip(a.loops, b.loops, strict=False) if x is y]
+
+
+def crosses_iterations(distances: Distances | None) -> bool:
+    return distances is not None and any(gap != (0, 0) for gap in distances)
+
+
+def commute(a: Stmt, b: Stmt) -> bool:
+    """Whether two accesses to one element may happen in either order, rounding aside."""
+    kind = _kind(a)
+    return kind is not None and kind == _kind(b)
+
+
+def _kind(access: Stmt) -> object:
+    if access.op == "load":
+        return "load"
+    if access.op == "store":
+        return access.args[-1] if isinstance(access.args[-1], Const) else None
+    return None if access.results else access.attr
+
+
+def _residue(value: Value) -> tuple[Value, int] | None:
+    """(x, m) if the value is `x % m` for a constant m."""
+    stmt = value.stmt
+    if stmt is None or stmt.op not in ("mod", "and") or not isinstance(stmt.args[1], Const):
+        return None
+    modulus = stmt.args[1].value + (stmt.op == "and")
+    return (stmt.args[0], modulus) if modulus > 0 and (stmt.op == "mod" or modulus.bit_count() == 1) else None
+
+
+def _narrow(gaps: dict[Value, Interval], steps: dict[Value, int], total: Interval) -> None:
+    """Tightens the gaps, given that the sum of step * gap lies in `total`."""
+    for index, step in sorted(steps.items(), key=lambda item: -abs(item[1])):
+        low, high = total
+        for other, factor in steps.items():
+            if other is not index:
+                ends = (gaps[other][0] * factor, gaps[other][1] * factor)
+                low, high = low - max(ends), high - min(ends)
+        if step < 0:
+            low, high, step = -high, -low, -step
+        gaps[index] = (
+            max(gaps[index][0], -(-low // step) if math.isfinite(low) else -math.inf),
+            min(gaps[index][1], high // step if math.isfinite(high) else math.inf),
+        )

@@ -1,0 +1,95 @@
+"""Removes what no effect depends on: statements, carried values, merged values and whole stacks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from adcc.ir.nodes import Block, Buffer, Stmt, Value
+from adcc.ir.rewrite import loop_initials, loop_updates
+
+_EFFECTS = frozenset({"store", "accumulate", "atomic", "check", "print", "allocate"})
+
+
+def prune(stage: Block) -> Block:
+    """Edits the stage in place, so it is for a pass to call on the IR that it has just built."""
+    marker = _Marker()
+    marker.index(stage, None)
+    marker.mark()
+    _sweep(stage, marker.live)
+    return stage
+
+
+class _Marker:
+    def __init__(self) -> None:
+        self.live: set[Value | Stmt | Buffer] = set()
+        self.pending: list[Value | Stmt | Buffer] = []
+        self.needs: dict[Value | Stmt | Buffer, list[Value | Stmt | Buffer]] = defaultdict(list)
+
+    def index(self, block: Block, parent: Stmt | None) -> None:
+        """Notes what each thing needs beyond the obvious: a value its statement, a plain statement its arguments."""
+        for stmt in block.stmts:
+            if parent is not None:
+                self.needs[stmt].append(parent)
+            if stmt.op in _EFFECTS:
+                if parent is None or parent.op != "custom":
+                    self.pending.append(stmt)
+                else:
+                    self.needs[parent].append(stmt)
+            elif stmt.op == "save":
+                self.needs[stmt.target].append(stmt)
+            elif stmt.op == "fetch":
+                self.needs[stmt].append(stmt.target)
+            if stmt.blocks:
+                self.index_compound(stmt)
+
+    def index_compound(self, stmt: Stmt) -> None:
+        needs = self.needs
+        for block in stmt.blocks:
+            self.index(block, stmt)
+        if stmt.op == "if":
+            for result, *sides in zip(stmt.results, *(block.yields for block in stmt.blocks), strict=True):
+                needs[result] += sides
+        elif stmt.op == "custom":
+            needs[stmt] += (*stmt.body.yields, *stmt.results)
+        elif stmt.op in ("for", "while"):
+            needs[stmt] += stmt.body.yields[: stmt.op == "while"]
+            carried = zip(stmt.results, stmt.body.params[1:], loop_initials(stmt), loop_updates(stmt), strict=True)
+            for result, param, initial, update in carried:
+                needs[result] += (initial, update, param)
+                needs[param].append(result)
+
+    def mark(self) -> None:
+        live, pending, needs = self.live, self.pending, self.needs
+        while pending:
+            item = pending.pop()
+            if item in live:
+                continue
+            live.add(item)
+            if item in needs:
+                pending += needs[item]
+            if isinstance(item, Stmt):
+                is_loop = item.op in ("for", "while")
+                pending += item.args[: len(item.args) - len(item.results)] if is_loop else item.args
+            elif isinstance(item, Value) and item.stmt is not None:
+                pending.append(item.stmt)
+
+
+def _sweep(block: Block, live: set[Value | Stmt | Buffer]) -> None:
+    block.stmts = [stmt for stmt in block.stmts if stmt in live]
+    for stmt in block.stmts:
+        for inner in stmt.blocks:
+            _sweep(inner, live)
+        if (stmt.blocks or stmt.op == "accumulate") and not live.issuperset(stmt.results):
+            _drop_results(stmt, [result in live for result in stmt.results])
+
+
+def _drop_results(stmt: Stmt, wanted: list[bool]) -> None:
+    def trimmed(values: tuple[Value, ...]) -> tuple[Value, ...]:
+        head = len(values) - len(wanted)
+        return (*values[:head], *(value for value, keep in zip(values[head:], wanted, strict=True) if keep))
+
+    stmt.results = trimmed(stmt.results)
+    for block in stmt.blocks:
+        block.yields = trimmed(block.yields)
+    if stmt.op in ("for", "while"):
+        stmt.args, stmt.body.params = trimmed(stmt.args), trimmed(stmt.body.params)

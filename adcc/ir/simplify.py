@@ -1,0 +1,98 @@
+"""Folds, shares and prunes, and keeps in values what would otherwise be read back from memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from adcc.ir.affine import Forms
+from adcc.ir.nodes import LOOPS, WRITES, Block, Buffer, Stmt, Value
+from adcc.ir.ops import ELEMENTARY, INTEGER_DIVISIONS, OPS
+from adcc.ir.prune import prune
+from adcc.ir.rewrite import Rewriter
+
+_Contents = dict[Buffer, dict[tuple[Value, ...], Value]]
+_MOST_SPECULATED = 4
+_NEVER_SPECULATED = INTEGER_DIVISIONS | ELEMENTARY
+
+
+def simplify(stage: Block) -> Block:
+    return prune(_Simplifier().run(stage))
+
+
+class _Simplifier(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.form = Forms()
+        self.contents: _Contents = {}
+        self.loads_ahead: Counter[tuple[Buffer | None, tuple[Value, ...]]] = Counter()
+
+    def block(self, block: Block) -> None:
+        outer_contents, outer_loads = self.contents, self.loads_ahead
+        self.contents = {buffer: dict(known) for buffer, known in outer_contents.items()}
+        self.loads_ahead = Counter((stmt.buffer, stmt.args) for stmt in block.stmts if stmt.op == "load")
+        super().block(block)
+        self.contents, self.loads_ahead = outer_contents, outer_loads
+
+    def stmt(self, stmt: Stmt) -> None:
+        if stmt.op == "load":
+            self.loads_ahead[stmt.buffer, stmt.args] -= 1
+            self.bind(stmt.results, [self.load(stmt.target, self.all(stmt.args))])
+        elif stmt.op in WRITES:
+            self.write(stmt)
+        elif stmt.blocks:
+            self.compound(stmt)
+        else:
+            super().stmt(stmt)
+
+    def load(self, buffer: Buffer, indices: tuple[Value, ...]) -> Value:
+        known = self.contents.setdefault(buffer, {})
+        if indices not in known:
+            known[indices] = self.b.load(buffer, indices)
+        return known[indices]
+
+    def write(self, stmt: Stmt) -> None:
+        buffer, indices, value = stmt.target, self.all(stmt.indices), self[stmt.args[-1]]
+        # Passing a float around a buffer that has no gradient would reconnect what the buffer cuts.
+        transparent = buffer.needs_grad or not buffer.dtype.is_float
+        read_back = transparent and stmt.op == "accumulate" and self.loads_ahead[buffer, stmt.indices] > 0
+        if read_back:
+            old = self.load(buffer, indices)
+            self.bind(stmt.results, [old] * len(stmt.results))
+            value = self.b.op(stmt.attr, old, value)
+            self.b.store(buffer, indices, value)
+        else:
+            super().stmt(stmt)
+        known = {at: held for at, held in self.contents.get(buffer, {}).items() if self.differ(at, indices)}
+        if read_back or (transparent and stmt.op == "store"):
+            known[indices] = value
+        self.contents[buffer] = known
+
+    def differ(self, a: tuple[Value, ...], b: tuple[Value, ...]) -> bool:
+        for x, y in zip(a, b, strict=True):
+            if x is not y:
+                here, there = self.form(x), self.form(y)
+                if here.constant != there.constant and here.terms == there.terms:
+                    return True
+        return False
+
+    def compound(self, stmt: Stmt) -> None:
+        if stmt.op == "if" and all(map(_can_speculate, stmt.blocks)):
+            sides = [self.inline(block) for block in stmt.blocks]
+            self.bind(
+                stmt.results, [self.b.op("select", self[stmt.args[0]], *pair) for pair in zip(*sides, strict=True)]
+            )
+            return
+        written = {inner.buffer for block in stmt.blocks for inner in block.walk() if inner.op in WRITES}
+        kept = {buffer: known for buffer, known in self.contents.items() if buffer not in written}
+        if stmt.op in LOOPS:
+            # A value from before a parallel loop would have to travel through scratch memory: reloading is simpler.
+            self.contents = {} if stmt.op == "parallel" else kept
+        super().stmt(stmt)
+        self.contents = {} if stmt.op == "parallel" else kept
+
+
+def _can_speculate(block: Block) -> bool:
+    """Only integer work: it makes `a and b` one condition that the analyses can read, and has no gradient."""
+    return len(block.stmts) <= _MOST_SPECULATED and all(
+        stmt.op in OPS and stmt.op not in _NEVER_SPECULATED and not stmt.result.dtype.is_float for stmt in block.stmts
+    )

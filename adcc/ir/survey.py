@@ -1,0 +1,101 @@
+"""One walk over a stage that notes where each statement sits and in which loops each value can change."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from adcc.ir.affine import Forms
+from adcc.ir.nodes import ACCESSES, LOOPS, WRITES, Block, Buffer, Stmt, Value
+from adcc.ir.ops import OPS
+from adcc.ir.rewrite import loop_bounds
+
+Guard = tuple[Value, bool]
+
+
+class Site(NamedTuple):
+    """A statement, its rank in program order, the loops around it (outermost first) and the conditions it is under."""
+
+    stmt: Stmt
+    order: int
+    loops: tuple[Stmt, ...]
+    guards: tuple[Guard, ...]
+
+
+class Survey:
+    def __init__(self, stage: Block) -> None:
+        self.form = Forms()
+        self.sites: dict[Stmt, Site] = {}
+        self.accesses: dict[Buffer, list[Site]] = defaultdict(list)
+        self.counters: dict[Value, tuple[Value, Value]] = {}
+        self._levels: dict[Value, int] = {}
+        self._from_launch: dict[Value, bool] = {}
+        self._written: dict[Stmt, set[Buffer | None]] = {}
+        self._top_level = {result for stmt in stage.stmts for result in stmt.results}
+        self._visit(stage, (), ())
+
+    def level(self, value: Value) -> int:
+        """The depth of the innermost loop in which the value changes from trip to trip; 0 if there is none."""
+        return self._levels.get(value, 0)
+
+    def from_launch(self, value: Value) -> bool:
+        """Whether the value follows from the kernel's parameters alone."""
+        return self._from_launch.get(value, True)
+
+    def is_fixed(self, value: Value) -> bool:
+        """Whether the value is known, or can be recomputed, before the top-level loop that uses it."""
+        return self.from_launch(value) or value in self._top_level
+
+    def _visit(self, block: Block, loops: tuple[Stmt, ...], guards: tuple[Guard, ...]) -> None:
+        levels, from_launch = self._levels, self._from_launch
+        for param in block.params:
+            levels[param], from_launch[param] = len(loops), False
+        for stmt in block.stmts:
+            if stmt.op in OPS:
+                result = stmt.results[0]
+                levels[result] = max([levels.get(arg, 0) for arg in stmt.args])
+                from_launch[result] = all([from_launch.get(arg, True) for arg in stmt.args])  # noqa: C419
+                continue
+            site = self.sites[stmt] = Site(stmt, len(self.sites), loops, guards)
+            if stmt.op in ACCESSES:
+                self.accesses[stmt.target].append(site)
+            if stmt.op == "if":
+                for side, holds in zip(stmt.blocks, (True, False), strict=True):
+                    self._visit(side, loops, (*guards, *implied(stmt.args[0], holds)))
+            elif stmt.op in LOOPS:
+                self._written[stmt] = {inner.buffer for inner in stmt.body.walk() if inner.op in WRITES}
+                if stmt.op != "while":
+                    self.counters.update((index, (start, stop)) for index, start, stop in loop_bounds(stmt))
+                self._visit(stmt.body, (*loops, stmt), guards)
+            elif stmt.blocks:
+                self._visit(stmt.body, loops, guards)
+            for result in stmt.results:
+                levels[result] = self._load_level(stmt, loops) if stmt.op == "load" else len(loops)
+                from_launch[result] = False
+
+    def _load_level(self, load: Stmt, loops: tuple[Stmt, ...]) -> int:
+        rewritten = sum(load.buffer in self._written[loop] for loop in loops)
+        return max([rewritten, *map(self.level, load.args)])
+
+
+def implied(condition: Value, holds: bool) -> Iterator[Guard]:
+    stmt = condition.stmt
+    if stmt is not None and stmt.op == "not":
+        yield from implied(stmt.args[0], not holds)
+    elif stmt is not None and stmt.op == ("and" if holds else "or"):
+        for arg in stmt.args:
+            yield from implied(arg, holds)
+    else:
+        yield condition, holds
+
+
+_NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
+
+
+def integer_comparisons(guards: tuple[Guard, ...]) -> Iterator[tuple[str, Value, Value]]:
+    """(op, left, right) for each comparison of integers that the guards show to be true."""
+    for condition, holds in guards:
+        stmt = condition.stmt
+        if stmt is not None and stmt.op in _NEGATED and not stmt.args[0].dtype.is_float:
+            yield stmt.op if holds else _NEGATED[stmt.op], stmt.args[0], stmt.args[1]

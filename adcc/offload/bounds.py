@@ -1,0 +1,140 @@
+"""Memory safety: checks each index against its own axis, and each integer divisor against zero.
+
+A check is dropped where ranges prove it, and moved before the loops where an affine index is sure to meet its
+extremes. Only the rest are made element by element.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from adcc.ir.affine import Affine
+from adcc.ir.builder import Builder
+from adcc.ir.messages import DIVISION_BY_ZERO, bad_index
+from adcc.ir.nodes import ACCESSES, LOOPS, TRUE, Block, Buffer, Stmt, Value, const
+from adcc.ir.ops import INTEGER_DIVISIONS
+from adcc.ir.ranges import Ranges
+from adcc.ir.rewrite import Recomputer, Rewriter, loop_bounds
+from adcc.ir.survey import Site, Survey
+from adcc.ir.types import I64, U32, U64
+
+
+def insert_checks(stage: Block, *, indices: bool = True) -> Block:
+    """Pass `indices=False` for a stage that `skip_bad_accesses` has made safe."""
+    return _Checker(stage, indices).run(stage)
+
+
+def skip_bad_accesses(stage: Block) -> Block:
+    """For `--bounds warn`: a bad read gives 0 and a bad write is dropped. It runs before differentiation."""
+    return _Skipper(stage).run(stage)
+
+
+def in_bounds(b: Builder, buffer: Buffer, indices: Sequence[Value]) -> Value:
+    """A condition in the form that `decide_branches` can settle."""
+    tests = []
+    for index, extent in zip(indices, buffer.shape, strict=True):
+        tests += [b.op("ge", index, 0), b.op("lt", index, b.cast(extent, index.dtype))]
+    return b.reduce("and", tests, TRUE)
+
+
+class _Prover(Rewriter):
+    def __init__(self, stage: Block) -> None:
+        super().__init__()
+        self.survey = Survey(stage)
+        self.symbolic = Ranges(self.survey, self.survey.is_fixed)
+        self.constant = Ranges(self.survey)
+
+    def doubtful_axes(self, site: Site) -> list[int]:
+        form = self.survey.form
+
+        def at_least_zero(gap: Affine) -> bool:
+            return any(ranges.interval(gap, site.guards)[0] >= 0 for ranges in (self.symbolic, self.constant))
+
+        return [
+            axis
+            for axis, (index, extent) in enumerate(zip(site.stmt.indices, site.stmt.target.shape, strict=True))
+            if not (at_least_zero(form(index)) and at_least_zero(form(extent) - form(index) - 1))
+        ]
+
+    def check_index(self, buffer: Buffer, axis: int, index: Value, level: str) -> Value:
+        b, unsigned = self.b, U64 if index.dtype is I64 else U32
+        ok = b.op("lt", b.bitcast(index, unsigned), b.cast(buffer.shape[axis], unsigned))
+        message, extents = bad_index(buffer, axis, level)
+        b.check(ok, message, [b.op("add", index, sum(buffer.offset[axis : axis + 1])), *extents])
+        return ok
+
+
+class _Skipper(_Prover):
+    def stmt(self, stmt: Stmt) -> None:
+        axes = self.doubtful_axes(self.survey.sites[stmt]) if stmt.op in ACCESSES else []
+        if not axes:
+            return super().stmt(stmt)
+        b = self.b
+        tests = [self.check_index(stmt.target, axis, self[stmt.indices[axis]], "warning") for axis in axes]
+        outcome = [b.variable(const(0, result.dtype)) for result in stmt.results]
+
+        def access() -> None:
+            Rewriter.stmt(self, stmt)
+            self.assign(outcome, self.all(stmt.results))
+
+        b.branch(b.reduce("and", tests, TRUE), access)
+        return self.bind(stmt.results, map(b.read, outcome))
+
+
+class _Checker(_Prover):
+    def __init__(self, stage: Block, indices: bool) -> None:
+        super().__init__(stage)
+        self.sites = [site for sites in self.survey.accesses.values() for site in sites] if indices else []
+        self.doubtful = {site.stmt: self.doubtful_axes(site) for site in self.sites}
+        self.checked: set[tuple[Value, Value | None]] = set()
+
+    def block(self, block: Block) -> None:
+        outer = self.checked
+        self.checked = set(outer)
+        super().block(block)
+        self.checked = outer
+
+    def stmt(self, stmt: Stmt) -> None:
+        if stmt.op in LOOPS and not self.survey.sites[stmt].loops:
+            self.hoist(stmt)
+            self.b.span = stmt.span
+        elif stmt.op in INTEGER_DIVISIONS and not stmt.result.dtype.is_float:
+            if self.is_new(stmt.args[1], None):
+                self.b.check(self.b.op("ne", self[stmt.args[1]], 0), DIVISION_BY_ZERO)
+        for axis in self.doubtful.get(stmt, ()):
+            if self.is_new(stmt.indices[axis], stmt.target.shape[axis]):
+                self.check_index(stmt.target, axis, self[stmt.indices[axis]], "error")
+        super().stmt(stmt)
+
+    def is_new(self, value: Value, limit: Value | None) -> bool:
+        known = (value, limit) in self.checked
+        self.checked.add((value, limit))
+        return not known
+
+    def hoist(self, outermost: Stmt) -> None:
+        by_loops: dict[tuple[Stmt, ...], dict[tuple[Affine, Value], tuple[Site, int]]] = {}
+        for site in sorted(self.sites, key=lambda site: site.order):
+            if site.loops[:1] != (outermost,):
+                continue
+            for axis in list(self.doubtful[site.stmt]):
+                form = self.survey.form(site.stmt.indices[axis])
+                if self.symbolic.is_exact(form, site):
+                    self.doubtful[site.stmt].remove(axis)
+                    for end in self.symbolic.bounds(form):
+                        assert end is not None
+                        by_loops.setdefault(site.loops, {}).setdefault(
+                            (end, site.stmt.target.shape[axis]), (site, axis)
+                        )
+        for loops, extremes in by_loops.items():
+            self.check_extremes(loops, extremes)
+
+    def check_extremes(self, loops: Sequence[Stmt], extremes: dict[tuple[Affine, Value], tuple[Site, int]]) -> None:
+        b, fixed = self.b, Recomputer(self.b, self.copies)
+        runs = [b.op("lt", fixed[start], fixed[stop]) for loop in loops for _, start, stop in loop_bounds(loop)]
+
+        def check_all() -> None:
+            for (end, _), (site, axis) in extremes.items():
+                b.span = site.stmt.span
+                self.check_index(site.stmt.target, axis, end.build(b, fixed.__getitem__), "error")
+
+        b.branch(b.reduce("and", runs, TRUE), check_all)

@@ -1,0 +1,46 @@
+"""Rough costs, in simple operations, for choosing between strategies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from adcc.ir.builder import Builder
+from adcc.ir.nodes import Block, Stmt, Value, const
+from adcc.ir.ops import ELEMENTARY, OPS
+from adcc.ir.types import I64
+
+_GUESSED_TRIPS = 16
+
+
+def statement_cost(stmt: Stmt) -> int:
+    if stmt.op in ELEMENTARY:
+        return 20
+    if stmt.op in ("div", "sqrt", "hash", "accumulate"):
+        return 4
+    if stmt.op in OPS:
+        return int(stmt.result.dtype.is_float)
+    return 2
+
+
+def size(block: Block) -> int:
+    """Counts the body of a loop a fixed number of times."""
+    return sum(
+        statement_cost(stmt) + sum(map(size, stmt.blocks)) * (_GUESSED_TRIPS if stmt.op in ("for", "while") else 1)
+        for stmt in block.stmts
+    )
+
+
+def work(b: Builder, block: Block, known: Callable[[Value], Value | None]) -> Value:
+    """The cost of one run of the block as an i64, using the trip counts whose ends are `known` here."""
+    total: Value = const(sum(map(statement_cost, block.stmts)), I64)
+    for stmt in block.stmts:
+        trips: Value = const(_GUESSED_TRIPS if stmt.op in ("for", "while") else 1, I64)
+        if stmt.op == "for" and (start := known(stmt.args[0])) and (stop := known(stmt.args[1])):
+            trips = trip_count(b, start, stop)
+        for inner in stmt.blocks:
+            total = b.op("add", total, b.op("mul", work(b, inner, known), trips))
+    return total
+
+
+def trip_count(b: Builder, start: Value, stop: Value) -> Value:
+    return b.op("max", b.op("sub", b.cast(stop, I64), b.cast(start, I64)), 0)

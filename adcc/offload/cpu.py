@@ -1,0 +1,31 @@
+"""Offload for the CPU, pass by pass."""
+
+from __future__ import annotations
+
+from adcc.ir.builder import Builder
+from adcc.ir.nodes import Block, Kernel
+from adcc.ir.prune import prune
+from adcc.ir.rewrite import map_stages
+from adcc.ir.serialise import serialise
+from adcc.offload.bounds import insert_checks
+from adcc.offload.gather import scatter_to_gather
+from adcc.offload.lower import count_from_constants, decide_branches, drop_derivative_marks
+from adcc.offload.partition import partition
+from adcc.offload.plan import Machine
+from adcc.offload.sink import sink_accumulations
+from adcc.offload.vectorise import arrange_axes
+
+
+def offload(kernel: Kernel, machine: Machine, *, check_indices: bool = True) -> Kernel:
+    """Stages stay one for one, since the tape runs them one at a time."""
+
+    def offload_stage(stage: Block) -> Block:
+        stage = insert_checks(drop_derivative_marks(stage), indices=check_indices)
+        b = Builder()
+        for task in scatter_to_gather(serialise(stage)):
+            task = sink_accumulations(arrange_axes(task))
+            task = serialise(decide_branches(task))
+            partition(b, count_from_constants(task), machine)
+        return prune(b.finish())
+
+    return map_stages(kernel, offload_stage)

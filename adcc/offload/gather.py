@@ -1,0 +1,190 @@
+"""Rewrites a scatter at constant offsets, such as a stencil's adjoint, as a gather.
+
+    parallel for i in a..b:           parallel for k in a-1..b+1:
+      g[i - 1] += u(i)        ==>       g[k] += (u(k + 1) if a <= k + 1 < b) + (v(k - 1) if a <= k - 1 < b)
+      g[i + 1] += v(i)                parallel for i in a..b:
+      rest(i)                           rest(i)
+
+Each iteration then updates one element of its own. The price is that what u and v share is computed twice.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Collection
+from functools import partial
+from typing import NamedTuple
+
+from adcc.ir.affine import Affine
+from adcc.ir.builder import Builder, Variable
+from adcc.ir.dependence import Dependence, commute
+from adcc.ir.nodes import TRUE, WRITES, Block, Buffer, Stmt, Value, const
+from adcc.ir.prune import prune
+from adcc.ir.rewrite import Recomputer, Rewriter, loop_bounds
+from adcc.ir.stages import parallel_loop
+from adcc.ir.survey import Site, Survey
+from adcc.offload.bounds import in_bounds
+from adcc.offload.cost import size
+
+_Offset = tuple[int, ...]
+_FREE_COST_PER_OFFSET = 12
+
+
+class _Target(NamedTuple):
+    """The element that one iteration of the gather updates."""
+
+    buffer: Buffer
+    indices: tuple[Affine, ...]
+
+
+def scatter_to_gather(stage: Block) -> list[Block]:
+    """The stage itself, or the gather and what remains. Bounds checks must already be in place."""
+    loop = parallel_loop(stage)
+    if loop is None or any(stmt.op == "check" and stmt.attr.level == "error" for stmt in loop.body.walk()):
+        return [stage]
+    dependence = Dependence(Survey(stage))
+    by_offset = _find_stencils(loop, dependence)
+    if not by_offset:
+        return [stage]
+    slices = {offset: _slice(loop.body, updates) for offset, updates in by_offset.items()}
+    affordable = sum(map(size, slices.values())) <= 2 * size(loop.body) + _FREE_COST_PER_OFFSET * len(slices)
+    if not affordable or any(_reads_own_writes(part, dependence) for part in slices.values()):
+        return [stage]
+    moved = {update for updates in by_offset.values() for update in updates}
+    rest = prune(_Without(moved).run(stage))
+    return [prune(_gather(stage, loop, slices)), *([rest] if parallel_loop(rest) else [])]
+
+
+def _find_stencils(loop: Stmt, dependence: Dependence) -> dict[_Offset, dict[Stmt, _Target]]:
+    survey, counters = dependence.survey, loop.body.params
+    families: dict[_Target, dict[Stmt, _Offset]] = defaultdict(dict)
+    for buffer, sites in survey.accesses.items():
+        for site in sites:
+            if site.stmt.op == "accumulate" and site.stmt.attr == "add" and (found := _split(site, loop, survey)):
+                families[_Target(buffer, found[0])][site.stmt] = found[1]
+    by_offset: dict[_Offset, dict[Stmt, _Target]] = defaultdict(dict)
+    for (buffer, forms), offsets in families.items():
+        if len(set(offsets.values())) < 2 or not all(_is_isolated(survey.sites[s], dependence) for s in offsets):
+            continue
+        centre = [statistics.median_low(axis) for axis in zip(*set(offsets.values()), strict=True)]
+        shift = dict(zip(counters, centre, strict=True))
+        target = _Target(buffer, tuple(form + sum(shift.get(atom, 0) for atom in form.terms) for form in forms))
+        for update, offset in offsets.items():
+            by_offset[tuple(own - middle for own, middle in zip(offset, centre, strict=True))][update] = target
+    return dict(sorted(by_offset.items()))
+
+
+def _split(site: Site, loop: Stmt, survey: Survey) -> tuple[tuple[Affine, ...], _Offset] | None:
+    """The indices without their offsets, and the offsets, if each loop index steps along an axis of its own."""
+    counters = loop.body.params
+    offsets, forms = {}, []
+    for form in map(survey.form, site.stmt.indices):
+        moving = form.only(lambda atom: not survey.is_fixed(atom)).terms
+        if moving:
+            counter = next(iter(moving))
+            if moving != {counter: 1} or counter not in counters or counter in offsets:
+                return None
+            offsets[counter] = form.constant
+        forms.append(form - form.constant if moving else form)
+    return (tuple(forms), tuple(offsets[counter] for counter in counters)) if len(offsets) == len(counters) else None
+
+
+def _is_isolated(site: Site, dependence: Dependence) -> bool:
+    others = dependence.survey.accesses[site.stmt.target]
+    return all(
+        commute(site.stmt, other.stmt) or (other.loops and dependence.distances(site, other, 1) is None)
+        for other in others
+    )
+
+
+class _Without(Rewriter):
+    def __init__(self, dropped: Collection[Stmt]) -> None:
+        super().__init__()
+        self.dropped = dropped
+
+    def stmt(self, stmt: Stmt) -> None:
+        if stmt not in self.dropped:
+            super().stmt(stmt)
+
+
+def _slice(body: Block, updates: dict[Stmt, _Target]) -> Block:
+    """What the updates need. A load's `attr` is its original, and an update's is its target."""
+
+    class Slicer(Rewriter):
+        def stmt(self, stmt: Stmt) -> None:
+            if stmt in updates:
+                self.b.emit("accumulate", [self[stmt.args[-1]]], buffer=stmt.buffer, attr=updates[stmt])
+            elif stmt.op == "load" or (stmt.op == "accumulate" and stmt.results):
+                load = self.b.emit("load", self.all(stmt.indices), [stmt.result.dtype], buffer=stmt.buffer, attr=stmt)
+                self.bind(stmt.results, load.results)
+            elif stmt.op not in WRITES and stmt.op not in ("check", "print"):
+                super().stmt(stmt)
+
+    return Block(body.params, prune(Slicer().run(body)).stmts)
+
+
+def _reads_own_writes(part: Block, dependence: Dependence) -> bool:
+    survey = dependence.survey
+    return any(
+        write.stmt.op in WRITES and dependence.may_precede(write, survey.sites[load.attr])
+        for load in part.walk()
+        if load.op == "load"
+        for write in survey.accesses[load.target]
+    )
+
+
+class _Summer(Rewriter):
+    """Copies a slice, adding its updates to running totals."""
+
+    def __init__(self, b: Builder, copies: dict[Value, Value]) -> None:
+        super().__init__(b, copies)
+        self.totals: dict[_Target, Variable] = {}
+
+    def stmt(self, stmt: Stmt) -> None:
+        b = self.b
+        if stmt.op == "load":
+            self.bind(stmt.results, [b.load(stmt.target, self.all(stmt.args))])
+        elif stmt.op == "accumulate":
+            total = self.totals.setdefault(stmt.attr, b.variable(const(0, stmt.target.dtype), "total", depth=1))
+            b.write(total, b.op("add", b.read(total), self[stmt.args[-1]]))
+        else:
+            super().stmt(stmt)
+
+
+def _gather(stage: Block, loop: Stmt, slices: dict[_Offset, Block]) -> Block:
+    b = Builder()
+    outside = Rewriter(b)
+    outside.block(Block(stmts=stage.stmts[:-1]))
+    bounds = [(outside[start], outside[stop]) for _, start, stop in loop_bounds(loop)]
+    summer = _Summer(b, dict(outside.copies))
+
+    def iteration(*indices: Value) -> None:
+        for offset, part in slices.items():
+            b.span = loop.span
+            sources = [b.op("sub" if by > 0 else "add", i, abs(by)) for i, by in zip(indices, offset, strict=True)]
+            pairs = zip(sources, bounds, strict=True)
+            tests = [test for at, (start, stop) in pairs for test in (b.op("ge", at, start), b.op("lt", at, stop))]
+            b.branch(b.reduce("and", tests, TRUE), partial(summer.inline, part, *sources))
+        here = Recomputer(b, outside.copies | dict(zip(loop.body.params, indices, strict=True)))
+        for (buffer, forms), total in summer.totals.items():
+            at = [_build_index(b, form, here) for form in forms]
+            b.branch(in_bounds(b, buffer, at), partial(update, buffer, at, total))
+
+    def update(buffer: Buffer, at: list[Value], total: Variable) -> None:
+        b.accumulate(buffer, at, b.read(total))
+
+    b.span = loop.span
+    widened = [
+        (b.op("add", start, min(shifts)), b.op("add", stop, max(shifts)))
+        for (start, stop), shifts in zip(bounds, zip(*slices, strict=True), strict=True)
+    ]
+    gather = b.parallel(widened, iteration, [index.name for index in loop.body.params])
+    names = ", ".join(dict.fromkeys(target.buffer.name for target in summer.totals))
+    gather.note = f"{names}: constant offsets, so the scatter became this gather"
+    return b.finish()
+
+
+def _build_index(b: Builder, form: Affine, here: Recomputer) -> Value:
+    dtypes = {atom.dtype for atom in form.terms}
+    return form.build(b, here.__getitem__, *(dtypes if len(dtypes) == 1 else ()))

@@ -1,0 +1,131 @@
+"""Partial results: stand-ins for the part of a buffer that iterations share, combined later in a fixed order."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from adcc.ir.boxes import AxisRange
+from adcc.ir.builder import Builder
+from adcc.ir.nodes import Block, Buffer, Const, Role, Value, const
+from adcc.ir.ops import identity
+from adcc.ir.rewrite import Recomputer, nest_loops
+from adcc.ir.types import I64
+from adcc.offload.bounds import in_bounds
+from adcc.offload.sharing import Shared
+from adcc.offload.vectorise import element_strides
+
+Update = Callable[[Sequence[Value], Value], None]
+_LARGEST_UNROLLED_FLUSH = 16
+
+
+class Window:
+    """A shared box, evaluated before the loop. `axes` are those along which it extends, in memory order."""
+
+    def __init__(self, shared: Shared, fixed: Recomputer) -> None:
+        self.b = fixed.b
+        self.shared = shared
+        ends = [self._ends(*pair, fixed) for pair in zip(shared.box, shared.buffer.shape, strict=True)]
+        self.origin = [origin for origin, _ in ends]
+        strides = element_strides(shared.buffer)
+        extended = [axis for axis, (_, extent) in enumerate(ends) if extent is not const(1, I64)]
+        self.axes = sorted(extended, key=lambda axis: -(strides[axis] or 2**62))
+        self.shape = [ends[axis][1] for axis in self.axes]
+        self.size = self.b.reduce("mul", self.shape, const(1, I64))
+
+    def _ends(self, axis: AxisRange, extent: Value, fixed: Recomputer) -> tuple[Value, Value]:
+        b, whole = self.b, self.b.cast(extent, I64)
+        lows, highs = ([form.build(b, fixed.__getitem__) for form in forms] for forms in axis)
+        span = axis.static_extent
+        if span is not None and span >= (extent.value if isinstance(extent, Const) else 2**16):
+            return const(0, I64), whole
+        if span is not None:
+            return lows[0], const(span, I64)
+        low = b.op("max", b.reduce("min", lows, whole), 0)
+        stop = b.op("min", b.op("add", b.reduce("max", highs, whole), 1), whole)
+        return low, b.op("max", b.op("sub", stop, low), 0)
+
+    def local(self, indices: Sequence[Value]) -> list[Value]:
+        b = self.b
+        return [b.op("sub", indices[axis], b.cast(self.origin[axis], indices[axis].dtype)) for axis in self.axes]
+
+    def update(self, b: Builder, local: Sequence[Value], value: Callable[[], Value], apply: Update) -> None:
+        """Applies `value()` to the buffer's element at a position in the window, unless that is off the buffer."""
+        indices = list(self.origin)
+        for axis, index in zip(self.axes, local, strict=True):
+            indices[axis] = b.op("add", index, indices[axis])
+        b.branch(in_bounds(b, self.shared.buffer, indices), lambda: apply(indices, value()))
+
+    def bounds(self) -> list[tuple[Value, Value]]:
+        return [(const(0, I64), extent) for extent in self.shape]
+
+
+class PerChunk:
+    """One copy of the window for each chunk."""
+
+    def __init__(self, window: Window, chunks: Value) -> None:
+        self.window, self.chunks = window, chunks
+        shared = window.shared
+        self.buffer = Buffer(
+            f"{shared.buffer.name}.partial", shared.buffer.dtype, [chunks, *window.shape], Role.TEMPORARY
+        )
+        window.b.emit("allocate", self.buffer.shape, buffer=self.buffer)
+
+    def clear(self, chunk: Value, loops: Callable[..., None]) -> None:
+        """`loops(bounds, body)` builds a vectorised nest."""
+        b, dtype = self.window.b, self.buffer.dtype
+        start = const(identity(self.window.shared.operator, dtype), dtype)
+        loops(self.window.bounds(), lambda *local: b.store(self.buffer, (chunk, *local), start))
+
+    def update(self, chunk: Value, indices: Sequence[Value], value: Value) -> None:
+        self.window.b.accumulate(self.buffer, (chunk, *self.window.local(indices)), value, self.window.shared.operator)
+
+    def merge(self) -> Block:
+        """A stage that adds the copies to the buffer, in chunk order."""
+        b, shared = Builder(), self.window.shared
+        b.span = shared.sites[0].stmt.span
+
+        def combined(local: Sequence[Value]) -> Value:
+            def add(chunk: Value) -> None:
+                b.write(total, b.op(shared.operator, b.read(total), b.load(self.buffer, (chunk, *local))))
+
+            total = b.variable(b.load(self.buffer, (const(0, I64), *local)), "total")
+            b.loop(const(1, I64), self.chunks, add, "chunk")
+            return b.read(total)
+
+        def element(*local: Value) -> None:
+            apply = partial(b.accumulate, shared.buffer, operator=shared.operator)
+            self.window.update(b, local, partial(combined, local), apply)
+
+        if self.window.axes:
+            b.parallel(self.window.bounds(), element, ["k"] * len(self.window.axes))
+        else:
+            element()
+        return b.finish()
+
+
+class PerLane:
+    """One copy of a small window for each vector lane, which saves a sum across the lanes at every update."""
+
+    def __init__(self, window: Window) -> None:
+        self.window = window
+        shared = window.shared
+        self.buffer = Buffer(f"{shared.buffer.name}.lanes", shared.buffer.dtype, window.shape, Role.PER_LANE)
+        window.b.emit("allocate", (), buffer=self.buffer, attr=shared.operator)
+
+    def update(self, indices: Sequence[Value], value: Value) -> None:
+        self.window.b.accumulate(self.buffer, self.window.local(indices), value, self.window.shared.operator)
+
+    def flush(self, apply: Update) -> None:
+        b = self.window.b
+
+        def element(*local: Value) -> None:
+            self.window.update(b, local, partial(b.load, self.buffer, local), apply)
+
+        if (self.buffer.static_size or 0) > _LARGEST_UNROLLED_FLUSH:
+            nest_loops(b, self.window.bounds(), ["k"] * len(self.window.axes), element)
+            return
+        # Constant positions let the copies live in registers.
+        for local in itertools.product(*(range(e.value) for e in self.buffer.shape if isinstance(e, Const))):
+            element(*(const(position, I64) for position in local))

@@ -1,0 +1,157 @@
+"""Carries out a plan: replaces a parallel loop with chunks for threads, serial loops, and a loop over lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from adcc.ir.builder import Builder
+from adcc.ir.nodes import Block, Buffer, Const, Lanes, Role, Stmt, Value, const
+from adcc.ir.rewrite import Recomputer, Rewriter, nest_loops
+from adcc.ir.stages import parallel_loop
+from adcc.ir.types import I64
+from adcc.offload.bounds import in_bounds
+from adcc.offload.partials import PerChunk, PerLane, Update
+from adcc.offload.plan import Machine, Plan, Strategy
+from adcc.offload.sharing import Shared
+from adcc.offload.vectorise import static_trips
+
+_LARGEST_PER_LANE_WINDOW = 256
+_Bounds = Sequence[tuple[Value, Value]]
+
+
+def partition(b: Builder, stage: Block, machine: Machine) -> None:
+    """Appends the stage, with its parallel loop mapped to the machine, to the builder's current block."""
+    loop = parallel_loop(stage)
+    copier = Rewriter(b)
+    copier.block(Block(stmts=stage.stmts[: -1 if loop else None]))
+    if loop is None:
+        return
+    b.span = loop.span
+    plan = Plan(stage, loop, Recomputer(b, copier.copies), machine)
+    whole = partial(_Nest(plan, copier.copies, {}).build, plan.bounds)
+    threaded = partial(_threaded, plan, copier.copies)
+    if isinstance(plan.chunks, Const) or not plan.partials_are_cheap:
+        b.branch(b.op("gt", plan.chunks, 1), threaded, whole)
+    else:
+        threaded()
+
+
+def _threaded(plan: Plan, copies: dict[Value, Value]) -> None:
+    b = plan.b
+    partials = {shared: PerChunk(plan.windows[shared], plan.chunks) for shared in plan.using(Strategy.PARTIALS)}
+
+    def atomic(shared: Shared, indices: Sequence[Value], value: Value) -> None:
+        b.emit("atomic", (*indices, value), buffer=shared.buffer, attr=shared.operator)
+
+    def run(chunk: Value) -> None:
+        routes: dict[Shared, Update] = {shared: partial(atomic, shared) for shared in plan.using(Strategy.ATOMIC)}
+        for shared, own in partials.items():
+            own.clear(chunk, partial(_vector_nest, b, plan.machine.vector_bits // max(shared.buffer.dtype.bits, 32)))
+            routes[shared] = partial(own.update, chunk)
+        _Nest(plan, copies, routes).build(_chunk_bounds(plan, chunk))
+
+    def spawn(count: Value, body: Callable[[Value], None]) -> None:
+        notes = [f"{shared.buffer.name}: {strategy.value}" for shared, strategy in plan.strategies.items()]
+        b.region("chunks", [count], [Value(I64, "chunk")], body).note = "\n".join(notes)
+
+    def every_other(turn: Value) -> None:
+        count = b.op("floordiv", b.op("sub", b.op("add", plan.chunks, 1), turn), 2)
+        spawn(count, lambda pair: run(b.op("add", b.op("mul", pair, 2), turn)))
+
+    if plan.using(Strategy.BANDS):
+        b.loop(const(0, I64), const(2, I64), every_other, "turn")
+    else:
+        spawn(plan.chunks, run)
+    for own in partials.values():
+        partition(b, own.merge(), plan.machine)
+
+
+def _chunk_bounds(plan: Plan, chunk: Value) -> _Bounds:
+    b, bounds = plan.b, list(plan.bounds)
+    start = bounds[plan.axis][0]
+
+    def edge(number: Value, name: str) -> Value:
+        steps = b.op("mul", b.op("floordiv", b.op("mul", number, plan.granules), plan.chunks), plan.granule)
+        return b.read(
+            b.variable(b.op("add", b.cast(b.op("min", steps, plan.trips[plan.axis]), start.dtype), start), name)
+        )
+
+    bounds[plan.axis] = (edge(chunk, "first"), edge(b.op("add", chunk, 1), "last"))
+    return bounds
+
+
+def _vector_nest(b: Builder, width: int, bounds: _Bounds, body: Callable[..., None]) -> None:
+    def row(*outer: Value) -> None:
+        trips = static_trips(*bounds[-1])
+        lanes = Lanes(width, trips is not None and trips % width == 0)
+        b.region("lanes", bounds[-1], [Value(I64, "k")], partial(body, *outer), lanes)
+
+    if bounds:
+        nest_loops(b, bounds[:-1], ["k"] * len(bounds), row)
+    else:
+        body()
+
+
+class _Nest(Rewriter):
+    """The loops of one chunk. `routes` replace the plain updates of shared accumulations."""
+
+    def __init__(self, plan: Plan, copies: dict[Value, Value], routes: dict[Shared, Update]) -> None:
+        super().__init__(plan.b, dict(copies))
+        self.plan = plan
+        self.routes = routes
+        self.updates: dict[Stmt, Update] = {}
+        self.row_sums: dict[Stmt, Shared] = {}
+
+    def route(self, shared: Shared) -> Update:
+        return self.routes.get(shared) or partial(self.b.accumulate, shared.buffer, operator=shared.operator)
+
+    def build(self, bounds: _Bounds) -> None:
+        plan, per_lane = self.plan, {}
+        for shared, window in plan.windows.items():
+            is_small = isinstance(window.size, Const) and window.size.value <= _LARGEST_PER_LANE_WINDOW
+            for site in shared.sites:
+                self.updates[site.stmt] = self.route(shared)
+                if plan.uniformity.varies(*site.stmt.indices) or (plan.width == 1 and shared.data_dependent):
+                    continue
+                if is_small:
+                    per_lane[shared] = per_lane.get(shared) or PerLane(window)
+                    self.updates[site.stmt] = per_lane[shared].update
+                elif all(map(self.is_known_for_row, site.stmt.indices)):
+                    self.row_sums[site.stmt] = shared
+        names = [index.name for index in plan.loop.body.params]
+        nest_loops(self.b, bounds[:-1], names, partial(self.row, bounds[-1]))
+        for shared, own in per_lane.items():
+            own.flush(self.route(shared))
+
+    def is_known_for_row(self, index: Value) -> bool:
+        survey, outer = self.plan.survey, self.plan.loop.body.params[:-1]
+        return all(survey.is_fixed(atom) or atom in outer for atom in survey.form(index).terms)
+
+    def row(self, ends: tuple[Value, Value], *outer: Value) -> None:
+        b, plan, body = self.b, self.plan, self.plan.loop.body
+        self.bind(body.params[:-1], outer)
+        flushes = [self.start_row_sum(update, shared) for update, shared in self.row_sums.items()]
+        trips = static_trips(*plan.bounds[-1])
+        lanes = Lanes(plan.width, plan.width == 1 or (trips is not None and trips % plan.width == 0))
+        index = Value(ends[0].dtype, body.params[-1].name)
+        loop = b.region("lanes", ends, [index], partial(self.inline, body, *outer), lanes)
+        loop.note = "\n".join([*plan.loop.note.splitlines(), *[f"scalar: {plan.why_scalar}"] * (plan.width == 1)])
+        for flush in flushes:
+            flush()
+
+    def start_row_sum(self, update: Stmt, shared: Shared) -> Callable[[], None]:
+        b, here = self.b, Recomputer(self.b, self.copies)
+        indices = [self.plan.survey.form(index).build(b, here.__getitem__) for index in update.indices]
+        cell = Buffer(f"{shared.buffer.name}.lanes", shared.buffer.dtype, (), Role.PER_LANE)
+        b.emit("allocate", (), buffer=cell, attr=shared.operator)
+        self.updates[update] = lambda _, value: b.accumulate(cell, (), value, shared.operator)
+        return lambda: b.branch(
+            in_bounds(b, shared.buffer, indices), lambda: self.route(shared)(indices, b.load(cell, ()))
+        )
+
+    def stmt(self, stmt: Stmt) -> None:
+        if update := self.updates.get(stmt):
+            update(self.all(stmt.indices), self[stmt.args[-1]])
+        else:
+            super().stmt(stmt)

@@ -1,0 +1,83 @@
+"""Turns `x[i] += v` inside a serial loop that does not move `i` into a running total and one update after it."""
+
+from __future__ import annotations
+
+from adcc.ir.builder import Variable
+from adcc.ir.dependence import Dependence, commute
+from adcc.ir.nodes import Block, Buffer, Stmt, Value, const
+from adcc.ir.ops import OPS, identity
+from adcc.ir.prune import prune
+from adcc.ir.rewrite import Recomputer, Rewriter
+from adcc.ir.survey import Site, Survey
+from adcc.offload.bounds import in_bounds
+
+_Element = tuple[Buffer, tuple[Value, ...], str]
+
+
+def sink_accumulations(stage: Block) -> Block:
+    survey = Survey(stage)
+    dependence = Dependence(survey)
+    moves: dict[Stmt, list[Stmt]] = {}
+    for sites in survey.accesses.values():
+        for site in sites:
+            if site.stmt.op == "accumulate" and not site.stmt.results and (loop := _destination(site, dependence)):
+                moves.setdefault(loop, []).append(site.stmt)
+    return prune(_Sinker(moves).run(stage)) if moves else stage
+
+
+def _destination(site: Site, dependence: Dependence) -> Stmt | None:
+    """The outermost serial loop that the update can be moved out of."""
+    survey = dependence.survey
+    for depth, loop in enumerate(site.loops, 1):
+        if loop.op == "parallel" or any(survey.level(index) >= depth for index in site.stmt.indices):
+            continue
+        inside = {result for stmt in loop.body.walk() for result in stmt.results}
+        if not all(_can_recompute(index, inside) for index in site.stmt.indices):
+            continue
+        # A guarded update becomes unconditional, which could create a conflict between parallel iterations.
+        reach = depth if site.guards == survey.sites[loop].guards else 1
+        rivals = [
+            other
+            for other in survey.accesses[site.stmt.target]
+            if other.loops[:reach] == site.loops[:reach] and not commute(site.stmt, other.stmt)
+        ]
+        if all(dependence.distances(site._replace(guards=()), other, reach) is None for other in rivals):
+            return loop
+    return None
+
+
+def _can_recompute(value: Value, inside: set[Value]) -> bool:
+    stmt = value.stmt
+    if stmt is None or value not in inside:
+        return True
+    return stmt.op in OPS and all(_can_recompute(arg, inside) for arg in stmt.args)
+
+
+class _Sinker(Rewriter):
+    def __init__(self, moves: dict[Stmt, list[Stmt]]) -> None:
+        super().__init__()
+        self.moves = moves
+        self.totals: dict[Stmt, Variable] = {}
+
+    def stmt(self, stmt: Stmt) -> None:
+        if total := self.totals.get(stmt):
+            self.b.write(total, self.b.op(stmt.attr, self.b.read(total), self[stmt.args[-1]]))
+        else:
+            super().stmt(stmt)
+
+    def loop(self, stmt: Stmt) -> None:
+        b, before = self.b, Recomputer(self.b, self.copies)
+        elements: dict[_Element, Variable] = {}
+        for update in self.moves.get(stmt, ()):
+            buffer = update.target
+            element = (buffer, tuple(before[index] for index in update.indices), update.attr)
+            start = const(identity(update.attr, buffer.dtype), buffer.dtype)
+            self.totals[update] = elements.setdefault(element, b.variable(start, f"{buffer.name}.total"))
+        super().loop(stmt)
+        for element, total in elements.items():
+            self.update(element, b.read(total))
+
+    def update(self, element: _Element, total: Value) -> None:
+        # The loop may have made no update at all, and so no check of the index.
+        buffer, indices, operator = element
+        self.b.branch(in_bounds(self.b, buffer, indices), lambda: self.b.accumulate(buffer, indices, total, operator))

@@ -1,0 +1,101 @@
+"""Chooses the axis of a parallel loop that runs in vector lanes, and how many lanes."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from adcc.ir.nodes import ACCESSES, Block, Buffer, Const, Stmt, Value
+from adcc.ir.ops import OPS
+from adcc.ir.rewrite import Rewriter, loop_bounds, nest_loops
+from adcc.ir.stages import parallel_loop
+from adcc.ir.types import F16
+from adcc.offload.cost import statement_cost
+from adcc.offload.uniformity import Uniformity
+
+_SHORTEST_VECTOR_AXIS = 5
+
+
+def static_trips(start: Value, stop: Value) -> int | None:
+    return max(stop.value - start.value, 0) if isinstance(start, Const) and isinstance(stop, Const) else None
+
+
+def arrange_axes(stage: Block) -> Block:
+    """Puts last the axis along which most accesses are contiguous, and makes short axes after it serial loops."""
+    loop = parallel_loop(stage)
+    if loop is None or len(loop.body.params) == 1:
+        return stage
+    axes = loop_bounds(loop)
+    is_long = [(static_trips(start, stop) or _SHORTEST_VECTOR_AXIS) >= _SHORTEST_VECTOR_AXIS for _, start, stop in axes]
+    best = max(range(len(axes)), key=lambda k: (is_long[k], _contiguous_accesses(loop.body, axes[k][0]), k))
+    if best == len(axes) - 1:
+        return stage
+    inner = [axes[k] for k in range(best + 1, len(axes)) if not is_long[k]]
+    outer = [*(axis for axis in axes if axis not in inner and axis is not axes[best]), axes[best]]
+    copier = Rewriter()
+    copier.block(Block(stmts=stage.stmts[:-1]))
+
+    def ends(group: list[tuple[Value, Value, Value]]) -> list[tuple[Value, Value]]:
+        return [(copier[start], copier[stop]) for _, start, stop in group]
+
+    def body(*indices: Value) -> None:
+        copier.bind([index for index, _, _ in outer + inner], indices)
+        copier.block(loop.body)
+
+    def iteration(*indices: Value) -> None:
+        nest_loops(copier.b, ends(inner), [index.name for index, _, _ in inner], partial(body, *indices))
+
+    copier.b.span = loop.span
+    copier.b.parallel(ends(outer), iteration, [index.name for index, _, _ in outer]).note = loop.note
+    return copier.b.finish()
+
+
+def element_strides(buffer: Buffer) -> list[int | None]:
+    """The step in memory along each axis; None where it is known only at run time."""
+    if buffer.strides is not None:
+        return list(buffer.strides)
+    strides: list[int | None] = []
+    step: int | None = 1
+    for extent in reversed(buffer.shape):
+        strides.insert(0, step)
+        step = step * extent.value if step is not None and isinstance(extent, Const) else None
+    return strides
+
+
+def memory_stride(access: Stmt, uniformity: Uniformity) -> int | None:
+    """The step in memory from each lane's element to the next, if it is a constant."""
+    total = 0
+    for index, stride in zip(access.indices, element_strides(access.target), strict=True):
+        step = uniformity.stride(index)
+        if step is None or (step and stride is None):
+            return None
+        total += step * (stride or 0)
+    return total
+
+
+def _contiguous_accesses(body: Block, index: Value) -> int:
+    uniformity = Uniformity(body, index)
+    return sum(stmt.op in ACCESSES and memory_stride(stmt, uniformity) == 1 for stmt in body.walk())
+
+
+def choose_width(loop: Stmt, uniformity: Uniformity, vector_bits: int) -> tuple[int, str]:
+    """The number of lanes, and the reason if it is 1."""
+    stmts = list(loop.body.walk())
+    dtypes = {value.dtype for stmt in stmts for value in (*stmt.args, *stmt.results)}
+    if any(stmt.op == "print" for stmt in stmts):
+        return 1, "it prints"
+    if F16 in dtypes:
+        return 1, "it computes in f16"
+    if any(stmt.op in ("save", "fetch") and uniformity.varies(stmt.args[0]) for stmt in stmts):
+        return 1, "iterations log different numbers of values"
+    if any(stmt.op == "accumulate" and stmt.results for stmt in stmts):
+        return 1, "it uses what an atomic returns"
+    scattered = sum(stmt.op in ACCESSES and memory_stride(stmt, uniformity) is None for stmt in stmts)
+    arithmetic = sum(statement_cost(stmt) for stmt in stmts if stmt.op in OPS)
+    if scattered > arithmetic:
+        return 1, "it does little but follow indices"
+    width = vector_bits // max([32, *(dtype.bits for dtype in dtypes if dtype.is_float)])
+    _, start, stop = loop_bounds(loop)[-1]
+    trips = static_trips(start, stop)
+    while trips is not None and width > 1 and width // 2 >= trips:
+        width //= 2
+    return width, "it has one iteration"

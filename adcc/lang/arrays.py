@@ -1,0 +1,85 @@
+"""NumPy arrays and PyTorch tensors as memory that kernels can use."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from adcc.ir.types import FROM_NUMPY
+from adcc.lang.container import MAX_EXTENT, Container
+from adcc.lang.dtypes import ArgumentError
+from adcc.parse.trace import error
+from adcc.parse.values import describe
+from adcc.runtime.storage import Storage
+
+# A tape tells memory apart by its Storage, so one stretch of memory has one for as long as anything holds it.
+_foreign: WeakValueDictionary[tuple[Any, ...], Storage] = WeakValueDictionary()
+
+
+def is_array(value: Any) -> bool:
+    """Whether this is a NumPy array or a tensor."""
+    torch = sys.modules.get("torch")
+    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+
+
+def as_storage(obj: Any) -> Storage:
+    """The memory of a field, an ndarray, or a C-contiguous NumPy array or tensor."""
+    if isinstance(obj, Container):
+        return obj._storage
+    if not is_array(obj):
+        message = f"expected a field or an array, but this is {describe(obj)}"
+        raise error("type-mismatch", message, "pass a field, an ndarray, a NumPy array or a tensor", ArgumentError)
+    values, grad = memory_of(obj, "the array")
+    if not is_direct(values):
+        message = "the array is not contiguous in C order with the machine's byte order"
+        raise error("bad-array", message, "pass a copy made by `np.ascontiguousarray`", ArgumentError)
+    return foreign_storage(values, grad)
+
+
+def is_direct(values: np.ndarray) -> bool:
+    """Whether compiled code can use the array where it lies."""
+    flags = values.flags
+    return flags.c_contiguous and flags.aligned and values.dtype.isnative
+
+
+def foreign_storage(values: np.ndarray, grad: np.ndarray | None) -> Storage:
+    key = (values.ctypes.data, values.shape, values.dtype, values.flags.writeable, grad is None or grad.ctypes.data)
+    storage = _foreign.get(key)
+    if storage is None:
+        storage = _foreign[key] = Storage(values, grad, foreign=True)
+    return storage
+
+
+def memory_of(array: Any, label: str) -> tuple[np.ndarray, np.ndarray | None]:
+    """The values of a NumPy array or a tensor, and its gradient if it has one, without a copy."""
+    values, grad = (np.asarray(array), None) if isinstance(array, np.ndarray) else _tensor_memory(array, label)
+    if values.dtype not in FROM_NUMPY and values.dtype.newbyteorder("=") not in FROM_NUMPY:
+        message = f"{label} holds {values.dtype}, which kernels cannot use"
+        raise error("bad-array", message, "convert it to booleans, integers or floats of up to 64 bits", ArgumentError)
+    if max(values.shape, default=0) > MAX_EXTENT:
+        message = f"{label} has over {MAX_EXTENT:,} elements on one axis"
+        raise error("too-large", message, "reshape it to more axes", ArgumentError)
+    return values, grad
+
+
+def _tensor_memory(tensor: Any, label: str) -> tuple[np.ndarray, np.ndarray | None]:
+    try:
+        values = tensor.detach().numpy()
+    except (TypeError, RuntimeError) as failure:
+        message = f"{label} is a tensor ({tensor.dtype}, on {tensor.device}) that kernels cannot use: {failure}"
+        raise error("bad-array", message, "pass a dense CPU tensor of a type that NumPy has", ArgumentError) from None
+    if not tensor.requires_grad:
+        return values, None
+    if not tensor.is_contiguous():
+        message = f"{label} is a tensor that requires a gradient but is not contiguous"
+        raise error("bad-array", message, "pass `tensor.contiguous()`, and read the `.grad` of that", ArgumentError)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch warns about the `.grad` of a tensor that is not a leaf
+        grad = tensor.grad
+    if grad is None or not grad.is_contiguous():
+        grad = tensor.grad = tensor.new_zeros(tensor.shape) if grad is None else grad.contiguous()
+    return values, grad.detach().numpy()

@@ -1,0 +1,269 @@
+"""What fields and ndarrays share: elements, and whole contents, as Python sees them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from adcc.ir.builder import Builder
+from adcc.ir.nodes import GRAD, Kernel, Value, const
+from adcc.ir.types import DType
+from adcc.lang.dtypes import ArgumentError, BoundsError, resolve
+from adcc.parse.annotations import Template
+from adcc.parse.cells import assign, load
+from adcc.parse.functions import Function
+from adcc.parse.memory import IndexSpace, Memory, element_at, index_list, wrong_index_count
+from adcc.parse.trace import active, caller_span, current, error
+from adcc.parse.values import describe, describe_shape, flatten
+from adcc.runtime import host
+from adcc.runtime.program import Program
+from adcc.runtime.storage import Storage
+
+MAX_BYTES = 2**39
+MAX_EXTENT = 2**31 - 1
+MAX_AXES = 12
+
+MakeMatrix = Callable[[tuple[int, ...], Any], Any]
+
+
+def integers(values: Any, what: str) -> tuple[int, ...]:
+    """A shape or an offset, given as one integer or as several."""
+    try:
+        return tuple([operator.index(v) for v in (values if np.iterable(values) else [values])])
+    except TypeError:
+        message = f"the {what} must be an integer or a tuple of integers, not {values!r}"
+        raise error("bad-shape", message, "convert with `int(...)`, or divide with `//`", ArgumentError) from None
+
+
+def allocate(dtype: DType, shape: tuple[int, ...], element_shape: tuple[int, ...], *, planar: bool) -> Storage:
+    size = math.prod((*shape, *element_shape)) * dtype.numpy.itemsize
+    if min(shape, default=0) < 0:
+        raise error("bad-shape", f"the shape {shape} has a negative extent", "use positive extents", ArgumentError)
+    if size > MAX_BYTES or max(shape, default=0) > MAX_EXTENT or len(shape) > MAX_AXES:
+        limits = f"the limits are {MAX_BYTES >> 30} GiB, {MAX_AXES} axes and {MAX_EXTENT:,} elements on an axis"
+        raise error("too-large", f"the shape {shape} is too large ({size / 2**30:,.1f} GiB)", limits)
+    try:
+        return Storage.allocate(dtype, shape, element_shape, planar=planar)
+    except MemoryError:
+        message = f"there is no memory for the shape {shape} ({size / 2**30:,.1f} GiB)"
+        raise error("too-large", message, "use a smaller shape or a narrower type") from None
+
+
+def as_numpy(data: Any) -> np.ndarray:
+    torch = sys.modules.get("torch")
+    array = data.detach().cpu().numpy() if torch and isinstance(data, torch.Tensor) else np.asarray(data)
+    if array.dtype.kind not in "biuf":
+        message = f"expected an array of real numbers, but this holds {array.dtype}"
+        raise error("bad-type", message, "convert it with `.astype(...)`", ArgumentError)
+    return array
+
+
+@Function
+def fill_in_kernel(memory: Template, value: Template) -> None:
+    for point in IndexSpace(memory._bounds(), vector=current().dialect.matrix):  # type: ignore[attr-defined]
+        memory[point] = value  # type: ignore[index]
+
+
+class _Components:
+    """The entries of one vector or matrix element, which read and write its memory."""
+
+    def __init__(self, container: Container, index: tuple[int, ...]) -> None:
+        self._container = container
+        self._indices = [(*index, *component) for component in container._components]
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, position: int) -> Any:
+        return self._container._read(self._indices[position])
+
+    def __setitem__(self, position: int, value: Any) -> None:
+        self._container._write(self._indices[position], value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._container._read, self._indices)
+
+
+class Container(Memory):
+    """One channel of a Storage. `_storage` raises if that channel cannot be used."""
+
+    def __init__(self, dtype: DType, element_shape: tuple[int, ...], matrix: MakeMatrix | None, channel: int) -> None:
+        self.dtype = dtype
+        self._element_shape = element_shape
+        self._matrix = matrix
+        self._channel = channel
+        self._components = list(itertools.product(*map(range, element_shape)))
+        self._copiers: WeakKeyDictionary[Container, Program] | None = None
+        if element_shape:
+            self.n, self.m = (*element_shape, 1)[:2]
+
+    @property
+    def _storage(self) -> Storage:
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple([stop - start for start, stop in self._bounds()])
+
+    def __str__(self) -> str:
+        return repr(self) if active.trace else str(self.to_numpy())
+
+    def __iter__(self) -> Iterator[Any]:
+        message = f"Python cannot loop over {describe(self)}"
+        raise error("not-iterable", message, "loop in a kernel, or use `to_numpy()`", ArgumentError)
+
+    # Elements
+
+    def _locate(self, key: Any) -> tuple[int, ...]:
+        bounds, indices = self._bounds(), [key] if type(key) is int else index_list(key)
+        if len(indices) != len(bounds):
+            raise wrong_index_count(self._label(None), len(bounds), len(indices))
+        located = []
+        for axis, (index, (start, stop)) in enumerate(zip(indices, bounds, strict=True)):
+            if not hasattr(index, "__index__"):
+                message = f"an index must be an integer, not {describe(index)}"
+                raise error("bad-index", message, "convert it with `int(...)`, or use `//`", ArgumentError)
+            if not start <= index < stop:
+                message = f"index {index} is out of bounds for axis {axis} of {self._label(None)}"
+                remedy = f"the indices of that axis run from {start} to {stop - 1}"
+                raise error("out-of-bounds", f"{message}, whose shape is {self.shape}", remedy, BoundsError)
+            located.append(operator.index(index) - start)
+        return tuple(located)
+
+    def _read(self, index: tuple[int, ...]) -> Any:
+        return host.read_element(self._storage, self._channel, index)
+
+    def _write(self, index: tuple[int, ...], value: Any) -> None:
+        host.write_element(self._storage, self._channel, index, self._number(value))
+
+    def _number(self, value: Any) -> Any:
+        """The value in a form that NumPy can store. A float stays the object it is: a tape may have marked it."""
+        if isinstance(value, float) and self.dtype.is_float:
+            return value
+        try:
+            number = value.item() if hasattr(value, "item") else value
+            if isinstance(number, (str, bytes)):
+                raise TypeError
+            return float(number) if self.dtype.is_float else self.dtype.convert(number)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            what = value if isinstance(value, float) else describe(value)
+            message = f"cannot store {what} as one {self.dtype} of {self._label(None)}"
+            raise error("type-mismatch", message, "store a number of that type", ArgumentError) from None
+
+    def _entries_of(self, value: Any) -> list[Any]:
+        """One number for each component, from an element's value or from one number for all."""
+        shape, entries = flatten(as_numpy(value) if hasattr(value, "detach") else value)
+        if shape and [n for n in shape if n != 1] != [n for n in self._element_shape if n != 1]:
+            message = f"cannot assign {describe_shape(shape)} to {describe_shape(self._element_shape)}"
+            raise error("shape-mismatch", message, "give a value of the element's shape", ArgumentError)
+        return entries if shape else entries * len(self._components)
+
+    def __getitem__(self, key: Any) -> Any:
+        if trace := active.trace:
+            return load(element_at(trace, self, key))
+        index = self._locate(key)
+        return self._matrix(self._element_shape, _Components(self, index)) if self._matrix else self._read(index)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if trace := active.trace:
+            assign(element_at(trace, self, key), value)
+        elif self._matrix:
+            index = self._locate(key)
+            for component, entry in zip(self._components, self._entries_of(value), strict=True):
+                self._write((*index, *component), entry)
+        else:
+            self._write(self._locate(key), value)
+
+    # Whole contents
+
+    def _from_python(self, method: str) -> Storage:
+        if active.trace:
+            raise error("python-only", f"`{method}` cannot be used in a kernel", "call it from Python")
+        return self._storage
+
+    def fill(self, val: Any) -> None:
+        """Sets every element to `val`."""
+        if active.trace:
+            fill_in_kernel(self, val)
+            return
+        entries = [self._number(entry) for entry in self._entries_of(val)]
+        uniform = all(entry is entries[0] for entry in entries)
+        value = entries[0] if uniform else np.array(entries, self.dtype.numpy).reshape(self._element_shape)
+        host.write_all(self._storage, self._channel, value)
+
+    def to_numpy(self, dtype: Any = None) -> np.ndarray:
+        """A copy, with the axes of vector and matrix elements last."""
+        values = host.read_all(self._from_python("to_numpy"), self._channel)
+        if dtype is None:
+            return values
+        return values.astype(resolve(dtype).numpy if isinstance(dtype, DType) else dtype, copy=False)
+
+    def from_numpy(self, arr: Any) -> None:
+        """Copies in an array of the same shape, converting its type."""
+        storage, values = self._from_python("from_numpy"), as_numpy(arr)
+        shape = storage.values.shape
+        if values.shape != shape and not (self._matrix and (*values.shape, 1) in (shape, (*shape, 1, 1))):
+            message = f"{self._label(None)} has the shape {shape}, but the array has {values.shape}"
+            raise error("shape-mismatch", message, "reshape the array", ArgumentError)
+        host.write_all(storage, self._channel, values.reshape(shape))
+
+    def to_torch(self, device: Any = None) -> Any:
+        import torch
+
+        return torch.from_numpy(self.to_numpy()).to(device)
+
+    def from_torch(self, arr: Any) -> None:
+        self.from_numpy(arr)
+
+    def copy_from(self, other: Any) -> None:
+        """Copies another field or ndarray of the same shape. On a tape, the gradient flows back through the copy."""
+        storage = self._from_python("copy_from")
+        if not isinstance(other, Container):
+            message = f"cannot copy from {describe(other)}"
+            raise error("type-mismatch", message, "pass a field, or use `from_numpy`", ArgumentError)
+        if other._storage.values.shape != storage.values.shape:
+            message = f"cannot copy the shape {other._storage.values.shape} to the shape {storage.values.shape}"
+            raise error("shape-mismatch", message, "copy between equal shapes", ArgumentError)
+        self._copiers = self._copiers or WeakKeyDictionary()
+        program = self._copiers.get(other)
+        if program is None or any(b.needs_grad != has_grad(s) for b, s in program.fields.items()):
+            program = self._copiers[other] = _copier(other, self)
+        program.launch(())
+
+
+def has_grad(storage: Storage) -> bool:
+    return storage.channels[GRAD] is not None
+
+
+def _copier(source: Container, target: Container) -> Program:
+    builder = Builder()
+    builder.span = caller_span()
+    buffers = {
+        end._storage: end._storage.field_buffer(
+            end._storage.name or name,
+            end.dtype,
+            needs_grad=has_grad(end._storage),
+            element_rank=len(end._element_shape),
+        )
+        for name, end in (("source", source), ("target", target))
+    }
+    reads, writes = (buffers[end._storage].in_channel(end._channel) for end in (source, target))
+
+    def copy(*indices: Value) -> None:
+        for component in target._components:
+            at: Sequence[Value] = (*indices, *map(const, component))
+            builder.store(writes, at, builder.cast(builder.load(reads, at), target.dtype))
+
+    if target.shape:
+        builder.parallel([(const(0), const(extent)) for extent in target.shape], copy)
+    else:
+        copy()
+    kernel = Kernel("copy_from", (), tuple(buffers.values()), (builder.finish(),), builder.span)
+    return Program(kernel, {buffer: storage for storage, buffer in buffers.items()})

@@ -1,0 +1,269 @@
+"""Scalar, vector and matrix fields."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from adcc.ir.diagnostics import Span
+from adcc.ir.nodes import CHANNEL_SUFFIXES, DUAL, GRAD, Buffer, Value
+from adcc.ir.types import DType
+from adcc.lang import registry
+from adcc.lang.container import Container, MakeMatrix, allocate, has_grad, integers
+from adcc.lang.dtypes import ArgumentError, resolve
+from adcc.lang.layout import SNode, root
+from adcc.parse.annotations import CompoundType
+from adcc.parse.memory import Memory, element_cells
+from adcc.parse.trace import Trace, caller_span, error
+from adcc.runtime.storage import Storage
+
+
+class _Home:
+    """What a field shares with its `grad` and `dual`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.storage: Storage | None = None
+        self.node: SNode | None = None
+        self.bounds: list[tuple[int, int]] = []
+        self.channels: set[int] = set()
+        self.is_released = False
+
+    def add_channel(self, channel: int) -> None:
+        self.channels.add(channel)
+        if self.storage is not None and self.storage.channels[channel] is None:
+            self.storage.channel(channel)
+            if self.storage.name:  # kernels may have been compiled for a field without it
+                registry.forget_programs()
+
+
+class Field(Container):
+    """A dense array of a fixed shape, which kernels use by name."""
+
+    def __init__(
+        self, dtype: DType, element_shape: tuple[int, ...] = (), matrix: MakeMatrix | None = None, name: str = ""
+    ) -> None:
+        super().__init__(dtype, element_shape, matrix, 0)
+        self._home = _Home(name)
+        self._twins: dict[int, Field] = {}
+        self._span: Span | None = caller_span()
+        registry.add_field(self)
+
+    def _declare(self, shape: Any, offset: Any, needs_grad: bool, needs_dual: bool) -> Any:
+        for channel, wanted in ((GRAD, needs_grad), (DUAL, needs_dual)):
+            if wanted and not self.dtype.is_float:
+                message = f"a field of {self.dtype} cannot have a derivative"
+                raise error("bad-type", message, "use a float type, or drop `needs_grad`", ArgumentError)
+            if wanted:
+                self._home.add_channel(channel)
+        place(self, shape, offset)
+        return self
+
+    def _place(self, node: SNode, offset: tuple[int, ...]) -> None:
+        home = self._home
+        if home.is_released:
+            raise self._unusable()
+        if self._channel:
+            if home.node is not None and home.node.shape != node.shape:
+                message = f"a derivative must have its field's shape {home.node.shape}, not {node.shape}"
+                raise error("bad-shape", message, "place both at one level", ArgumentError)
+            home.add_channel(self._channel)
+            return
+        if home.node is not None:
+            raise error("placed-twice", "this field already has a shape", "give it `shape=` or place it, not both")
+        home.storage = allocate(self.dtype, node.shape, self._element_shape, planar=True)
+        home.node, home.bounds = node, [(start, start + n) for start, n in zip(offset, node.shape, strict=True)]
+        for channel in home.channels:
+            home.storage.channel(channel)
+        home.storage.name = home.name
+
+    def _release(self) -> None:
+        self._home.storage, self._home.is_released = None, True
+        for field in (self, *self._twins.values()):
+            field._copiers = None
+
+    @property
+    def _storage(self) -> Storage:
+        storage = self._home.storage
+        if storage is None or storage.channels[self._channel] is None:
+            raise self._unusable()
+        return storage
+
+    def _unusable(self) -> Exception:
+        label = self._label(None)
+        if self._home.is_released:
+            message = f"{label} no longer exists: it was made before the last `ti.init()` or `ti.reset()`, or destroyed"
+            return error("stale-field", message, "make fields after calling `ti.init()`")
+        if self._home.storage is None:
+            remedy = "give it a `shape=`, or place it with `ti.root.dense(...).place(...)`"
+            return error("unplaced-field", f"{label} has no shape yet", remedy)
+        kind = "grad" if self._channel == GRAD else "dual"
+        return error("no-gradient", f"{label} has no memory", f"make the field with `needs_{kind}=True`")
+
+    def _label(self, trace: Trace | None) -> str:
+        name = (self._home.storage and self._home.storage.name) or self._home.name
+        suffix = CHANNEL_SUFFIXES[self._channel]
+        return f"`{name}{suffix}`" if name else f"this field's `{suffix}`" if suffix else "this field"
+
+    def _bounds(self) -> Sequence[tuple[int, int]]:
+        if self._home.storage is None:
+            raise self._unusable()
+        return self._home.bounds
+
+    def _twin(self, channel: int) -> Any:
+        if self._channel or not self.dtype.is_float:
+            return None
+        if channel not in self._twins:
+            twin = self._twins[channel] = copy.copy(self)
+            twin._channel, twin._twins, twin._copiers = channel, {}, None
+        return self._twins[channel]
+
+    @property
+    def grad(self) -> Any:
+        """The field of gradients. A field of integers has None."""
+        return self._twin(GRAD)
+
+    @property
+    def dual(self) -> Any:
+        """The field of forward-mode tangents. A field of integers has None."""
+        return self._twin(DUAL)
+
+    @property
+    def snode(self) -> SNode:
+        self._bounds()
+        assert self._home.node is not None
+        return self._home.node
+
+    def parent(self, n: int = 1) -> SNode | None:
+        return self.snode.parent(n)
+
+    def __repr__(self) -> str:
+        return "<ti.field>"
+
+    # In kernels
+
+    def _introduce(self, trace: Trace, name: str) -> None:
+        super()._introduce(trace, name)
+        self._home.name = self._home.name or name.removesuffix(CHANNEL_SUFFIXES[self._channel])
+
+    def _buffers(self, trace: Trace) -> Sequence[Buffer]:
+        storage, home = self._storage, self._home
+        if storage not in trace.buffers:
+            storage.name = storage.name or home.name or "field"
+            offset = [start for start, _ in home.bounds]
+            trace.buffers[storage] = storage.field_buffer(
+                storage.name,
+                self.dtype,
+                needs_grad=has_grad(storage),
+                element_rank=len(self._element_shape),
+                offset=offset if any(offset) else (),
+            )
+        return [trace.buffers[storage].in_channel(self._channel)]
+
+    def _element(self, trace: Trace, indices: Sequence[Value]) -> Any:
+        (buffer,) = self._buffers(trace)
+        if buffer.offset:
+            indices = [trace.builder.op("sub", *pair) for pair in zip(indices, buffer.offset, strict=True)]
+        return element_cells(trace, buffer, indices, self._element_shape)
+
+
+class ScalarField(Field):
+    pass
+
+
+class MatrixField(Field):
+    """A field of vectors or of matrices."""
+
+    @property
+    def ndim(self) -> int:
+        """1 for vectors and 2 for matrices."""
+        return len(self._element_shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.n}x{self.m} ti.Matrix.field>"
+
+    def to_numpy(self, keep_dims: bool = False, dtype: Any = None) -> np.ndarray:  # type: ignore[override]
+        """A copy. An element with one column takes one axis, or two with `keep_dims`."""
+        element = (self.n,) if self.m == 1 and not keep_dims else (self.n, self.m)
+        return super().to_numpy(dtype).reshape(*self.shape, *element)
+
+    def to_torch(self, device: Any = None, keep_dims: bool = False) -> Any:
+        tensor = super().to_torch(device)
+        return tensor[..., None] if keep_dims and self.m == 1 else tensor
+
+    def get_scalar_field(self, *indices: int) -> Component:
+        """One component of every element, as a scalar field on the same memory."""
+        component = indices[:1] if self.ndim == 1 and indices[1:] == (0,) else indices
+        if component not in self._components:
+            message = f"an element of shape {self._element_shape} has no component {indices}"
+            raise error("out-of-bounds", message, "count from 0", ArgumentError)
+        return Component(self, component)
+
+
+class Component(Memory):
+    """What `get_scalar_field` gives."""
+
+    def __init__(self, whole: MatrixField, component: tuple[int, ...]) -> None:
+        self._whole, self._component = whole, component
+        self.dtype = whole.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._whole.shape
+
+    def _bounds(self) -> Sequence[tuple[int, int]]:
+        return self._whole._bounds()
+
+    def _buffers(self, trace: Trace) -> Sequence[Buffer]:
+        return self._whole._buffers(trace)
+
+    def _element(self, trace: Trace, indices: Sequence[Value]) -> Any:
+        return self._whole._element(trace, indices)[self._component]
+
+    def _place(self, node: SNode, offset: tuple[int, ...]) -> None:
+        if self._whole._home.node is None or self._whole._channel:
+            self._whole._place(node, offset)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._whole[key][self._component]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._whole[key][self._component] = value
+
+    def to_numpy(self, dtype: Any = None) -> np.ndarray:
+        return Container.to_numpy(self._whole, dtype)[(..., *self._component)].copy()
+
+    def from_numpy(self, arr: Any) -> None:
+        for index in np.ndindex(self.shape):
+            self._whole._write((*index, *self._component), np.broadcast_to(arr, self.shape)[index])
+
+    fill = from_numpy
+
+
+def place(field: Any, shape: Any, offset: Any) -> None:
+    """Gives a new field the shape from its constructor, if there is one."""
+    if shape is not None:
+        extents = integers(shape, "shape")
+        (root.dense(range(len(extents)), extents) if extents else root).place(field, offset=offset)
+    elif offset is not None:
+        raise error("bad-shape", "an offset needs a shape", "pass `shape=`, or give `place` the offset", ArgumentError)
+
+
+def field(
+    dtype: Any,
+    shape: Any = None,
+    order: str | None = None,
+    name: str = "",
+    offset: Any = None,
+    needs_grad: bool = False,
+    needs_dual: bool = False,
+    layout: Any = None,
+) -> Any:
+    """A field of zeros. Without a `shape` it must be placed before use. `order` and `layout` change nothing."""
+    if isinstance(dtype, CompoundType):
+        options = {"name": name, "offset": offset, "needs_grad": needs_grad, "needs_dual": needs_dual}
+        return dtype.field(shape=shape, **options)  # type: ignore[attr-defined]
+    return ScalarField(resolve(dtype), name=name)._declare(shape, offset, needs_grad, needs_dual)

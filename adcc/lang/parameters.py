@@ -1,0 +1,350 @@
+"""The kinds of kernel parameter. Each checks an argument at launch, and stands for it while compiling."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import numbers
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from adcc.ir.nodes import Buffer, Role, Value, const
+from adcc.ir.types import BOOL, FROM_NUMPY, I32, DType
+from adcc.lang.arrays import foreign_storage, is_array, is_direct, memory_of
+from adcc.lang.container import has_grad
+from adcc.lang.dtypes import ArgumentError, defaults, resolve
+from adcc.lang.matrix_types import MatrixType
+from adcc.lang.ndarrays import Ndarray
+from adcc.lang.structs import StructType
+from adcc.parse.annotations import is_template, scalar_type, tuple_items
+from adcc.parse.cells import Local
+from adcc.parse.memory import ArrayView, Memory
+from adcc.parse.trace import Trace, error
+from adcc.parse.values import Record, Tensor, describe, describe_shape, flatten, layout, leaves, map_leaves
+from adcc.runtime.storage import Storage
+
+ANNOTATION_HELP = "use a scalar, vector or struct type, `ti.types.ndarray()`, `ti.template()` or a `tuple[...]` of them"
+
+
+class NdarrayType:
+    """Annotates an array parameter. What is left out is taken from the argument."""
+
+    def __init__(
+        self,
+        dtype: Any = None,
+        ndim: int | None = None,
+        element_dim: int | None = None,
+        element_shape: tuple[int, ...] | None = None,
+        field_dim: int | None = None,
+        needs_grad: bool | None = None,
+        boundary: str = "unsafe",
+    ) -> None:
+        if boundary not in ("unsafe", "clamp"):
+            raise error("bad-annotation", f"{boundary!r} is not a boundary", 'use "unsafe" or "clamp"', ArgumentError)
+        if not isinstance(dtype, MatrixType):
+            if dtype is not None:
+                resolve(dtype)
+            if element_shape or element_dim:
+                dtype = MatrixType(tuple(element_shape or [None] * (element_dim or 0)), dtype)
+        self.dtype = dtype
+        self.ndim = field_dim if ndim is None else ndim
+        self.needs_grad = needs_grad
+        self.boundary = boundary
+
+
+class Arguments:
+    """One launch's arguments, flattened. `copies` pairs a position in `arrays` with the array it stands in for."""
+
+    __slots__ = ("arrays", "copies", "extents", "scalars")
+
+    def __init__(self) -> None:
+        self.scalars: list[Any] = []
+        self.extents: list[int] = []
+        self.arrays: list[Storage] = []
+        self.copies: dict[int, np.ndarray] = {}
+
+    def storage_for(self, values: np.ndarray, grad: np.ndarray | None) -> Storage:
+        if is_direct(values):
+            return foreign_storage(values, grad)
+        for position, original in self.copies.items():
+            if original.__array_interface__ == values.__array_interface__:
+                return self.arrays[position]
+        self.copies[len(self.arrays)] = values
+        return Storage(np.array(values, values.dtype.newbyteorder("="), order="C"), foreign=True)
+
+
+class Inputs:
+    """The run-time parameters of the kernel being compiled, in the order of `Arguments`."""
+
+    def __init__(self, trace: Trace, visible: dict[str, Any]) -> None:
+        self.trace = trace
+        self.scalars: list[Value] = []
+        self.extents: list[Value] = []
+        self.arrays: list[Buffer] = []
+        self.templates: list[Any] = []
+        self._visible = visible
+
+    def scalar(self, name: str, dtype: DType) -> Local:
+        self.scalars.append(Value(dtype, name))
+        return Local(self.trace, self.scalars[-1], name)
+
+    def name_of(self, value: Any, otherwise: str) -> str:
+        return next((name for name, other in self._visible.items() if other is value), otherwise)
+
+
+class Parameter:
+    """`kind` is "scalar", "compound", "template", "array" or "tuple"."""
+
+    kind = ""
+    default: Any = inspect.Parameter.empty
+
+    def __init__(self, name: str, annotation: Any) -> None:
+        self.name = name
+        self.annotation = annotation
+
+    def collect(self, argument: Any, into: Arguments) -> Hashable:
+        """Checks and flattens the argument. Arguments that give equal results share a compilation."""
+        raise NotImplementedError
+
+    def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
+        """What the parameter's name means in the kernel. `key` is what `collect` gave."""
+        raise NotImplementedError
+
+    def _refuse(self, expected: str, given: str, remedy: str = "change the argument or the annotation") -> Exception:
+        return error("bad-argument", f"`{self.name}` must be {expected}, but is {given}", remedy, ArgumentError)
+
+
+class ScalarParameter(Parameter):
+    kind = "scalar"
+
+    def __init__(self, name: str, annotation: Any) -> None:
+        super().__init__(name, annotation)
+        self.dtype = resolve(annotation)
+
+    def collect(self, argument: Any, into: Arguments) -> None:
+        dtype = self.dtype
+        if not isinstance(argument, (int, float)):
+            if not isinstance(argument, (numbers.Real, np.bool_)) and not (is_array(argument) and not argument.ndim):
+                raise self._refuse(f"a number ({dtype})", describe(argument))
+            argument = argument.item() if hasattr(argument, "item") else float(argument)
+        if dtype.is_float:
+            if not abs(argument) <= 65504:  # past the largest f16, it may have to become infinity
+                rounded = dtype.convert(min(max(argument, -(2**1023)), 2**1023) if type(argument) is int else argument)
+                argument = rounded if math.isinf(rounded) or type(argument) is int else argument
+        elif dtype is BOOL:
+            argument = bool(argument)
+        elif isinstance(argument, float):
+            raise self._refuse(f"an integer ({dtype})", f"the float {argument}", "convert it with `int(...)`")
+        elif not dtype.limits[0] <= argument <= dtype.limits[1]:
+            raise self._refuse(f"an {dtype}", f"{argument}, which does not fit", "annotate a wider type")
+        into.scalars.append(argument)
+
+    def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
+        return inputs.scalar(self.name, self.dtype)
+
+
+class CompoundParameter(Parameter):
+    """A vector, a matrix or a struct, passed as its numbers."""
+
+    kind = "compound"
+
+    def __init__(self, name: str, annotation: Any) -> None:
+        super().__init__(name, annotation)
+        self._parts: list[Parameter]
+        if isinstance(annotation, StructType):
+            self._parts = [parameter(f"{name}.{key}", kind) for key, kind in annotation.members.items()]
+        else:
+            self._shape = annotation.get_shape()
+            self._parts = [ScalarParameter(f"{name}.{k}", annotation.dtype) for k in range(math.prod(self._shape))]
+
+    def _split(self, argument: Any) -> list[Any]:
+        if isinstance(self.annotation, StructType):
+            members = argument._members if isinstance(argument, Record) else argument
+            if not isinstance(argument, (Record, dict)) or set(members) != set(self.annotation.members):
+                raise self._refuse(f"a struct ({', '.join(self.annotation.members)})", describe(argument))
+            return [members[key] for key in self.annotation.members]
+        if isinstance(argument, (Tensor, list, tuple, np.ndarray)):
+            shape, entries = flatten(argument)
+            if shape == self._shape or [n for n in shape if n != 1] == [n for n in self._shape if n != 1]:
+                return entries
+        raise self._refuse(describe_shape(self._shape), describe(argument))
+
+    def collect(self, argument: Any, into: Arguments) -> None:
+        for part, value in zip(self._parts, self._split(argument), strict=True):
+            part.collect(value, into)
+
+    def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
+        cells = leaves([part.stand_in(None, None, inputs) for part in self._parts])
+        return map_leaves(lambda _: next(cells), self.annotation())
+
+
+class TemplateParameter(Parameter):
+    kind = "template"
+
+    def collect(self, argument: Any, into: Arguments) -> Hashable:
+        return _template_key(argument)
+
+    def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
+        inputs.templates.append(list(leaves(argument)))  # the key may hold their ids
+        if isinstance(argument, Memory):
+            argument._introduce(inputs.trace, inputs.name_of(argument, self.name))
+        return argument
+
+
+def _template_key(value: Any) -> Hashable:
+    if isinstance(value, (float, np.floating)):
+        return float, repr(float(value))  # tells the zeros apart, and makes NaN equal to itself
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, value.tobytes()
+    if isinstance(value, (Tensor, Record, tuple, list)) or type(value) is dict:
+        shape = layout(map_leaves(lambda _: 0, value))
+        return type(value), shape, id(getattr(value, "_methods", None) or None), *map(_template_key, leaves(value))
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return id(value) if is_array(value) else (type(value), value)
+
+
+class ArrayParameter(Parameter):
+    """An ndarray, a NumPy array or a tensor. A field may stand in for one, at the price of a compilation."""
+
+    kind = "array"
+
+    def __init__(self, name: str, annotation: NdarrayType) -> None:
+        super().__init__(name, annotation)
+        element = annotation.dtype
+        self.element_shape: tuple[Any, ...] = element._sizes if isinstance(element, MatrixType) else ()
+        scalar = element._dtype if isinstance(element, MatrixType) else element
+        self.dtype = None if scalar is None else resolve(scalar)
+        self.ndim = annotation.ndim
+        self._accepted: set[Hashable] = set()
+
+    def collect(self, argument: Any, into: Arguments) -> Hashable:
+        if isinstance(argument, Ndarray):
+            storage, element_rank = argument._memory, len(argument.element_shape) or len(self.element_shape)
+            if argument._channel:
+                storage = foreign_storage(storage.channel(argument._channel), None)
+        elif is_array(argument):
+            storage, element_rank = into.storage_for(*memory_of(argument, f"`{self.name}`")), len(self.element_shape)
+            storage.name = storage.name or self.name
+        elif isinstance(argument, Memory):
+            self._check_field(argument)
+            return argument
+        else:
+            raise self._refuse("an array", describe(argument), "pass a `ti.ndarray`, a NumPy array or a tensor")
+        shape = storage.values.shape
+        rank = len(shape) - element_rank
+        kind = (storage.values.dtype, rank, shape[max(rank, 0) :], has_grad(storage))
+        if kind not in self._accepted:
+            self._check(FROM_NUMPY[kind[0]], *kind[1:])
+            self._accepted.add(kind)
+        if storage in into.arrays:
+            return into.arrays.index(storage), kind
+        into.arrays.append(storage)
+        into.extents += shape[:rank]
+        return len(into.arrays) - 1, kind
+
+    def _check_field(self, field: Any) -> None:
+        if not hasattr(field, "_element_shape"):
+            raise self._refuse("an array", describe(field), "annotate it with `ti.template()`")
+        self._check(field.dtype, len(field.shape), field._element_shape, has_grad(field._storage))
+
+    def _check(self, dtype: DType, rank: int, element: tuple[int, ...], with_grad: bool) -> None:
+        if self.dtype not in (None, dtype):
+            raise self._refuse(f"an array of {self.dtype}", f"one of {dtype}", "convert it, or change the annotation")
+        wanted = self.element_shape
+        if wanted and (
+            len(wanted) != len(element) or any(a not in (None, b) for a, b in zip(wanted, element, strict=True))
+        ):
+            raise self._refuse(f"an array whose last axes are {wanted}", f"one whose last axes are {element}")
+        if self.ndim not in (None, rank):
+            raise self._refuse(f"an array with ndim={self.ndim}", f"one with ndim={rank}")
+        if self.annotation.needs_grad and not with_grad:
+            remedy = "make it with `needs_grad=True`, or pass a tensor with `requires_grad`"
+            raise self._refuse("an array with a gradient", "one without", remedy)
+
+    def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
+        if isinstance(key, Memory):
+            key._introduce(inputs.trace, inputs.name_of(key, self.name))
+            return key
+        position, (numpy_type, rank, element, with_grad) = key
+        if position == len(inputs.arrays):
+            extents = [Value(I32, f"{self.name}.shape{axis}") for axis in range(rank)]
+            shape = [*extents, *map(const, element)]
+            buffer = Buffer(self.name, FROM_NUMPY[numpy_type], shape, Role.ARRAY, element_rank=len(element))
+            inputs.extents += extents
+            inputs.arrays.append(buffer)
+            inputs.trace.buffers[buffer] = buffer
+            if isinstance(argument, Ndarray):
+                argument._memory.name = argument._memory.name or inputs.name_of(argument, self.name)
+        buffer = inputs.arrays[position]
+        buffer.needs_grad |= with_grad and self.annotation.needs_grad is not False
+        return ArrayView(buffer, element, has_grad=with_grad, clamp=self.annotation.boundary == "clamp")
+
+
+class TupleParameter(Parameter):
+    """A nested tuple. An item whose annotation is left open is taken as what it is."""
+
+    kind = "tuple"
+
+    def __init__(self, name: str, annotation: Any) -> None:
+        super().__init__(name, annotation)
+        self._known: dict[Hashable, Parameter] = {}
+
+    def _items(self, argument: Any) -> list[Parameter]:
+        length = len(argument) if isinstance(argument, (tuple, list)) else -1
+        annotations = tuple_items(self.annotation, max(length, 0)) or []
+        if len(annotations) != length:
+            raise self._refuse(f"a tuple of {len(annotations)}" if annotations else "a tuple", describe(argument))
+        items = []
+        for position, (annotation, value) in enumerate(zip(annotations, argument, strict=True)):
+            annotation, key = _infer(value) if annotation is Any else (annotation, None)
+            if (position, key) not in self._known:
+                self._known[position, key] = parameter(f"{self.name}[{position}]", annotation)
+            items.append(self._known[position, key])
+        return items
+
+    def collect(self, argument: Any, into: Arguments) -> Hashable:
+        pairs = zip(self._items(argument), argument, strict=True)
+        return type(argument), *[(item, item.collect(value, into)) for item, value in pairs]
+
+    def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
+        parts = [item.stand_in(value, part, inputs) for value, (item, part) in zip(argument, key[1:], strict=True)]
+        return getattr(argument, "_make", tuple)(parts)
+
+
+def _infer(value: Any) -> tuple[Any, Hashable]:
+    """An annotation that suits the value, and a key that is equal when the annotations are."""
+    if isinstance(value, Ndarray) or is_array(value):
+        return NdarrayType, NdarrayType
+    if isinstance(value, Tensor):
+        dtype = float if any(isinstance(entry, float) for entry in value._entries) else int
+        return MatrixType(value._shape, dtype), (value._shape, dtype)
+    for kinds, annotation in (
+        ((tuple, list), tuple),
+        ((bool, np.bool_), bool),
+        (numbers.Integral, int),
+        (numbers.Real, float),
+    ):
+        if isinstance(value, kinds):  # type: ignore[arg-type]
+            return annotation, annotation
+    return None, "template"
+
+
+def parameter(name: str, annotation: Any) -> Parameter:
+    """The parameter that an annotation describes. None makes a template."""
+    if annotation is None or is_template(annotation):
+        return TemplateParameter(name, annotation)
+    if annotation is NdarrayType or isinstance(annotation, NdarrayType):
+        return ArrayParameter(name, NdarrayType() if annotation is NdarrayType else annotation)
+    if isinstance(annotation, (MatrixType, StructType)):
+        return CompoundParameter(name, annotation)
+    if scalar_type(annotation, defaults.fp, defaults.ip):
+        return ScalarParameter(name, annotation)
+    if tuple_items(annotation, 0) is not None:
+        return TupleParameter(name, annotation)
+    message = f"`{getattr(annotation, '__name__', annotation)}` cannot annotate the kernel parameter `{name}`"
+    raise error("bad-annotation", message, ANNOTATION_HELP)

@@ -1,0 +1,43 @@
+"""The fields and kernels that the program has defined. Nothing here keeps them alive."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+from weakref import WeakValueDictionary
+
+_numbers = itertools.count()
+_fields: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_kernels: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
+def add_field(field: Any) -> None:
+    _fields[next(_numbers)] = field
+
+
+def add_kernel(kernel: Any) -> None:
+    _kernels[next(_numbers)] = kernel
+
+
+def live_fields() -> list[Any]:
+    """The placed scalar and matrix fields, struct members included, in the order of their declaration."""
+    return [field for field in list(_fields.values()) if field._home.storage is not None]
+
+
+def defined_kernels() -> list[Any]:
+    """In the order of their definition. A method appears once, unbound."""
+    return [kernel for kernel in list(_kernels.values()) if kernel._owner is None]
+
+
+def forget_programs() -> None:
+    """Makes every kernel compile anew at its next launch."""
+    for kernel in list(_kernels.values()):
+        kernel._forget()
+
+
+def clear() -> None:
+    """Ends every field's life."""
+    for field in list(_fields.values()):
+        field._release()
+    _fields.clear()
+    forget_programs()

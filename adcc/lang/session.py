@@ -1,0 +1,116 @@
+"""`ti.init`, `ti.reset` and `ti.sync`."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+from adcc.ir.diagnostics import Diagnostic, warn
+from adcc.ir.types import F32, I32, DType
+from adcc.lang import registry
+from adcc.lang.dtypes import ArgumentError, defaults
+from adcc.parse.trace import caller_span, error, suggest
+from adcc.runtime.config import settings
+
+
+class Arch(enum.Enum):
+    x64 = "x64"
+    arm64 = "arm64"
+    cuda = "cuda"
+    amdgpu = "amdgpu"
+    metal = "metal"
+    vulkan = "vulkan"
+    opengl = "opengl"
+    gles = "gles"
+    dx11 = "dx11"
+    dx12 = "dx12"
+
+
+x64, arm64, cuda, amdgpu, metal, vulkan, opengl, gles, dx11, dx12 = Arch
+cpu = x86_64 = x64
+gpu = [cuda, metal, vulkan, opengl, dx11, dx12, gles, amdgpu]
+
+# Each option that has an effect, with its name in `runtime.config.Options`.
+_OPTIONS = {
+    "cpu_max_num_threads": "threads",
+    "random_seed": "seed",
+    "offline_cache": "offline_cache",
+    "deterministic": "deterministic",
+    "bounds": "bounds",
+}
+_TUNING = """
+    ad_stack_size advanced_optimization auto_mesh_local cache_loop_invariant_global_vars cfg_optimization
+    check_out_of_bound constant_folding cpu_block_dim_adaptive cuda_stack_limit debug default_ad_stack_size
+    default_cpu_block_dim default_gpu_block_dim default_up demote_dense_struct_fors demote_no_access_mesh_fors
+    detect_read_only device_memory_fraction device_memory_GB dynamic_index enable_fallback excepthook
+    experimental_auto_mesh_local external_optimization_level fast_math flatten_if force_scalarize_matrix
+    gdb_trigger gpu_max_reg half2_vectorization kernel_profiler log_level lower_access make_block_local
+    make_cpu_multithreading_loop make_mesh_block_local make_thread_local max_block_dim
+    mesh_localize_all_attr_mappings mesh_localize_from_end_mapping mesh_localize_to_end_mapping
+    move_loop_invariant_outside_if num_compile_threads offline_cache_cleaning_factor offline_cache_cleaning_policy
+    offline_cache_file_path offline_cache_max_size_of_files opt_level optimize_mesh_reordered_mapping packed
+    print_accessor_ir print_full_traceback print_ir print_ir_dbg_info print_kernel_amdgcn print_kernel_asm
+    print_kernel_llvm_ir print_kernel_llvm_ir_optimized print_preprocessed_ir print_struct_llvm_ir
+    quant_opt_atomic_demotion quant_opt_store_fusion real_matrix_scalarize require_version saturating_grid_dim
+    short_circuit_operators simplify_after_lower_access simplify_before_lower_access timeline unrolling_limit
+    use_llvm validate_autodiff verbose verbose_kernel_launches vk_api_version
+"""
+
+
+def init(arch: Any = None, default_fp: Any = None, default_ip: Any = None, **options: Any) -> None:
+    """Starts afresh, as `reset` does, with these options. Taichi's tuning options are accepted and change nothing.
+
+    `default_fp` and `default_ip` are what `float`, `int` and literals mean. `random_seed`, `cpu_max_num_threads`,
+    `offline_cache`, `deterministic` and `bounds` ("error" or "warn") take effect too.
+    """
+    _check_options(options)
+    fp, ip = _default("default_fp", default_fp, F32), _default("default_ip", default_ip, I32)
+    wanted = _archs(arch)
+    registry.clear()
+    defaults.fp, defaults.ip = fp, ip
+    settings.configure(**{_OPTIONS[name]: v for name, v in options.items() if name in _OPTIONS and v is not None})
+    if not {x64, arm64} & set(wanted) and settings.overrides.get("arch") != "cpu":
+        message = "this program asks for a GPU, but runs on the CPU"
+        warn(Diagnostic("no-gpu", message, caller_span(), "pass `arch=ti.cpu` to silence this", "warning"))
+
+
+def _archs(arch: Any) -> list[Arch]:
+    wanted = list(arch) if isinstance(arch, (list, tuple)) else [cpu if arch is None else arch]
+    if not all(isinstance(one, Arch) for one in wanted):
+        raise error("bad-option", f"{arch!r} is not an arch", "pass `ti.cpu` or `ti.gpu`", ArgumentError)
+    return wanted
+
+
+def _default(name: str, given: Any, standard: DType) -> DType:
+    if given is None or given is (float if standard.is_float else int):
+        return standard
+    if not isinstance(given, DType) or given.is_float != standard.is_float or given.bits < 16:
+        letter = standard.name[0]
+        raise error("bad-option", f"`{name}` cannot be {given!r}", f"use `ti.{letter}32` or `ti.{letter}64`")
+    return given
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    known = [*_OPTIONS, *_TUNING.split(), "arch", "default_fp", "default_ip"]
+    for name in options:
+        if name not in known:
+            message = f"`ti.init` has no option `{name}`"
+            raise error("bad-option", message, suggest(name, known, "remove it"), ArgumentError)
+    if options.get("bounds", "error") not in ("error", "warn"):
+        raise error("bad-option", f"`bounds` cannot be {options['bounds']!r}", 'use "error" or "warn"', ArgumentError)
+    for name, least in (("cpu_max_num_threads", 1), ("random_seed", -(2**63))):
+        value = options.get(name)
+        if value is not None:
+            if not hasattr(value, "__index__") or value < least:
+                remedy = "pass a positive integer"
+                raise error("bad-option", f"`{name}` cannot be {value!r}", remedy, ArgumentError)
+            options[name] = int(value)
+
+
+def reset() -> None:
+    """Frees every field and compiled kernel, and restores the default options."""
+    init()
+
+
+def sync() -> None:
+    """Waits for launched kernels. On the CPU a launch returns only when it is done, so there are none."""

@@ -1,0 +1,401 @@
+"""Evaluates expressions: in Python where they are constant, and into IR where they are not."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
+from types import MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from adcc.ir.diagnostics import AdccError
+from adcc.ir.nodes import Const, Value, const
+from adcc.ir.types import DType
+from adcc.parse.cells import LocalList, Outcomes, declare, load, pick
+from adcc.parse.memory import Memory, element_at
+from adcc.parse.source import MISSING, Source
+from adcc.parse.text import percent_format, show
+from adcc.parse.trace import MAX_STEPS, Trace, error, suggest
+from adcc.parse.values import (
+    Operand,
+    Record,
+    Scalar,
+    Tensor,
+    apply,
+    convert,
+    describe,
+    leaves,
+    not_a_number,
+    to_condition,
+)
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.MatMult: operator.matmul,
+    ast.LShift: operator.lshift, ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor,
+    ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert,
+    ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not,
+}  # fmt: skip
+_UNSUPPORTED = {
+    "Lambda": "`lambda`", "FunctionDef": "a nested `def`", "ClassDef": "a class definition", "Set": "a set",
+    "SetComp": "a set", "ImportFrom": "`import`", "Delete": "`del`", "YieldFrom": "`yield`", "TryStar": "`try`",
+}  # fmt: skip
+_LIST_CHANGES = frozenset({"append", "extend", "insert", "pop", "remove", "clear", "reverse", "sort"})
+_LARGEST_TABLE = 1024
+_LARGEST_EXPONENT = 4096
+
+
+def python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls Python at compile time. What it raises becomes an error at the line being translated."""
+    try:
+        return function(*args, **kwargs)
+    except (AdccError, RecursionError, Warning):
+        raise
+    except Exception as failure:
+        message = f"{type(failure).__name__} while compiling: {failure}"
+        raise error("python-error", message, "this part runs in Python, at compile time; check its operands") from None
+
+
+def is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, Scalar) for leaf in leaves(value))
+
+
+def _typed(dtype: DType, value: Any) -> Any:
+    """`ti.f64(0.1)`: unlike a cast, it does not round a constant to the default type first."""
+    return Scalar(const(value, dtype)) if isinstance(value, (int, float)) else convert(value, dtype)
+
+
+class Scope(dict[str, Any]):
+    nesting: int
+
+
+class Expressions:
+    """One inlined call of a function. `place` gives an expression's cells, if it has any, and `value` reads them."""
+
+    def __init__(self, trace: Trace, source: Source) -> None:
+        self.trace = trace
+        self.builder = trace.builder
+        self.source = source
+        self.scopes: list[Scope] = []
+        self.expired: set[str] = set()
+
+    def at(self, node: ast.AST) -> None:
+        if not self.source.is_library:
+            self.builder.span = self.source.span(node)
+
+    @contextmanager
+    def scope(self) -> Iterator[Scope]:
+        names, stopped = Scope(), self.trace.stopped
+        names.nesting = self.trace.nesting
+        self.scopes.append(names)
+        try:
+            yield names
+        finally:
+            self.expired.update(self.scopes.pop())
+            self.trace.stopped = stopped
+
+    def bind(self, target: ast.expr, value: Any, *, new: bool = False, static: bool = False) -> None:
+        """Assigns to a target. `new` names go in the innermost scope; `static` ones name the value, not a copy."""
+        raise NotImplementedError
+
+    def value(self, node: ast.expr) -> Any:
+        return load(self.place(node))
+
+    def place(self, node: ast.expr) -> Any:
+        result = getattr(self, "on_" + type(node).__name__, self.unsupported)(node)
+        if isinstance(result, Memory) and id(result) not in self.trace.names:
+            result._introduce(self.trace, ast.unparse(node))
+        return result
+
+    def unsupported(self, node: ast.AST) -> None:
+        self.at(node)
+        kind = type(node).__name__
+        what = _UNSUPPORTED.get(kind, f"`{kind.lower()}`")
+        raise error("unsupported", f"{what} cannot be used in a kernel", "move it out to the Python code around it")
+
+    def is_static(self, node: ast.expr) -> bool:
+        """Whether this is a call of `ti.static`."""
+        if not isinstance(node, ast.Call):
+            return False
+        root = node.func
+        while isinstance(root, ast.Attribute):
+            root = root.value
+        if not isinstance(root, ast.Name) or any(root.id in scope for scope in self.scopes):
+            return False
+        return getattr(self.place(node.func), "_is_static", None) is True
+
+    def condition(self, node: ast.expr) -> Value:
+        return python(to_condition, self.value(node))
+
+    def items(self, iterable: Any) -> Iterator[Any]:
+        """Iterates at compile time."""
+        if isinstance(iterable, (Memory, Scalar)) or not (
+            isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")
+        ):
+            message = f"cannot go through {describe(iterable)} at compile time"
+            raise error("not-iterable", message, "use a `range` of constants, a tuple, a list or a vector")
+        if isinstance(iterable, Sized) and python(len, iterable) > MAX_STEPS:
+            self.trace.spend(MAX_STEPS + 1)
+        iterator = python(iter, iterable)
+        while (item := python(next, iterator, MISSING)) is not MISSING:
+            self.trace.spend()
+            yield item
+
+    # Names and their parts
+
+    def on_Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def on_Name(self, node: ast.Name) -> Any:
+        name = node.id
+        for scope in reversed(self.scopes):
+            if name in scope:
+                return scope[name]
+        value = self.source.lookup(name)
+        if value is MISSING:
+            self.at(node)
+            known = [*(name for scope in self.scopes for name in scope), *self.source.visible(), "range", "print"]
+            remedy = suggest(name, known, "assign it before this line")
+            if name in self.expired:
+                remedy = "a variable ends with the block that first assigns it; give it a value before that block"
+            raise error("unknown-name", f"`{name}` is not defined", remedy)
+        return value
+
+    def on_Attribute(self, node: ast.Attribute) -> Any:
+        owner, name = self.place(node.value), node.attr
+        self.at(node)
+        if name.startswith("__") and not name.endswith("__"):
+            *_, outer, _ = ("", *self.source.function.__qualname__.split("."))
+            name = f"_{outer.lstrip('_')}{name}"
+        if isinstance(owner, Tensor) and name != "fill" and callable(getattr(type(owner), name, None)):
+            owner = load(owner)
+        elif isinstance(owner, list) and name in _LIST_CHANGES:
+            return self._list_change(owner, name)
+        found = MISSING if isinstance(owner, Scalar) else python(getattr, owner, name, MISSING)
+        if found is MISSING:
+            what = f"`{ast.unparse(node.value)}`"
+            what += "" if isinstance(owner, (ModuleType, type)) else f", {describe(owner)},"
+            known = () if isinstance(owner, Scalar) else dir(owner)
+            raise error("unknown-attribute", f"{what} has no `{name}`", suggest(name, known, "check the name"))
+        return found
+
+    def _list_change(self, items: list[Any], method: str) -> Callable[..., Any]:
+        if not isinstance(items, LocalList) or items.nesting != self.trace.nesting:
+            message = "a list can change only at compile time, in the kernel and the block that made it"
+            raise error("not-constant", message, "use `ti.static` loops and conditions, or a field and a counter")
+
+        def change(*args: Any) -> Any:
+            if args and method in ("append", "extend", "insert"):
+                args = (*args[:-1], declare(self.trace, args[-1], "item"))
+            return getattr(items, method)(*args)
+
+        return change
+
+    def on_Subscript(self, node: ast.Subscript) -> Any:
+        owner, key = self.place(node.value), self.value(node.slice)
+        self.at(node)
+        if isinstance(owner, Memory):
+            return element_at(self.trace, owner, key)
+        if isinstance(owner, Scalar):
+            raise error("index-count", f"{describe(owner)} cannot be indexed", "remove the index")
+        if isinstance(owner, (list, tuple, np.ndarray)) and is_traced(key):
+            return self._lookup(owner, key)
+        return python(operator.getitem, owner, key)
+
+    def _lookup(self, table: Any, key: Any) -> Any:
+        for index in leaves(key):
+            if isinstance(index, Scalar) and not isinstance(index.value, Const):
+                if python(lambda t: t.size if isinstance(t, np.ndarray) else len(t), table) > _LARGEST_TABLE:
+                    message = f"a Python sequence of over {_LARGEST_TABLE} items cannot take a run-time index"
+                    raise error("not-constant", message, "copy it to a field, or pass it as an array argument")
+                rows = table.tolist() if isinstance(table, np.ndarray) else list(table)
+                table = pick(rows, index, describe(rows))
+            else:
+                table = python(operator.getitem, table, index)
+        return table
+
+    def on_Slice(self, node: ast.Slice) -> slice:
+        return slice(*[part and self.value(part) for part in (node.lower, node.upper, node.step)])
+
+    def on_NamedExpr(self, node: ast.NamedExpr) -> Any:
+        self.bind(node.target, self.value(node.value))
+        return self.value(node.target)
+
+    # Containers
+
+    def on_Tuple(self, node: ast.Tuple) -> tuple[Any, ...]:
+        return tuple(self.on_List(node))
+
+    def on_List(self, node: ast.List | ast.Tuple) -> list[Any]:
+        values: list[Any] = []
+        for part in node.elts:
+            values += self.items(self.value(part.value)) if isinstance(part, ast.Starred) else [self.value(part)]
+        return values
+
+    def on_Dict(self, node: ast.Dict) -> dict[Any, Any]:
+        result: dict[Any, Any] = {}
+        for key, part in zip(node.keys, node.values, strict=True):
+            python(result.update, [(self.value(key), self.value(part))] if key else self.value(part))
+        return result
+
+    def on_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> list[Any]:
+        return self._comprehend(node.generators, lambda: self.value(node.elt))
+
+    on_GeneratorExp = on_ListComp
+
+    def on_DictComp(self, node: ast.DictComp) -> dict[Any, Any]:
+        return python(dict, self._comprehend(node.generators, lambda: (self.value(node.key), self.value(node.value))))
+
+    def _comprehend(self, clauses: list[ast.comprehension], make: Callable[[], Any]) -> list[Any]:
+        if not clauses:
+            return [make()]
+        results: list[Any] = []
+        for item in self.items(self.value(clauses[0].iter)):
+            with self.scope():
+                self.bind(clauses[0].target, item, new=True, static=True)
+                if all(python(bool, self.value(test)) for test in clauses[0].ifs):
+                    results += self._comprehend(clauses[1:], make)
+        return results
+
+    def on_JoinedStr(self, node: ast.JoinedStr) -> str:
+        return "".join(self.value(part) for part in node.values)
+
+    def on_FormattedValue(self, node: ast.FormattedValue) -> str:
+        value, spec = self.value(node.value), self.value(node.format_spec) if node.format_spec else ""
+        if is_traced(value):
+            return python(show, value, spec)
+        if node.conversion >= 0:
+            value = python({"r": repr, "s": str, "a": ascii}[chr(node.conversion)], value)
+        return python(format, value, spec)
+
+    # Operators
+
+    def on_BinOp(self, node: ast.BinOp) -> Any:
+        left, right = self.value(node.left), self.value(node.right)
+        self.at(node)
+        if isinstance(left, str) and isinstance(node.op, ast.Mod) and is_traced(right):
+            return python(percent_format, left, right)
+        if isinstance(node.op, (ast.Pow, ast.LShift)) and type(left) is type(right) is int:
+            if right > _LARGEST_EXPONENT:
+                raise error("bad-constant", "this integer does not fit in 64 bits", "write it as a float")
+        elif isinstance(node.op, ast.Mult) and {type(left), type(right)} in ({list, int}, {tuple, int}):
+            self.trace.spend(max(0, left * len(right) if type(left) is int else len(left) * right))
+        return self._operate(node.op, left, right)
+
+    def _operate(self, op: ast.AST, *operands: Any) -> Any:
+        if not isinstance(op, (ast.Is, ast.IsNot, ast.Eq, ast.NotEq)):
+            for operand in operands:
+                if isinstance(operand, Memory):
+                    raise not_a_number(operand)
+        return python(_OPERATORS[type(op)], *operands)
+
+    def on_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        operand = self.value(node.operand)
+        self.at(node)
+        if isinstance(node.op, ast.Not):
+            return apply("logical_not", operand) if isinstance(operand, Operand) else python(operator.not_, operand)
+        return self._operate(node.op, operand)
+
+    def on_Compare(self, node: ast.Compare) -> Any:
+        def rest(left: Any, position: int) -> Any:
+            op, right = node.ops[position], self.value(node.comparators[position])
+            self.at(node)
+            if isinstance(op, (ast.In, ast.NotIn)):
+                holds = self._contains(right, left)
+                holds = holds if isinstance(op, ast.In) else apply("logical_not", holds)
+            else:
+                holds = self._operate(op, left, right)
+            last = position + 1 == len(node.ops)
+            return holds if last else self._short_circuit("and", holds, lambda: rest(right, position + 1))
+
+        return rest(self.value(node.left), 0)
+
+    def _contains(self, container: Any, item: Any) -> Any:
+        if not is_traced((container, item)):
+            return python(operator.contains, container, item)
+        found: Any = False
+        for other in self.items(container):
+            for same in leaves(apply("eq", item, other)):
+                if isinstance(item, Tensor):
+                    raise not_a_number(item)
+                found = apply("logical_or", found, same)
+        return found
+
+    def on_BoolOp(self, node: ast.BoolOp) -> Any:
+        op = "and" if isinstance(node.op, ast.And) else "or"
+
+        def rest(position: int) -> Any:
+            left = self.value(node.values[position])
+            last = position + 1 == len(node.values)
+            return left if last else self._short_circuit(op, left, lambda: rest(position + 1))
+
+        return rest(0)
+
+    def _short_circuit(self, op: str, left: Any, right: Callable[[], Any]) -> Any:
+        if isinstance(left, Tensor):
+            return apply(f"logical_{op}", left, right())
+        if not isinstance(left, Scalar):
+            return right() if python(bool, left) == (op == "and") else left
+        test = to_condition(left)
+        # A boolean that decides the result is a known constant, which keeps the merged value simple.
+        decided = (op == "or") if left.value is test else left
+        return self._either(test, *((right, lambda: decided) if op == "and" else (lambda: decided, right)))
+
+    def on_IfExp(self, node: ast.IfExp) -> Any:
+        test = self.value(node.test)
+        if isinstance(test, Tensor):
+            return apply("select", test, self.value(node.body), self.value(node.orelse))
+        if not isinstance(test, Scalar):
+            return self.place(node.body if python(bool, test) else node.orelse)
+        self.at(node)
+        return self._either(to_condition(test), lambda: self.value(node.body), lambda: self.value(node.orelse))
+
+    def _either(self, test: Value, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        outcomes = Outcomes(self.trace)
+
+        def side(compute: Callable[[], Any]) -> None:
+            with self.scope():
+                outcomes.add(compute())
+
+        self.trace.branch(test, lambda: side(then), lambda: side(otherwise))
+        return outcomes.result()
+
+    # Calls
+
+    def on_Call(self, node: ast.Call) -> Any:
+        callee = self.place(node.func)
+        callee = self.trace.dialect.builtins.get(id(callee), callee)
+        self.at(node)
+        if callee is super and not node.args:
+            return python(super, self.source.lookup("__class__"), next(iter(self.scopes[0].values()), None))
+        if getattr(type(callee), "_noun", None) == "kernel":
+            raise error("kernel-in-kernel", "a kernel cannot call a kernel", "make the callee a `@ti.func`")
+        if isinstance(callee, DType):
+            callee = functools.partial(_typed, callee)
+        if not callable(callee):
+            raise error("not-callable", f"{describe(callee)} cannot be called", "index with `[...]`, or add a `*`")
+        args, kwargs = self._arguments(node, callee)
+        self.at(node)
+        return python(callee, *args, **kwargs)
+
+    def _arguments(self, node: ast.Call, callee: Any) -> tuple[list[Any], dict[str, Any]]:
+        """Values, except for the parameters that the callee says it takes by reference."""
+        by_reference = getattr(callee, "_by_reference", lambda _: False)
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
+        for arg in node.args:
+            places = self.items(self.place(arg.value)) if isinstance(arg, ast.Starred) else [self.place(arg)]
+            for place in places:
+                args.append(place if by_reference(len(args) + isinstance(callee, MethodType)) else load(place))
+        for keyword in node.keywords:
+            place = self.place(keyword.value)
+            named = place._members if isinstance(place, Record) else place
+            for name, part in ({keyword.arg: place} if keyword.arg else python(dict, named)).items():
+                kwargs[str(name)] = part if by_reference(name) else load(part)
+        return args, kwargs

@@ -1,0 +1,147 @@
+"""Inlines functions, and translates a whole kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any, NamedTuple
+
+from adcc.ir.nodes import Block, Buffer, Kernel, Stmt, Value
+from adcc.parse.annotations import conform, is_template
+from adcc.parse.cells import declare, load
+from adcc.parse.loops import Loops
+from adcc.parse.scalars import NUMBERS
+from adcc.parse.source import MISSING, Source
+from adcc.parse.trace import MAX_INLINING, Dialect, Trace, active, caller_span, error
+from adcc.parse.values import Scalar, describe, leaves, map_leaves, to_value
+
+_PYTHON_FRAMES = 12_000  # enough for MAX_INLINING and MAX_NESTING together
+_translating = threading.RLock()  # the recursion limit is the whole process's
+
+
+class Function:
+    """A function that kernels inline. With `in_python`, Python can call it too; with `serial`, no loop is parallel."""
+
+    def __init__(self, function: Callable[..., Any], *, in_python: bool = False, serial: bool = False) -> None:
+        self._serial = serial
+        self._source = Source(function)
+        self._in_python = in_python
+        functools.update_wrapper(self, function)
+
+    def __get__(self, owner: Any, kind: type | None = None) -> Any:
+        return self if owner is None else MethodType(self, owner)
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self._source.function)
+
+    @functools.cached_property
+    def _annotations(self) -> dict[str, Any]:
+        return {name: self._source.annotation(name) for name in (*self._signature.parameters, "return")}
+
+    def _by_reference(self, parameter: int | str) -> bool:
+        names = list(self._signature.parameters)
+        name = parameter if isinstance(parameter, str) else names[min(parameter, len(names) - 1)] if names else ""
+        annotation = self._annotations.get(name, MISSING)
+        return is_template(annotation) or (annotation is MISSING and name == "self")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        trace, function = active.trace, self._source.function
+        name = function.__name__
+        if trace is None:
+            if self._in_python:
+                return function(*args, **kwargs)
+            message = f"`{name}` is a `@ti.func`, which only a kernel can call"
+            raise error("outside-kernel", message, "call it from a kernel, or make it a `@ti.pyfunc`")
+        if len(trace.calls) >= MAX_INLINING:
+            message = f"calls of `{name}` nest more than {MAX_INLINING} deep"
+            raise error("recursion", message, "use a loop, or end the recursion with `if ti.static(...)`")
+        frame, span = Loops(trace, self._source), trace.builder.span
+        frame.returns = self._annotations["return"]
+        names = self._bind(trace, args, kwargs)
+        trace.calls.append((name, span))
+        try:
+            with trace.nested() if self._serial else contextlib.nullcontext():
+                result = frame.run(names)
+        finally:
+            trace.calls.pop()
+        trace.builder.span = span
+        return result
+
+    def _bind(self, trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as failure:
+            name = self._source.function.__name__
+            remedy = f"it takes ({', '.join(self._signature.parameters)})"
+            raise error("bad-arguments", f"bad call of `{name}`: {failure}", remedy) from None
+        bound.apply_defaults()
+        return {
+            name: value
+            if self._by_reference(name)
+            else declare(trace, conform(load(value), self._annotations[name], exact=False), name)
+            for name, value in bound.arguments.items()
+        }
+
+
+class Translation(NamedTuple):
+    """`result` has the structure of the returned value, or is None; its leaves are `kernel.results`."""
+
+    kernel: Kernel
+    buffers: dict[Any, Buffer]
+    result: Any
+
+
+def translate(source: Source, dialect: Dialect, bind: Callable[[Trace, list[Value]], dict[str, Any]]) -> Translation:
+    """`bind` gives what each parameter's name stands for, and appends the kernel's run-time parameters."""
+    trace, outer, params = Trace(dialect), active.trace, list[Value]()
+    span = trace.builder.span = caller_span() if source.is_library else source.definition
+    with _translating:
+        limit, active.trace = sys.getrecursionlimit(), trace
+        sys.setrecursionlimit(max(limit, _PYTHON_FRAMES))
+        try:
+            frame = Loops(trace, source)
+            frame.returns, frame.is_kernel = source.annotation("return"), True
+            result = frame.run(bind(trace, params))
+            trace.builder.span = span
+            result = _store_result(trace, result, frame.returns)
+        except RecursionError:
+            raise error("recursion", "compiling this recurses too deeply", "use a loop, or split it up") from None
+        finally:
+            active.trace = outer
+            sys.setrecursionlimit(limit)
+    stage = Block(stmts=_with_preludes(trace.builder.finish().stmts, trace.preludes))
+    results = () if result is None else tuple(leaves(result))
+    buffers = tuple(trace.buffers.values())
+    kernel = Kernel(source.function.__name__, tuple(params), buffers, (stage,), span, results, trace.seed)
+    return Translation(kernel, trace.buffers, result)
+
+
+def _store_result(trace: Trace, result: Any, annotation: Any) -> Any:
+    if result is None:
+        if annotation is not MISSING and annotation is not None:
+            raise error("missing-return", "the kernel has a return type but returns nothing", "add a `return`")
+        return None
+
+    def store(leaf: Any) -> Buffer:
+        if not isinstance(leaf, (Scalar, *NUMBERS)):
+            message = f"a kernel cannot return {describe(leaf)}"
+            raise error("type-mismatch", message, "return numbers, vectors, matrices, structs or a tuple of them")
+        value = to_value(leaf)
+        cell = trace.scratch("result", value.dtype)
+        trace.builder.store(cell, (), value)
+        return cell
+
+    return map_leaves(store, result)
+
+
+def _with_preludes(stmts: list[Stmt], preludes: dict[Stmt, int]) -> list[Stmt]:
+    """Moves the first stores to a loop's shared cells before it: they were known only once it was translated."""
+    for position in [k for k, stmt in enumerate(stmts) if preludes.get(stmt)]:
+        stmts.insert(position + preludes[stmts[position]], stmts.pop(position))
+    return stmts

@@ -1,0 +1,160 @@
+"""The state of one kernel's translation, and the errors and limits that apply to it."""
+
+from __future__ import annotations
+
+import difflib
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from adcc.ir.builder import Builder, Variable
+from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic, Span, warn
+from adcc.ir.nodes import Buffer, Stmt, Value, const, scratch
+from adcc.ir.types import U64, DType
+
+MAX_STEPS = 400_000  # statements, unrolled iterations and scalar operations in one kernel
+MAX_INLINING = 64
+MAX_NESTING = 100
+_GOLDEN = 0x9E3779B97F4A7C15  # SplitMix64's increment
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the language above tells the front end. `builtins` replaces Python's functions, by their `id`."""
+
+    default_fp: DType
+    default_ip: DType
+    bounds: str
+    matrix: Callable[[tuple[int, ...], list[Any]], Any]
+    builtins: dict[int, Callable[..., Any]]
+
+
+@dataclass
+class ParallelLoop:
+    """Top-level variables that iterations assign move to `shared` cells; `copied` were read without one."""
+
+    number: int
+    indices: Sequence[Value] = ()
+    shared: dict[Variable, Buffer] = field(default_factory=dict)
+    copied: set[Variable] = field(default_factory=set)
+    draws: Variable | None = None
+
+
+class Trace:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.builder = Builder()
+        self.buffers: dict[Hashable, Buffer] = {}
+        self.names: dict[int, tuple[object, str]] = {}  # what the user calls each field, by `id`
+        self.stopped: frozenset[Buffer] = frozenset()
+        self.loop: ParallelLoop | None = None
+        self.preludes: dict[Stmt, int] = {}  # how many statements after a parallel loop belong before it
+        self.loop_count = 0
+        self.nesting = 0  # run-time branches and loops around the next statement
+        self.serialize_next_loop = False
+        self.calls: list[tuple[str, Span | None]] = []
+        self.formatted: list[tuple[Value, str]] = []
+        self.seed: Value | None = None
+        self._draws = self.builder.variable(const(0, U64), "draws")
+        self._steps = 0
+        self._warned: set[tuple[str, Span | None]] = set()
+
+    def spend(self, steps: int = 1) -> None:
+        self._steps += steps
+        if self._steps > MAX_STEPS:
+            raise error(
+                "too-large",
+                f"the kernel unrolls to more than {MAX_STEPS:,} steps",
+                "use a run-time loop in place of `ti.static`, or a field in place of a large matrix",
+            )
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        """Marks code that runs under a run-time condition or loop."""
+        if self.nesting >= MAX_NESTING:
+            raise error("too-deep", f"branches and loops nest more than {MAX_NESTING} deep", "split the kernel")
+        self.nesting += 1
+        try:
+            yield
+        finally:
+            self.nesting -= 1
+
+    def branch(self, test: Value, then: Callable[[], object], otherwise: Callable[[], object] | None = None) -> None:
+        with self.nested():
+            self.builder.branch(test, then, otherwise)
+
+    def scratch(self, name: str, dtype: DType) -> Buffer:
+        cell = scratch(name, dtype)
+        self.buffers[cell] = cell
+        return cell
+
+    def warn(self, code: str, message: str, help: str) -> None:
+        span = self.builder.span
+        if (code, span) not in self._warned:
+            self._warned.add((code, span))
+            warn(Diagnostic(code, message, span, help, "warning"))
+
+    def random_bits(self) -> Value:
+        """64 bits that depend only on the launch, the loop, the iteration and the number of earlier draws."""
+        builder, loop = self.builder, self.loop
+        self.seed = self.seed or Value(U64, "seed")
+
+        def mix(key: Value, word: Value) -> Value:
+            return builder.op("hash", builder.op("add", key, builder.op("mul", word, _GOLDEN)))
+
+        key = mix(builder.op("hash", self.seed), const(loop.number if loop else 0, U64))
+        draws = self._draws
+        if loop:
+            draws = loop.draws = loop.draws or builder.variable(const(0, U64), "draws", depth=1)
+            for index in loop.indices:
+                key = mix(key, builder.cast(index, U64))
+        builder.write(draws, builder.op("add", builder.read(draws), 1))
+        return mix(key, builder.read(draws))
+
+
+class _Active(threading.local):
+    trace: Trace | None = None
+
+
+active = _Active()
+
+
+def current(what: str = "this") -> Trace:
+    """The translation under way on this thread. `what` names the caller in the error if there is none."""
+    trace = active.trace
+    if trace is None:
+        raise error("outside-kernel", f"{what} works only inside a kernel", "use it in a `@ti.kernel` or `@ti.func`")
+    return trace
+
+
+def is_internal(module: str | None) -> bool:
+    return (module or "").partition(".")[0] == "adcc"
+
+
+def caller_span() -> Span | None:
+    """The innermost line on the stack that is not adcc's own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_internal(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return Span(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def error(code: str, message: str, help: str = "", kind: type[AdccError] = AdccError) -> AdccError:
+    """A CompileError at the line being translated, or outside kernels a `kind` at the user's calling line."""
+    trace = active.trace
+    if trace is None:
+        return kind(Diagnostic(code, message, caller_span(), help))
+    span = trace.builder.span
+    calls = dict.fromkeys((f"`{name}` is called here", at) for name, at in reversed(trace.calls) if at and at != span)
+    return CompileError(Diagnostic(code, message, span, help, notes=tuple(calls)[:4]))
+
+
+def suggest(name: str, known: Iterable[str], otherwise: str) -> str:
+    """A help line that offers the nearest known name."""
+    public = [other for other in known if not other.startswith("_") or name.startswith("_")]
+    near = [other for other in public if other.lower() == name.lower()] or difflib.get_close_matches(name, public, 1)
+    return f"did you mean `{near[0]}`?" if near else otherwise

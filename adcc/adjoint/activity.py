@@ -6,16 +6,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from adcc.adjoint.rules import RULES
-from adcc.ir.nodes import WRITES, Block, Buffer, Stmt, Value
+from adcc.ir.nodes import ACCESSES, WRITES, Block, Buffer, Stmt, Value
 from adcc.ir.rewrite import loop_initials, loop_updates
 
 Node = Value | Buffer
 
 
 class Flow:
-    """The graph along which derivatives travel within a block: between values, and through stacks."""
+    """The graph along which derivatives travel within a block: between values, and through stacks.
 
-    def __init__(self, block: Block) -> None:
+    `through` names other buffers to follow values into and out of.
+    """
+
+    def __init__(self, block: Block, through: Callable[[Buffer], bool] = lambda buffer: False) -> None:
         self.loads: list[Stmt] = []
         self.writes: list[Stmt] = []
         self._onward: dict[Node, list[Node]] = defaultdict(list)
@@ -25,7 +28,7 @@ class Flow:
                 self.loads.append(stmt)
             elif stmt.op in WRITES and stmt.target.dtype.is_float:
                 self.writes.append(stmt)
-            for source, target in _edges(stmt):
+            for source, target in _edges(stmt, through):
                 if source.dtype.is_float and target.dtype.is_float:
                     self._onward[source].append(target)
                     self._backward[target].append(source)
@@ -45,7 +48,7 @@ class Flow:
         return self.upstream(write.args[-1] for write in self.writes if has_derivative(write.target))
 
 
-def _edges(stmt: Stmt) -> Iterator[tuple[Node, Node]]:
+def _edges(stmt: Stmt, through: Callable[[Buffer], bool]) -> Iterator[tuple[Node, Node]]:
     if stmt.op in RULES:
         yield from ((arg, stmt.result) for arg, rule in zip(stmt.args, RULES[stmt.op], strict=True) if rule)
     elif stmt.op == "if":
@@ -58,10 +61,10 @@ def _edges(stmt: Stmt) -> Iterator[tuple[Node, Node]]:
         yield from zip(params, stmt.results, strict=True)
     elif stmt.op == "custom":
         yield from ((arg, result) for arg in stmt.args[len(stmt.results) :] for result in stmt.results)
-    elif stmt.op == "save":
-        yield stmt.args[1], stmt.target
-    elif stmt.op == "fetch":
-        yield stmt.target, stmt.result
+    elif stmt.op in ("save", "fetch") or (stmt.op in ACCESSES and through(stmt.target)):
+        yield from ((stmt.target, result) for result in stmt.results)
+        if stmt.op not in ("load", "fetch"):
+            yield stmt.args[-1], stmt.target
 
 
 def _reach(starts: Iterable[Node], edges: dict[Node, list[Node]]) -> set[Node]:

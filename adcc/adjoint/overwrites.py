@@ -20,9 +20,13 @@ from adcc.ir.survey import Site, Survey
 
 @dataclass(frozen=True)
 class StageAdjoint:
-    """`needed` are the loads, as sites in `survey`, that `body` repeats. `replayed` is a subset of `before`."""
+    """`needed` are the loads of `primal`, as sites in its `survey`, that `body` repeats.
+
+    `before` are the buffers that `body` must find as they were before the stage; `replayed` are among them.
+    """
 
     body: Block
+    primal: Block
     survey: Survey
     needed: tuple[Site, ...]
     before: frozenset[Buffer]
@@ -34,7 +38,7 @@ def differentiate(stage: Block, *, restorable: bool = True) -> StageAdjoint:
     stage = expand_atomics(stage, has_gradient)
     survey = Survey(stage)
     dependence = Dependence(survey)
-    tagged = _Tagger().run(stage)
+    tagged = LoadTagger().run(stage)
     replayed: frozenset[Buffer] = frozenset()
     while True:
         body = reverse_stage(tagged, replayed)
@@ -50,7 +54,7 @@ def differentiate(stage: Block, *, restorable: bool = True) -> StageAdjoint:
             if buffer in before - mixed and any(dependence.may_precede(write, load) for write in writes[buffer]):
                 mixed.add(buffer)
         if mixed == replayed or not restorable:
-            return StageAdjoint(simplify(body), survey, needed, frozenset(before), replayed)
+            return StageAdjoint(simplify(body), stage, survey, needed, frozenset(before), replayed)
         replayed = frozenset(mixed)
 
 
@@ -68,7 +72,7 @@ def repeated_loads(body: Block, survey: Survey) -> tuple[Site, ...]:
     return tuple(survey.sites[origin] for origin in origins)
 
 
-class _Tagger(Rewriter):
+class LoadTagger(Rewriter):
     """Makes each load's `attr` the statement that it is a copy of."""
 
     def stmt(self, stmt: Stmt) -> None:

@@ -128,6 +128,18 @@ class Recomputer(Rewriter):
         return self.b.pure(stmt.op, tuple([self[arg] for arg in stmt.args]), value.dtype)
 
 
+class Without(Rewriter):
+    """Leaves out the statements that `drop` picks, which must have no results in use."""
+
+    def __init__(self, drop: Callable[[Stmt], bool]) -> None:
+        super().__init__()
+        self.drop = drop
+
+    def stmt(self, stmt: Stmt) -> None:
+        if not self.drop(stmt):
+            super().stmt(stmt)
+
+
 def nest_loops(
     b: Builder, bounds: Sequence[tuple[Value, Value]], names: Sequence[str], body: Callable[..., object]
 ) -> Stmt | None:

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple
 
@@ -21,7 +20,7 @@ from adcc.ir.builder import Builder, Variable
 from adcc.ir.dependence import Dependence, commute
 from adcc.ir.nodes import TRUE, WRITES, Block, Buffer, Stmt, Value, const
 from adcc.ir.prune import prune
-from adcc.ir.rewrite import Recomputer, Rewriter, loop_bounds
+from adcc.ir.rewrite import Recomputer, Rewriter, Without, loop_bounds
 from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Site, Survey
 from adcc.offload.bounds import in_bounds
@@ -52,7 +51,7 @@ def scatter_to_gather(stage: Block) -> list[Block]:
     if not affordable or any(_reads_own_writes(part, dependence) for part in slices.values()):
         return [stage]
     moved = {update for updates in by_offset.values() for update in updates}
-    rest = prune(_Without(moved).run(stage))
+    rest = prune(Without(moved.__contains__).run(stage))
     return [prune(_gather(stage, loop, slices)), *([rest] if parallel_loop(rest) else [])]
 
 
@@ -96,16 +95,6 @@ def _is_isolated(site: Site, dependence: Dependence) -> bool:
         commute(site.stmt, other.stmt) or (other.loops and dependence.distances(site, other, 1) is None)
         for other in others
     )
-
-
-class _Without(Rewriter):
-    def __init__(self, dropped: Collection[Stmt]) -> None:
-        super().__init__()
-        self.dropped = dropped
-
-    def stmt(self, stmt: Stmt) -> None:
-        if stmt not in self.dropped:
-            super().stmt(stmt)
 
 
 def _slice(body: Block, updates: dict[Stmt, _Target]) -> Block:

@@ -28,11 +28,11 @@ _WORK_PER_PARTIAL_ELEMENT = 12
 
 @dataclass(frozen=True)
 class Machine:
-    """What offload knows of the target. Tests shrink `chunk_work` to reach every strategy on small problems."""
+    """What offload knows of the target. `chunk_work` is the least cost that a chunk should have."""
 
     vector_bits: int
-    deterministic: bool = True
-    chunk_work: int = 60_000
+    deterministic: bool
+    chunk_work: int
     most_chunks: int = 64
 
 
@@ -94,7 +94,8 @@ class Plan:
         trips = static_trips(*self.bounds[self.axis])
         if reach <= _WIDEST_BAND and (trips is None or trips >= _FEWEST_BANDS * reach):
             return Strategy.BANDS
-        return Strategy.ATOMIC if shared.data_dependent and not self.machine.deterministic else Strategy.PARTIALS
+        may_race = shared.data_dependent and shared.operator == "add" and not self.machine.deterministic
+        return Strategy.ATOMIC if may_race else Strategy.PARTIALS
 
     def _granule(self) -> int:
         """Chunks start at multiples of this along the axis that is cut."""

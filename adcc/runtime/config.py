@@ -15,6 +15,7 @@ class Options:
     threads: int | None = None
     offline_cache: bool = True
     seed: int = 0
+    chunk_work: int = 60_000  # simple operations that make a chunk worth a thread's while; tests shrink it
 
 
 class Settings:
@@ -23,6 +24,7 @@ class Settings:
     def __init__(self) -> None:
         self.options = Options()
         self.overrides: dict[str, Any] = {}
+        self.warned: set[object] = set()
         self.launches_with_random = 0
 
     def configure(self, **requested: Any) -> None:
@@ -30,7 +32,9 @@ class Settings:
         known = {name: value for name, value in self.overrides.items() if name in Options.__dataclass_fields__}
         self.options = replace(Options(), **(requested | known))
         self.launches_with_random = 0
+        self.warned.clear()
         native.set_threads(self.options.threads)
+        native.use_disk_cache(self.options.offline_cache)
 
     def next_seed(self) -> int:
         """A 64-bit key that is new for each launch, and the same from run to run."""

@@ -2,22 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Protocol
 
-from adcc.ir.interpret import interpret
-from adcc.ir.nodes import Buffer, Kernel, Role
-from adcc.ir.verify import verify
-from adcc.runtime.config import settings
+from adcc.adjoint.cuts import Cuts, detach_loads, find_cuts
+from adcc.emit.abi import SLOT, Layout, slot_format
+from adcc.ir.nodes import ACCESSES, DUAL, GRAD, Buffer, Kernel, Role
+from adcc.ir.survey import Survey
+from adcc.runtime.config import Options, settings
+from adcc.runtime.executable import Executable
+from adcc.runtime.footprint import BoxCompiler, BoxOf, Footprint
+from adcc.runtime.hazards import HazardCheck
+from adcc.runtime.pipeline import Pipeline, Variant
+from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.storage import Storage
+
+_REMEMBERED_SEEDS = 1 << 16
+
+
+class Interceptor(Protocol):
+    """Takes over a thread's launches; see `context.py`."""
+
+    def launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]: ...
+
+    def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None: ...
+
+
+class _PerThread(threading.local):
+    context: Interceptor | None = None
+
+
+this_thread = _PerThread()
+
+
+class Binding:
+    """One variant of a program, bound to the addresses that its fields' channels have now."""
+
+    def __init__(self, program: Program, variant: Variant) -> None:
+        self.program = program
+        self.executable = program.executable(variant)
+        self.call = self.executable.call
+        layout = program.layout
+        self.pack = struct.Struct(layout.format).pack
+        self._with_duals = variant.duals or frozenset()
+        self.header = self._addresses(layout.fields, [program.fields[buffer] for buffer in layout.fields])
+        self.is_plain = not (layout.arrays or layout.cells or program.kernel.seed)
+
+    def _addresses(self, buffers: Sequence[Buffer], storages: Sequence[Storage]) -> bytes:
+        addresses = []
+        for buffer, storage in zip(buffers, storages, strict=True):
+            for channel in self.program.channels.get(buffer, ()):
+                storage.channel(channel)
+                if buffer in self._with_duals:
+                    storage.channel(channel | DUAL)
+            addresses += storage.addresses
+        return struct.pack(f"={len(addresses)}Q", *addresses)
+
+    def block(self, inputs: Sequence[Any], arrays: Sequence[Storage]) -> tuple[bytes, Any]:
+        """The block of arguments, and the scratch memory that it points to."""
+        layout, header, scratch = self.program.layout, self.header, None
+        if layout.arrays:
+            header += self._addresses(layout.arrays, arrays)
+        if layout.cells:
+            scratch = self.program.scratch_type()
+            header += ctypes.addressof(scratch).to_bytes(SLOT, "little")
+        return self.pack(header, *inputs), scratch
+
+    def run(self, inputs: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
+        block, scratch = self.block(inputs, arrays)
+        status = self.call(block)
+        if status or deferred:
+            raise_failure(status, block)
+        return self.program.results(scratch)
 
 
 class Program:
-    """`fields` gives the storage of each field buffer; arrays come with each launch."""
+    """`fields` gives the storage of each field buffer; arrays come with each launch. Compiles on first use."""
 
-    def __init__(self, kernel: Kernel, fields: Mapping[Buffer, Storage]) -> None:
-        self.kernel = verify(kernel)
+    def __init__(self, kernel: Kernel, fields: Mapping[Buffer, Storage], options: Options | None = None) -> None:
+        self.kernel = kernel
         self.fields = dict(fields)
+        self.pipeline = Pipeline(kernel, options or settings.options)
+        self._executables: dict[Variant, Executable] = {}
+        self._forward: Binding | None = None
+        self._seeds: dict[tuple[Any, ...], int] = {}
 
     def launch(self, scalars: Sequence[Any] = (), arrays: Sequence[Storage] = ()) -> Sequence[Any]:
         """Runs the kernel, on this thread's tape if one is open, and returns the values of `kernel.results`.
@@ -25,12 +97,119 @@ class Program:
         `scalars` are Python numbers for `kernel.params`; `arrays` are C-contiguous, one for each array buffer
         in the order of `kernel.buffers`. A scalar that does not fit its type raises `struct.error`.
         """
-        buffers = [buffer for buffer in self.kernel.buffers if buffer.role is Role.ARRAY]
-        bound = self.fields | dict(zip(buffers, arrays, strict=True))
-        memory = {b.in_channel(c): a for b, s in bound.items() for c, a in enumerate(s.channels) if a is not None}
-        seed = [settings.next_seed()] if self.kernel.seed else []
-        return interpret(self.kernel, memory, [*scalars, *seed])
+        context = this_thread.context
+        if context is not None:
+            return context.launch(self, scalars, arrays)
+        bound = self._forward
+        if bound is None:
+            bound = self._forward = Binding(self, Variant())
+        if not bound.is_plain:
+            return bound.run(self.inputs(scalars), arrays)
+        block = bound.pack(bound.header, *scalars)
+        status = bound.call(block)
+        if status or deferred:
+            raise_failure(status, block)
+        return ()
 
     def launch_adjoint(self, scalars: Sequence[Any] = (), arrays: Sequence[Storage] = ()) -> None:
         """`kernel.grad(...)`: adds to the gradients, from what the forward launch left in memory."""
-        raise NotImplementedError
+        context = this_thread.context
+        if context is None:
+            self.run_adjoint(self._standalone, scalars, arrays)
+        else:
+            context.launch_adjoint(self, scalars, arrays)
+
+    def run_adjoint(self, bound: Binding, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
+        inputs = (*scalars, self._seeds.get(tuple(scalars), 0)) if self.kernel.seed else scalars
+        bound.pack(b"", *inputs)  # refuses a wrong argument before the ranges are worked out from it
+        self._hazards.check(inputs)
+        bound.run(inputs, arrays)
+
+    def inputs(self, scalars: Sequence[Any]) -> Sequence[Any]:
+        """The scalars, and a new seed if the kernel draws random numbers. `kernel.grad` will reuse that seed."""
+        if self.kernel.seed is None:
+            return scalars
+        if len(self._seeds) >= _REMEMBERED_SEEDS:
+            del self._seeds[next(iter(self._seeds))]
+        seed = self._seeds[tuple(scalars)] = settings.next_seed()
+        return (*scalars, seed)
+
+    def results(self, scratch: Any) -> Sequence[Any]:
+        return [unpack(scratch, offset)[0] for unpack, offset in self._result_readers]
+
+    def executable(self, variant: Variant) -> Executable:
+        if variant not in self._executables:
+            self._executables[variant] = Executable(self.pipeline, variant)
+        return self._executables[variant]
+
+    def buffers_with_duals(self) -> frozenset[Buffer]:
+        """Under forward mode, all that can hold a derivative of either kind gets a tangent."""
+        return frozenset(
+            buffer
+            for buffer in self.pipeline.staged.buffers
+            if buffer.needs_grad or (buffer in self.fields and self.fields[buffer].channels[DUAL] is not None)
+        )
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.pipeline.staged)
+
+    @cached_property
+    def channels(self) -> dict[Buffer, set[int]]:
+        """The channels of each field and array that the kernel or its adjoint may touch."""
+        used = {buffer: {0, GRAD} if buffer.needs_grad else {0} for buffer in self.kernel.buffers}
+        for stmt in self.kernel.walk():
+            if stmt.op in ACCESSES:
+                used[stmt.target.root].add(stmt.target.channel)
+        return used
+
+    @cached_property
+    def scratch_type(self) -> Callable[[], Any]:
+        return ctypes.c_uint64 * (self.layout.scratch_bytes // SLOT)
+
+    @cached_property
+    def detached(self) -> Program:
+        return Program(detach_loads(self.kernel), self.fields, self.pipeline.options)
+
+    @cached_property
+    def cuts(self) -> Cuts:
+        return find_cuts(self.kernel)
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        adjoints = self.pipeline.stage_adjoints
+        return Footprint(self.pipeline.staged, [adjoint.survey for adjoint in adjoints], adjoints)
+
+    @cached_property
+    def footprint_without_adjoint(self) -> Footprint:
+        return Footprint(self.pipeline.staged, self._surveys, None)
+
+    @cached_property
+    def uses(self) -> dict[Buffer, list[BoxOf]]:
+        """A box for each access to the values of each field and array."""
+        compiler, boxes = BoxCompiler(self.kernel), dict[Buffer, dict[str, BoxOf]]()
+        for survey in self._surveys:
+            for buffer, sites in survey.accesses.items():
+                for site in sites if buffer.role is not Role.SCRATCH else ():
+                    source, known = compiler.source(survey, [site]), boxes.setdefault(buffer, {})
+                    known[str(source)] = known.get(str(source)) or compiler.function(source)
+        return {buffer: list(known.values()) for buffer, known in boxes.items()}
+
+    @cached_property
+    def _surveys(self) -> list[Survey]:
+        return [Survey(stage) for stage in self.pipeline.staged.stages]
+
+    @cached_property
+    def _standalone(self) -> Binding:
+        return Binding(self, Variant("standalone"))
+
+    @cached_property
+    def _hazards(self) -> HazardCheck:
+        return HazardCheck(self.kernel, self.pipeline.standalone[1])
+
+    @cached_property
+    def _result_readers(self) -> list[tuple[Callable[[Any, int], tuple[Any, ...]], int]]:
+        return [
+            (struct.Struct(slot_format(cell.dtype)).unpack_from, self.layout.offset(cell))
+            for cell in self.kernel.results
+        ]

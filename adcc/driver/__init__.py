@@ -1,0 +1,1 @@
+"""Loads kernel files and drives their kernels, for the commands. Internal."""

@@ -1,0 +1,149 @@
+"""Loads, stores and accumulations, in the cheapest form that the lanes' addresses allow."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from adcc.emit.llvm.buffers import Address, Buffers
+from adcc.emit.llvm.text import Term, constant, type_name
+from adcc.emit.llvm.values import Values, memory_type
+from adcc.ir.nodes import Buffer, Role, Stmt
+from adcc.ir.ops import identity
+from adcc.ir.types import BOOL, I64
+
+
+class _Scatter(NamedTuple):
+    """A write that waits to be made one lane at a time. Its value and offsets are in stack memory."""
+
+    stmt: Stmt
+    pointer: str
+    value: str
+    offsets: Term | None
+
+
+class Accesses:
+    def __init__(self, values: Values, buffers: Buffers) -> None:
+        self.v, self.f, self.op = values, values.f, values.op
+        self.buffers = buffers
+        self._waiting: list[_Scatter] = []
+        self._spilled_offsets: dict[Term, str] = {}
+
+    def load(self, stmt: Stmt) -> Term:
+        buffer = stmt.target
+        self._catch_up(buffer)
+        address = self.buffers.address(stmt)
+        if buffer.role is Role.PER_LANE:
+            operator, width = self.buffers.per_lane[buffer]
+            return self.op.reduce(operator, self.v.read(address.pointer, buffer.dtype, width))
+        if address.contiguous or address.offsets:
+            return self._load_lanes(buffer, address)
+        term = self.v.read(address.pointer, buffer.dtype)
+        return self.op.splat(term, self.v.width) if self.v.varies(stmt.result) else term
+
+    def write(self, stmt: Stmt) -> Term | None:
+        """A store, an accumulation or an atomic. Returns the old contents, if it reads them."""
+        v, buffer, value = self.v, stmt.target, stmt.args[-1]
+        address = self.buffers.address(stmt)
+        if v.width == 1:
+            return self._write_one(stmt, address.pointer, v.scalar(value))
+        if address.offsets or stmt.op == "atomic":
+            return self._postpone(stmt, address)
+        self._catch_up(buffer)
+        if address.contiguous:
+            new = v.vector(value)
+            if stmt.op == "accumulate":
+                new = self.op(stmt.attr, self._load_lanes(buffer, address), new)
+            return self._store_lanes(address.pointer, new)
+        if stmt.op == "store":
+            last = self.op("sub", 63, self.op("clz", self._running_lanes()))
+            return self._write_one(stmt, address.pointer, self.op.lane(v.shaped(value, value), last))
+        lanes = v.masked(v.vector(value), identity(stmt.attr, buffer.dtype))
+        amount = lanes if buffer.role is Role.PER_LANE else self.op.reduce(stmt.attr, lanes)
+        return self._write_one(stmt, address.pointer, amount)
+
+    def _write_one(self, stmt: Stmt, pointer: str, value: Term) -> Term | None:
+        old = None
+        if stmt.op == "atomic":
+            dtype = value.dtype
+            prefix = "f" if dtype.is_float else "u" * (stmt.attr in ("min", "max") and not dtype.is_signed)
+            self.f.get(f"atomicrmw {prefix}{stmt.attr} ptr {pointer}, {self.v.to_memory(value)} monotonic")
+            return None
+        if stmt.op == "accumulate":
+            old = self.v.read(pointer, value.dtype, value.width)
+            value = self.op(stmt.attr, old, value)
+        self.v.write(pointer, value)
+        return old
+
+    def _load_lanes(self, buffer: Buffer, address: Address) -> Term:
+        v, held = self.v, memory_type(buffer.dtype)
+        if address.contiguous and v.mask is None:
+            return v.read(address.pointer, buffer.dtype, v.width)
+        zeros, align = constant(0, held, v.width), f"align {held.bits // 8}"
+        mask = v.mask or constant(1, BOOL, v.width)
+        if address.offsets:
+            pointers = self.buffers.step(address.pointer, buffer, address.offsets)
+            symbol, source = f"gather.{zeros.suffix}.v{v.width}p0", f"<{v.width} x ptr> {align} {pointers}"
+        else:
+            symbol, source = f"load.{zeros.suffix}.p0", f"ptr {align} {address.pointer}"
+        loaded = self.f.call(f"llvm.masked.{symbol}", zeros.type, source, mask, zeros)
+        return self.op.cast(zeros._replace(name=loaded), buffer.dtype)
+
+    def _store_lanes(self, pointer: str, value: Term) -> None:
+        if self.v.mask is None:
+            return self.v.write(pointer, value)
+        value = self.v.to_memory(value)
+        destination = f"ptr align {value.dtype.bits // 8} {pointer}"
+        self.f.call(f"llvm.masked.store.{value.suffix}.p0", "void", value, destination, self.v.mask)
+        return None
+
+    # Scatters. Lanes may name the same element, so they take turns; one loop over the lanes serves many scatters.
+
+    def _running_lanes(self) -> Term:
+        return constant(2**self.v.width - 1, I64) if self.v.mask is None else self.op.bits(self.v.mask)
+
+    def _spill(self, term: Term) -> str:
+        memory = self.f.stack_memory(term.dtype.numpy.itemsize * term.width)
+        self.v.write(memory, term)
+        return memory
+
+    def _postpone(self, stmt: Stmt, address: Address) -> None:
+        offsets = address.offsets
+        if address.contiguous:
+            offsets = self.v.lane_numbers()
+        if offsets and offsets not in self._spilled_offsets:
+            self._spilled_offsets[offsets] = self._spill(offsets)
+        self._waiting.append(_Scatter(stmt, address.pointer, self._spill(self.v.vector(stmt.args[-1])), offsets))
+
+    def _catch_up(self, buffer: Buffer) -> None:
+        if any(scatter.stmt.buffer is buffer for scatter in self._waiting):
+            self.flush()
+
+    def flush(self) -> None:
+        """Makes the waiting writes. Call it before the mask changes and before any branch that may rejoin."""
+        if not self._waiting:
+            return
+        op, waiting, spilled = self.op, self._waiting, self._spilled_offsets
+        self._waiting, self._spilled_offsets = [], {}
+
+        def one_lane(lane: Term) -> None:
+            def element(memory: str, like: Term | Buffer) -> Term:
+                held = type_name(memory_type(like.dtype))
+                return self.v.read(self.f.get(f"getelementptr {held}, ptr {memory}, {lane}"), like.dtype)
+
+            offsets = {vector: element(memory, vector) for vector, memory in spilled.items()}
+            for stmt, pointer, value, vector in waiting:
+                target = self.buffers.step(pointer, stmt.target, offsets[vector]) if vector else pointer
+                self._write_one(stmt, target, element(value, stmt.target))
+
+        def next_lane(state: list[Term]) -> list[Term]:
+            one_lane(state[0])
+            return [op("add", state[0], 1)]
+
+        def next_bit(state: list[Term]) -> list[Term]:
+            one_lane(op.first_bit(state[0]))
+            return [op("and", state[0], op("sub", state[0], 1))]
+
+        if self.v.mask is None:
+            self.f.loop([constant(0, I64)], lambda state: op("lt", state[0], self.v.width).name, next_lane)
+        else:
+            self.f.loop([self._running_lanes()], lambda state: op("ne", state[0], 0).name, next_bit)

@@ -1,0 +1,68 @@
+"""Decorators that replace or remove the gradient of a Python function's launches."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from adcc.lang.dtypes import ArgumentError
+from adcc.lang.kernel import Kernel
+from adcc.parse.trace import error
+from adcc.runtime.context import current
+
+_Function = Callable[..., Any]
+_REPLACED = "_adcc_gradient_is_replaced"
+
+
+def grad_replaced(func: _Function) -> _Function:
+    """On a tape, the function given to `grad_for` stands in for the adjoints of all that this one launches."""
+
+    @functools.wraps(func, updated=())
+    def replaced(*args: Any, **kwargs: Any) -> Any:
+        context, forward = current(), functools.partial(_bound(func, args), **kwargs)
+        if context is None:
+            return forward()
+        backward = replaced.grad  # type: ignore[attr-defined]
+        if backward is None and context.needs_backward:
+            remedy = f"define it under `@ti.ad.grad_for({func.__name__})`"
+            raise error("no-backward", f"`{func.__name__}` has no backward function", remedy)
+        return context.call_custom(forward, functools.partial(_bound(backward, args), **kwargs))
+
+    vars(replaced).update({_REPLACED: True, "grad": None})
+    return replaced
+
+
+def grad_for(primal: _Function) -> Callable[[_Function], _Function]:
+    """Marks the backward function of `primal`. It gets the same arguments, and the state that `primal` left."""
+    if not getattr(primal, _REPLACED, False):
+        name = getattr(primal, "__name__", primal)
+        remedy = "decorate it with `@ti.ad.grad_replaced`"
+        raise error("bad-arguments", f"the gradient of `{name}` is not replaceable", remedy, ArgumentError)
+
+    def register(func: _Function) -> _Function:
+        primal.grad = func  # type: ignore[attr-defined]
+        return func
+
+    return register
+
+
+def no_grad(func: _Function) -> _Function:
+    """All that the function writes counts as a constant."""
+
+    @functools.wraps(func, updated=())
+    def detached(*args: Any, **kwargs: Any) -> Any:
+        context, call = current(), _bound(func, args)
+        if context is None:
+            return call(**kwargs)
+        with context.detached():
+            return call(**kwargs)
+
+    return detached
+
+
+def _bound(func: _Function | None, args: tuple[Any, ...]) -> _Function:
+    """A decorated method that is itself a kernel must be bound to its object."""
+    if isinstance(func, Kernel) and args and func._owner is None and func._parameters[0].annotation is None:
+        return functools.partial(func.__get__(args[0]), *args[1:])
+    return functools.partial(func or (lambda *_, **__: None), *args)

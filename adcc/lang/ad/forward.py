@@ -1,0 +1,48 @@
+"""Forward mode."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+from adcc.ir.nodes import DUAL
+from adcc.lang.ad.operands import differentiable, refuse_nesting, shaped_like
+from adcc.lang.ad.tape import clear_channel
+from adcc.lang.dtypes import ArgumentError
+from adcc.parse.trace import error
+from adcc.runtime import tape as recording
+
+
+class FwdMode:
+    """Kernels launched inside its `with` block also leave, in each field's `dual`, the derivative along `seed`.
+
+    `seed` has a number for each of `param`'s, and may be left out if there is only one.
+    """
+
+    def __init__(self, loss: Any, param: Any, seed: Any = None, clear_gradients: bool = True) -> None:
+        self.loss = list(loss) if isinstance(loss, list | tuple) else [loss]
+        self.param = param
+        self.seed = seed
+        self._clear_gradients = clear_gradients
+        self._open = ExitStack()
+
+    def __enter__(self) -> FwdMode:
+        refuse_nesting("forward mode")
+        outputs = [differentiable(output, "loss", forward=True) for output in self.loss]
+        param = differentiable(self.param, "parameter", forward=True)
+        if self.seed is None and param.values.size != 1:
+            message = f"the parameter has {param.values.size} numbers, so forward mode needs a direction"
+            raise error("bad-arguments", message, "pass `seed=`, with one number for each", ArgumentError)
+        seed = shaped_like(1.0 if self.seed is None else self.seed, param, "seed")
+        if self._clear_gradients:
+            clear_channel(DUAL)
+        for output in outputs:
+            output.channel(DUAL)
+        param.channel(DUAL)[...] = seed
+        if param not in outputs:
+            self._open.callback(param.channel(DUAL).fill, 0)
+        self._open.enter_context(recording.Tape(duals=True, reverses=False).opened())
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._open.close()

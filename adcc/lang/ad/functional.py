@@ -1,0 +1,147 @@
+"""Derivatives of whole programs, as NumPy arrays. Each function leaves all fields and arrays as it found them.
+
+`run` is a function of no arguments that launches kernels. `wrt` and `outputs` are fields, ndarrays or tensors,
+or nested tuples of them; directions and results are nested in the same way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from adcc.ir.nodes import DUAL, GRAD
+from adcc.lang.ad.operands import differentiable, refuse_nesting, scalar_loss, shaped_like
+from adcc.lang.dtypes import ArgumentError
+from adcc.parse.trace import error
+from adcc.runtime.sandbox import Sandbox
+from adcc.runtime.storage import Storage
+from adcc.runtime.tape import Tape
+
+Run = Callable[[], object]
+
+
+def jvp(run: Run, outputs: Any, wrt: Any, direction: Any) -> Any:
+    """The derivative of the outputs' final values as the inputs move along `direction`."""
+    results = _storages(outputs, "output", forward=True)
+    with _trial(results, duals=True, reverses=False) as tape:
+        _seed(tape, DUAL, wrt, direction, "input", forward=True)
+        _record(tape, run)
+        return _nest(outputs, _contents(results, DUAL))
+
+
+def vjp(run: Run, outputs: Any, wrt: Any, direction: Any) -> Any:
+    """The gradient of the sum of the outputs' final values, weighted by `direction`."""
+    inputs = _storages(wrt, "input")
+    with _trial(inputs) as tape:
+        _record(tape, run)
+        _seed(tape, GRAD, outputs, direction, "output")
+        tape.backward()
+        return _nest(wrt, _contents(inputs, GRAD))
+
+
+def jacobian(run: Run, outputs: Any, wrt: Any) -> Any:
+    """For each output and then each input, an array whose shape is the output's followed by the input's."""
+    inputs, results = _storages(wrt, "input"), _storages(outputs, "output")
+    with _trial([*inputs, *results]) as tape:
+        _record(tape, run)
+
+        def row(output: Storage, index: tuple[int, ...]) -> list[np.ndarray]:
+            for storage in tape.storages:
+                if (gradient := storage.channels[GRAD]) is not None:
+                    gradient.fill(0)
+            output.channel(GRAD)[index] = 1
+            tape.backward()
+            return _contents(inputs, GRAD)
+
+        return _nest(outputs, [_nest(wrt, _stack(output, inputs, row)) for output in results])
+
+
+def hvp(run: Run, loss: Any, wrt: Any, direction: Any) -> Any:
+    """The loss's Hessian times `direction`. As on a tape, the loss starts at zero."""
+    inputs = _storages(wrt, "input")
+    return _nest(wrt, _hessian_times(run, loss, inputs, lambda tape: _seed(tape, DUAL, wrt, direction, "input")))
+
+
+def hessian(run: Run, loss: Any, wrt: Any) -> Any:
+    """For each pair of inputs, an array whose shape is the first's followed by the second's.
+
+    It calls `run` once for each number in `wrt`.
+    """
+    inputs = _storages(wrt, "input")
+
+    def row(first: Storage, index: tuple[int, ...]) -> list[np.ndarray]:
+        return _hessian_times(run, loss, inputs, lambda tape: first.channel(DUAL).__setitem__(index, 1))
+
+    return _nest(wrt, [_nest(wrt, _stack(first, inputs, row)) for first in inputs])
+
+
+def _hessian_times(run: Run, loss: Any, inputs: list[Storage], seed: Callable[[Tape], None]) -> list[np.ndarray]:
+    total = scalar_loss(loss)
+    with _trial([total, *inputs], duals=True) as tape:
+        total.values.fill(0)
+        seed(tape)
+        _record(tape, run)
+        if total not in tape.seeded:
+            total.channel(GRAD).fill(1)
+        tape.backward()
+        return _contents(inputs, GRAD | DUAL)
+
+
+@contextmanager
+def _trial(storages: Sequence[Storage], *, duals: bool = False, reverses: bool = True) -> Iterator[Tape]:
+    refuse_nesting("this function")
+    with Sandbox() as sandbox:
+        tape = Tape(duals=duals, reverses=reverses, on_first_use=sandbox.add)
+        for storage in storages:
+            tape.use(storage)
+        yield tape
+
+
+def _record(tape: Tape, run: Run) -> None:
+    with tape.opened():
+        run()
+
+
+def _seed(tape: Tape, channel: int, operands: Any, direction: Any, role: str, *, forward: bool = False) -> None:
+    if isinstance(operands, tuple | list):
+        if not isinstance(direction, tuple | list) or len(direction) != len(operands):
+            message = f"the direction is not nested like the {role}s"
+            raise error("shape-mismatch", message, f"give a tuple of {len(operands)} here", ArgumentError)
+        for pair in zip(operands, direction, strict=True):
+            _seed(tape, channel, *pair, role, forward=forward)
+    else:
+        storage = differentiable(operands, role, forward=forward)
+        tape.use(storage)
+        storage.channel(channel)[...] += shaped_like(direction, storage, "direction")
+
+
+def _storages(operands: Any, role: str, *, forward: bool = False) -> list[Storage]:
+    if isinstance(operands, tuple | list):
+        return [storage for operand in operands for storage in _storages(operand, role, forward=forward)]
+    return [differentiable(operands, role, forward=forward)]
+
+
+def _contents(storages: Sequence[Storage], channel: int) -> list[np.ndarray]:
+    return [storage.channel(channel).copy(order="C") for storage in storages]
+
+
+def _stack(
+    outer: Storage, inputs: Sequence[Storage], row: Callable[[Storage, tuple[int, ...]], list[np.ndarray]]
+) -> list[np.ndarray]:
+    blocks = [np.zeros(outer.values.shape + inner.values.shape, inner.values.dtype) for inner in inputs]
+    for index in np.ndindex(outer.values.shape):
+        for block, part in zip(blocks, row(outer, index), strict=True):
+            block[index] = part
+    return blocks
+
+
+def _nest(like: Any, leaves: Sequence[Any]) -> Any:
+    remaining = iter(leaves)
+
+    def build(node: Any) -> Any:
+        return tuple(map(build, node)) if isinstance(node, tuple | list) else next(remaining)
+
+    return build(like)

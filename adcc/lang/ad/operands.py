@@ -1,0 +1,48 @@
+"""Checks on what users hand to the differentiation functions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from adcc.ir.nodes import DUAL, GRAD
+from adcc.lang.arrays import as_storage
+from adcc.lang.container import as_numpy
+from adcc.lang.dtypes import ArgumentError
+from adcc.parse.trace import error
+from adcc.runtime.context import current
+from adcc.runtime.storage import Storage
+
+
+def differentiable(operand: Any, role: str, *, forward: bool = False) -> Storage:
+    """The operand's memory. It needs a gradient or, for `forward` mode, either kind of derivative."""
+    storage = as_storage(operand)
+    if storage.channels[GRAD] is None and not (forward and storage.channels[DUAL] is not None):
+        remedy = f"make it with `needs_{'dual' if forward else 'grad'}=True`, or for a tensor `requires_grad=True`"
+        raise error("no-gradient", f"the {role} has no derivative", remedy, ArgumentError)
+    return storage
+
+
+def scalar_loss(loss: Any) -> Storage:
+    storage = differentiable(loss, "loss")
+    if storage.values.size != 1:
+        message = f"the loss must be one number, but it has the shape {storage.values.shape}"
+        raise error("bad-shape", message, "sum it into a field made with `shape=()`", ArgumentError)
+    return storage
+
+
+def shaped_like(numbers: Any, storage: Storage, role: str) -> np.ndarray:
+    """One number for each of the storage's, given in its shape or flat."""
+    array = as_numpy(numbers.to_numpy() if hasattr(numbers, "to_numpy") else numbers)
+    shape = storage.values.shape
+    if array.shape != shape and not (array.ndim <= 1 and array.size == storage.values.size):
+        message = f"the {role} has the shape {array.shape}, but it must have {shape}"
+        raise error("shape-mismatch", message, "give one number for each element", ArgumentError)
+    return array.reshape(shape)
+
+
+def refuse_nesting(what: str) -> None:
+    if current() is not None:
+        message = f"{what} cannot start while a tape or forward mode is open"
+        raise error("nested-tape", message, "close that first; for second derivatives use `ti.ad.hvp`")

@@ -1,0 +1,71 @@
+"""Reverse mode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from adcc.ir.nodes import GRAD
+from adcc.lang import registry
+from adcc.lang.ad.operands import refuse_nesting, scalar_loss
+from adcc.parse.trace import error
+from adcc.runtime import native
+from adcc.runtime import tape as recording
+
+
+def clear_all_gradients() -> None:
+    """Zeroes the gradient of every field. Those of ndarrays and tensors are left alone."""
+    clear_channel(GRAD)
+
+
+def clear_channel(channel: int) -> None:
+    for field in registry.live_fields():
+        if (array := field._storage.channels[channel]) is not None:
+            native.zero(array)
+
+
+class Tape:
+    """Records the kernels launched inside its `with` block, and on leaving it differentiates `loss`.
+
+    Entry zeroes the loss and, with `clear_gradients`, all fields' gradients. `validation` has no effect, since
+    there are no rules to violate.
+    """
+
+    def __init__(
+        self,
+        loss: Any = None,
+        clear_gradients: bool = True,
+        validation: bool = False,
+        grad_check: Sequence[Any] | None = None,
+    ) -> None:
+        self.loss = loss
+        self._clear_gradients = clear_gradients
+        self._recorder: recording.Tape | None = None
+        self._open = ExitStack()
+        self._was_entered = False
+
+    def __enter__(self) -> Tape:
+        refuse_nesting("a tape")
+        if self._was_entered:
+            raise error("tape-reused", "this tape has already been used", "make a new `ti.ad.Tape` for each pass")
+        self._loss = scalar_loss(self.loss)
+        self._was_entered = True
+        if self._clear_gradients:
+            clear_all_gradients()
+        self._loss.values.fill(0)
+        if self._loss.foreign:
+            self._loss.channel(GRAD).fill(0)  # we cannot see writes to a tensor, so a seed is one that is not 0
+        native.watch_interrupts()
+        self._recorder = recording.Tape()
+        self._open.enter_context(self._recorder.opened())
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._open.close()
+        recorder, self._recorder = self._recorder, None
+        if kind is None and recorder is not None:
+            seed = self._loss.channel(GRAD)
+            if not (seed.any() if self._loss.foreign else self._loss in recorder.seeded):
+                seed.fill(1)
+            recorder.backward()

@@ -1,0 +1,96 @@
+"""What a thread's launches and host accesses go through while a tape or forward mode is open."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+from adcc.runtime.pipeline import Variant
+from adcc.runtime.program import Binding, Program, this_thread
+from adcc.runtime.storage import Storage
+
+
+class Context:
+    """Runs launches at once, with tangents if `duals`. `Tape` adds recording.
+
+    `on_first_use`, if given, sees each storage before anything in this context touches it.
+    """
+
+    def __init__(self, *, duals: bool = False, on_first_use: Callable[[Storage], None] | None = None) -> None:
+        self.duals = duals
+        self.on_first_use = on_first_use
+        self.storages: dict[Storage, None] = {}
+        self.is_detached = False
+        self._bindings: dict[tuple[Program, str], Binding] = {}
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        outer, this_thread.context = this_thread.context, self
+        try:
+            yield
+        finally:
+            this_thread.context = outer
+
+    @contextmanager
+    def detached(self) -> Iterator[None]:
+        """Whatever is written meanwhile counts as a constant."""
+        outer, self.is_detached = self.is_detached, True
+        try:
+            yield
+        finally:
+            self.is_detached = outer
+
+    def use(self, storage: Storage) -> Storage:
+        """Notes the storage, and keeps it alive: blocks of arguments point into it."""
+        if storage not in self.storages:
+            self.storages[storage] = None
+            if self.on_first_use:
+                self.on_first_use(storage)
+        return storage
+
+    @property
+    def needs_backward(self) -> bool:
+        """Whether what is launched now will be differentiated in reverse."""
+        return False
+
+    def variant(self, program: Program, direction: str) -> Variant:
+        return Variant(direction, program.buffers_with_duals() if self.duals else None)
+
+    def binding(self, program: Program, direction: str) -> Binding:
+        if (program, direction) not in self._bindings:
+            for storage in program.fields.values():
+                self.use(storage)
+            self._bindings[program, direction] = Binding(program, self.variant(program, direction))
+        return self._bindings[program, direction]
+
+    def launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
+        program = program.detached if self.is_detached else program
+        return self.binding(program, "forward").run(program.inputs(scalars), [self.use(array) for array in arrays])
+
+    def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
+        program.run_adjoint(self.binding(program, "standalone"), scalars, [self.use(array) for array in arrays])
+
+    def call_custom(self, forward: Callable[[], Any], backward: Callable[[], object]) -> Any:
+        """Runs a function that has a hand-written backward pass."""
+        return forward()
+
+    def host_read(self, storage: Storage, channel: int, index: tuple[int, ...] | None) -> Any:
+        """One element as a Python number or, with no index, a copy of them all."""
+        return read(self.use(storage), channel, index)
+
+    def host_write(self, storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
+        write(self.use(storage), channel, index, value)
+
+
+def current() -> Context | None:
+    return cast(Context | None, this_thread.context)
+
+
+def read(storage: Storage, channel: int, index: tuple[int, ...] | None) -> Any:
+    array = storage.channel(channel)
+    return array.copy(order="C") if index is None else array.item(index)
+
+
+def write(storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
+    storage.channel(channel)[... if index is None else index] = value

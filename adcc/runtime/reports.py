@@ -1,0 +1,48 @@
+"""Receives what compiled code prints, warns and fails with, on whichever thread it runs."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from typing import Any, NoReturn
+
+from adcc.emit.abi import INTERRUPTED, ReportSite
+from adcc.ir.messages import deliver
+from adcc.runtime import native
+
+_decode = functools.lru_cache(maxsize=1024)(ReportSite.decode)
+
+# By the address of the launch's block of arguments.
+_failures: dict[int, list[tuple[tuple[Any, ...], ReportSite]]] = {}
+
+# What delivering a print or a warning raised, such as a closed pipe. No exception can cross native code.
+deferred: list[BaseException] = []
+
+
+def _receive(block: int, text: bytes, values: int) -> None:
+    site = _decode(text)
+    numbers = struct.unpack(site.format, ctypes.string_at(values, site.size))
+    if site.message.level == "error":
+        _failures.setdefault(block, []).append((numbers, site))
+        return
+    try:
+        deliver(site.message, site.span, numbers)
+    except Exception as error:
+        deferred[:] = [error]
+
+
+def raise_failure(status: int, block: bytes) -> NoReturn:
+    """Call it when a launch returned a status other than 0, or left something in `deferred`."""
+    failures = _failures.pop(ctypes.cast(ctypes.c_char_p(block), ctypes.c_void_p).value or 0, [])
+    if status == INTERRUPTED:
+        native.acknowledge_interrupt()
+        raise KeyboardInterrupt
+    if failures:
+        # Several chunks may have failed, in any order: always show the same one.
+        numbers, site = min(failures, key=lambda failure: (failure[1].span or (), failure[0]))
+        deliver(site.message, site.span, numbers)
+    raise deferred.pop()
+
+
+native.set_reporter(_receive)

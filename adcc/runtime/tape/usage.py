@@ -1,0 +1,34 @@
+"""Which elements the launches so far have used. Worked out only when the host writes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from adcc.runtime.footprint import is_empty, slices
+from adcc.runtime.program import Program
+from adcc.runtime.storage import Storage
+
+# The program, its inputs, its arrays and its scratch memory.
+Launch = tuple[Program, Sequence[Any], Sequence[Storage], Any]
+
+
+class Usage:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._used = np.zeros(storage.values.shape or (1,), bool)
+        self._launches_seen = 0
+        self._boxes_seen: set[tuple[int, ...]] = set()
+
+    def mask(self, launches: Sequence[Launch]) -> np.ndarray:
+        for program, inputs, arrays, _ in launches[self._launches_seen :]:
+            for buffer, storage in (*program.fields.items(), *zip(program.layout.arrays, arrays, strict=True)):
+                if storage is self._storage:
+                    for box in {tuple(box_of(*inputs)) for box_of in program.uses.get(buffer, ())} - self._boxes_seen:
+                        self._boxes_seen.add(box)
+                        if not is_empty(box):
+                            self._used[slices(box)] = True
+        self._launches_seen = len(launches)
+        return self._used.reshape(self._storage.values.shape)

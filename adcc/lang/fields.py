@@ -234,7 +234,8 @@ class Component(Memory):
         self._whole[key][self._component] = value
 
     def to_numpy(self, dtype: Any = None) -> np.ndarray:
-        return Container.to_numpy(self._whole, dtype)[(..., *self._component)].copy()
+        where: Any = (..., *self._component)
+        return Container.to_numpy(self._whole, dtype)[where].copy()
 
     def from_numpy(self, arr: Any) -> None:
         for index in np.ndindex(self.shape):

@@ -42,7 +42,7 @@ def static_print(*args: Any, **kwargs: Any) -> None:
 
 def ndrange(*args: Any) -> IndexSpace:
     """Every combination of indices. Each axis is given as its end, or as a pair of its start and end."""
-    bounds = [tuple(axis) if isinstance(axis, (tuple, list, Tensor)) else (0, axis) for axis in args]  # type: ignore[arg-type]
+    bounds = [tuple(axis) if isinstance(axis, (tuple, list, Tensor)) else (0, axis) for axis in args]
     for axis in bounds:
         if len(axis) != 2 or not all(_is_integer(end) for end in axis):
             message = "each axis of `ti.ndrange` must be an integer or a pair of integers"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -148,12 +148,6 @@ class Matrix(Tensor):
         if active.trace and any(isinstance(entry, Scalar) for entry in self._entries):
             raise error("type-mismatch", f"a condition cannot be {describe(self)}", "use `.any()` or `.all()`")
         return True
-
-    def __len__(self) -> int:
-        return self._shape[0]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._entries if self.ndim == 1 else [make_matrix((self.m,), row) for row in self._rows()])
 
     # Components
 
@@ -363,14 +357,14 @@ class Matrix(Tensor):
         entries = list(self._entries)
         return _dot(entries, entries)
 
-    def norm(self, eps: Any = 0) -> Any:
+    def norm(self, eps: Any = 0.0) -> Any:
         """`sqrt(norm_sqr() + eps)`."""
         return apply("sqrt", self.norm_sqr() + eps)
 
-    def norm_inv(self, eps: Any = 0) -> Any:
+    def norm_inv(self, eps: Any = 0.0) -> Any:
         return apply("div", 1, self.norm(eps))
 
-    def normalized(self, eps: Any = 0) -> Any:
+    def normalized(self, eps: Any = 0.0) -> Any:
         """`self / (norm() + eps)`."""
         return apply("div", 1, self.norm() + eps) * self
 

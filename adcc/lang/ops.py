@@ -32,7 +32,8 @@ sin, cos, tan, tanh, asin, acos = map(_unary, ("sin", "cos", "tan", "tanh", "asi
 
 
 def rsqrt(x: Any) -> Any:
-    return apply("div", 1, sqrt(x))
+    root = sqrt(x)
+    return apply("div", elementwise(one, root), root)
 
 
 def atan2(x1: Any, x2: Any) -> Any:
@@ -107,13 +108,13 @@ def bit_cast(obj: Any, dtype: Any) -> Any:
     """The same bits as another type of the same width."""
     builder, target = current("`ti.bit_cast`").builder, resolve(dtype)
 
-    def one(entry: Any) -> Scalar:
+    def reinterpret(entry: Any) -> Scalar:
         value = to_value(entry)
         if value.dtype.bits != target.bits:
             raise error("bad-type", f"{value.dtype} and {target} differ in width", "`ti.cast` it to that width first")
         return Scalar(builder.bitcast(value, target))
 
-    return elementwise(one, obj)
+    return elementwise(reinterpret, obj)
 
 
 def frexp(x: Any) -> tuple[Any, Any]:

@@ -21,6 +21,7 @@ from adcc.lang.structs import StructType
 from adcc.parse.annotations import is_template, scalar_type, tuple_items
 from adcc.parse.cells import Local
 from adcc.parse.memory import ArrayView, Memory
+from adcc.parse.source import defining_locals
 from adcc.parse.trace import Trace, error
 from adcc.parse.values import Record, Tensor, describe, describe_shape, flatten, layout, leaves, map_leaves
 from adcc.runtime.storage import Storage
@@ -91,7 +92,10 @@ class Inputs:
         return Local(self.trace, self.scalars[-1], name)
 
     def name_of(self, value: Any, otherwise: str) -> str:
-        return next((name for name, other in self._visible.items() if other is value), otherwise)
+        """The variable or attribute that holds an argument, where the kernel is defined or called."""
+        names = self._visible | defining_locals()
+        names |= {f"self.{name}": part for name, part in getattr(names.get("self"), "__dict__", {}).items()}
+        return next((name for name, other in names.items() if other is value and name.strip("_")), otherwise)
 
 
 class Parameter:
@@ -193,7 +197,7 @@ class TemplateParameter(Parameter):
         return argument
 
 
-def _template_key(value: Any) -> Hashable:
+def _template_key(value: Any) -> Any:
     if isinstance(value, (float, np.floating)):
         return float, repr(float(value))  # tells the zeros apart, and makes NaN equal to itself
     if isinstance(value, np.ndarray):
@@ -329,7 +333,7 @@ def _infer(value: Any) -> tuple[Any, Hashable]:
         (numbers.Integral, int),
         (numbers.Real, float),
     ):
-        if isinstance(value, kinds):  # type: ignore[arg-type]
+        if isinstance(value, kinds):
             return annotation, annotation
     return None, "template"
 
@@ -339,7 +343,7 @@ def parameter(name: str, annotation: Any) -> Parameter:
     if annotation is None or is_template(annotation):
         return TemplateParameter(name, annotation)
     if annotation is NdarrayType or isinstance(annotation, NdarrayType):
-        return ArrayParameter(name, NdarrayType() if annotation is NdarrayType else annotation)
+        return ArrayParameter(name, annotation if isinstance(annotation, NdarrayType) else NdarrayType())
     if isinstance(annotation, (MatrixType, StructType)):
         return CompoundParameter(name, annotation)
     if scalar_type(annotation, defaults.fp, defaults.ip):

@@ -19,7 +19,7 @@ from adcc.parse.memory import Memory
 from adcc.parse.source import defining_locals
 from adcc.parse.text import show
 from adcc.parse.trace import Trace, active, error, suggest
-from adcc.parse.values import Record, convert, describe, flatten, leaves
+from adcc.parse.values import Record, convert, describe, flatten, leaves, members_of
 
 
 def _make_struct(members: MutableMapping[str, Any], methods: Mapping[str, Any]) -> Struct:
@@ -28,8 +28,8 @@ def _make_struct(members: MutableMapping[str, Any], methods: Mapping[str, Any]) 
     return made
 
 
-def _members_of(value: Any, names: Sequence[str]) -> Mapping[str, Any]:
-    members = value._members if isinstance(value, Record) else value
+def _exactly(value: Any, names: Sequence[str]) -> Mapping[str, Any]:
+    members = members_of(value)
     if not isinstance(members, Mapping) or set(members) != set(names):
         message = f"expected a struct ({', '.join(names)}), but this is {describe(value)}"
         raise error("type-mismatch", message, "give exactly those members", ArgumentError)
@@ -150,7 +150,7 @@ class StructType(CompoundType):
     def _convert(self, value: Any) -> Struct:
         if not isinstance(value, (Record, dict)) and not flatten(value)[0]:
             value = dict.fromkeys(self.members, value)
-        given, members = _members_of(value, list(self.members)), {}
+        given, members = _exactly(value, list(self.members)), {}
         for name, kind in self.members.items():
             if isinstance(kind, CompoundType):
                 members[name] = kind._convert(given[name])
@@ -162,7 +162,7 @@ class StructType(CompoundType):
         return _make_struct(members, self.methods)
 
     def _check(self, value: Any) -> Struct:
-        return self._convert(_members_of(value, list(self.members)))
+        return self._convert(_exactly(value, list(self.members)))
 
     cast = filled_with_scalar = _convert
 
@@ -193,7 +193,8 @@ def struct(**members: Any) -> StructType:
 
 def dataclass(cls: type) -> StructType:
     """Makes a struct type of a class with annotated members. Its methods come along."""
-    members, methods = {}, {}
+    members: dict[str, Any] = {}
+    methods: dict[str, Any] = {}
     for base in reversed(cls.__mro__[:-1]):
         methods |= {name: value for name, value in vars(base).items() if not name.startswith("__")}
         for name, kind in base.__annotations__.items():
@@ -297,7 +298,7 @@ class StructField(Memory):
         return _make_struct(_LiveMembers(self.field_dict, key), self._methods)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        for name, part in dict(_members_of(value, self.keys)).items():
+        for name, part in dict(_exactly(value, self.keys)).items():
             self.field_dict[name][key] = part
 
     def __iter__(self) -> Iterator[Any]:
@@ -308,7 +309,7 @@ class StructField(Memory):
         if active.trace and isinstance(val, Record):
             fill_in_kernel(self, val)
             return
-        parts = _members_of(val, self.keys) if isinstance(val, (Record, dict)) else dict.fromkeys(self.keys, val)
+        parts = _exactly(val, self.keys) if isinstance(val, (Record, dict)) else dict.fromkeys(self.keys, val)
         for name, member in self.field_dict.items():
             member.fill(parts[name])
 
@@ -321,7 +322,7 @@ class StructField(Memory):
     from_torch = from_numpy
 
     def _each(self, method: str, parts: Any) -> None:
-        for name, part in _members_of(parts, self.keys).items():
+        for name, part in _exactly(parts, self.keys).items():
             getattr(self.field_dict[name], method)(part)
 
     def to_numpy(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from adcc.parse.values import (
     layout,
     leaves,
     map_leaves,
+    members_of,
     select,
     to_index,
     to_value,
@@ -277,14 +278,14 @@ def _pairs(place: Any, value: Any) -> Iterator[tuple[Cell, Value]]:
         else:
             raise _mismatch(place, value)
     elif isinstance(place, Record) or type(place) is dict:
-        members, given = getattr(place, "_members", place), getattr(value, "_members", value)
+        members, given = members_of(place), members_of(value)
         if not isinstance(value, (Record, dict)) or set(members) != set(given):
             raise _mismatch(place, value)
         parts = [(members[key], given[key]) for key in members]
     elif isinstance(place, (tuple, list)):
-        if not isinstance(value, (tuple, list, Tensor)) or len(place) != len(value):  # type: ignore[arg-type]
+        if not isinstance(value, (tuple, list, Tensor)) or len(place) != len(value):
             raise _mismatch(place, value)
-        parts = list(zip(place, value, strict=True))  # type: ignore[arg-type]
+        parts = list(zip(place, value, strict=True))
     else:
         if isinstance(place, Cell) and isinstance(value, (Tensor, Record, tuple, list)):
             raise _mismatch(place, value)

@@ -19,16 +19,16 @@ from adcc.parse.cells import LocalList, Outcomes, declare, load, pick
 from adcc.parse.memory import Memory, element_at
 from adcc.parse.source import MISSING, Source
 from adcc.parse.text import percent_format, show
-from adcc.parse.trace import MAX_STEPS, Trace, error, suggest
+from adcc.parse.trace import MAX_STEPS, Trace, error, is_internal, suggest
 from adcc.parse.values import (
     Operand,
-    Record,
     Scalar,
     Tensor,
     apply,
     convert,
     describe,
     leaves,
+    members_of,
     not_a_number,
     to_condition,
 )
@@ -64,6 +64,11 @@ def python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def is_traced(value: Any) -> bool:
     return any(isinstance(leaf, Scalar) for leaf in leaves(value))
+
+
+def _is_plain_python(callee: Any) -> bool:
+    function = getattr(callee, "__func__", callee)
+    return not (is_internal(type(function).__module__) or is_internal(getattr(function, "__module__", None)))
 
 
 def _typed(dtype: DType, value: Any) -> Any:
@@ -206,7 +211,10 @@ class Expressions:
             raise error("index-count", f"{describe(owner)} cannot be indexed", "remove the index")
         if isinstance(owner, (list, tuple, np.ndarray)) and is_traced(key):
             return self._lookup(owner, key)
-        return python(operator.getitem, owner, key)
+        item = python(operator.getitem, owner, key)
+        if isinstance(item, Memory) and isinstance(key, (int, str)) and id(item) not in self.trace.names:
+            item._introduce(self.trace, f"{ast.unparse(node.value)}[{key!r}]")
+        return item
 
     def _lookup(self, table: Any, key: Any) -> Any:
         for index in leaves(key):
@@ -382,6 +390,8 @@ class Expressions:
             raise error("not-callable", f"{describe(callee)} cannot be called", "index with `[...]`, or add a `*`")
         args, kwargs = self._arguments(node, callee)
         self.at(node)
+        if _is_plain_python(callee) and is_traced((args, kwargs)):
+            self.trace.lent_at = self.builder.span
         return python(callee, *args, **kwargs)
 
     def _arguments(self, node: ast.Call, callee: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -395,7 +405,6 @@ class Expressions:
                 args.append(place if by_reference(len(args) + isinstance(callee, MethodType)) else load(place))
         for keyword in node.keywords:
             place = self.place(keyword.value)
-            named = place._members if isinstance(place, Record) else place
-            for name, part in ({keyword.arg: place} if keyword.arg else python(dict, named)).items():
+            for name, part in ({keyword.arg: place} if keyword.arg else python(dict, members_of(place))).items():
                 kwargs[str(name)] = part if by_reference(name) else load(part)
         return args, kwargs

@@ -6,12 +6,13 @@ import contextlib
 import functools
 import inspect
 import sys
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
+from adcc.ir.diagnostics import CompileError, Diagnostic, Span
 from adcc.ir.nodes import Block, Buffer, Kernel, Stmt, Value
+from adcc.ir.verify import InvalidIR, verify
 from adcc.parse.annotations import conform, is_template
 from adcc.parse.cells import declare, load
 from adcc.parse.loops import Loops
@@ -21,7 +22,7 @@ from adcc.parse.trace import MAX_INLINING, Dialect, Trace, active, caller_span, 
 from adcc.parse.values import Scalar, describe, leaves, map_leaves, to_value
 
 _PYTHON_FRAMES = 12_000  # enough for MAX_INLINING and MAX_NESTING together
-_translating = threading.RLock()  # the recursion limit is the whole process's
+_limits_to_restore: list[int] = []  # a stack, so that the last thread to finish restores the first limit
 
 
 class Function:
@@ -29,11 +30,13 @@ class Function:
 
     def __init__(self, function: Callable[..., Any], *, in_python: bool = False, serial: bool = False) -> None:
         self._serial = serial
+        self._is_method = False
         self._source = Source(function)
         self._in_python = in_python
         functools.update_wrapper(self, function)
 
     def __get__(self, owner: Any, kind: type | None = None) -> Any:
+        self._is_method |= owner is not None
         return self if owner is None else MethodType(self, owner)
 
     @functools.cached_property
@@ -48,7 +51,8 @@ class Function:
         names = list(self._signature.parameters)
         name = parameter if isinstance(parameter, str) else names[min(parameter, len(names) - 1)] if names else ""
         annotation = self._annotations.get(name, MISSING)
-        return is_template(annotation) or (annotation is MISSING and name == "self")
+        is_receiver = name == "self" or (self._is_method and names[:1] == [name])
+        return is_template(annotation) or (annotation is MISSING and is_receiver)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         trace, function = active.trace, self._source.function
@@ -99,27 +103,45 @@ class Translation(NamedTuple):
 
 def translate(source: Source, dialect: Dialect, bind: Callable[[Trace, list[Value]], dict[str, Any]]) -> Translation:
     """`bind` gives what each parameter's name stands for, and appends the kernel's run-time parameters."""
-    trace, outer, params = Trace(dialect), active.trace, list[Value]()
+    trace, params = Trace(dialect), list[Value]()
     span = trace.builder.span = caller_span() if source.is_library else source.definition
-    with _translating:
-        limit, active.trace = sys.getrecursionlimit(), trace
-        sys.setrecursionlimit(max(limit, _PYTHON_FRAMES))
-        try:
-            frame = Loops(trace, source)
-            frame.returns, frame.is_kernel = source.annotation("return"), True
-            result = frame.run(bind(trace, params))
-            trace.builder.span = span
-            result = _store_result(trace, result, frame.returns)
-        except RecursionError:
-            raise error("recursion", "compiling this recurses too deeply", "use a loop, or split it up") from None
-        finally:
-            active.trace = outer
-            sys.setrecursionlimit(limit)
+    with _activate(trace):
+        frame = Loops(trace, source)
+        frame.returns, frame.is_kernel = source.annotation("return"), True
+        result = frame.run(bind(trace, params))
+        trace.builder.span = span
+        result = _store_result(trace, result, frame.returns)
     stage = Block(stmts=_with_preludes(trace.builder.finish().stmts, trace.preludes))
     results = () if result is None else tuple(leaves(result))
     buffers = tuple(trace.buffers.values())
     kernel = Kernel(source.function.__name__, tuple(params), buffers, (stage,), span, results, trace.seed)
+    if trace.lent_at:
+        _check_nothing_escaped(kernel, trace.lent_at)
     return Translation(kernel, trace.buffers, result)
+
+
+@contextlib.contextmanager
+def _activate(trace: Trace) -> Iterator[None]:
+    """Makes the trace this thread's, with room to recurse. The recursion limit is the whole process's."""
+    outer, active.trace = active.trace, trace
+    _limits_to_restore.append(sys.getrecursionlimit())
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _PYTHON_FRAMES))
+    try:
+        yield
+    except RecursionError:
+        raise error("recursion", "compiling this recurses too deeply", "use a loop, or split it up") from None
+    finally:
+        active.trace = outer
+        sys.setrecursionlimit(_limits_to_restore.pop())
+
+
+def _check_nothing_escaped(kernel: Kernel, span: Span) -> None:
+    try:
+        verify(kernel)
+    except InvalidIR:
+        message = "plain Python code kept a run-time value, which was then used outside the block that made it"
+        remedy = "keep run-time values in variables or fields, and make the function a `@ti.func`"
+        raise CompileError(Diagnostic("escaped-value", message, span, remedy)) from None
 
 
 def _store_result(trace: Trace, result: Any, annotation: Any) -> Any:

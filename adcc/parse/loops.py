@@ -111,7 +111,7 @@ class Loops(Statements):
         trace, names = self.trace, self._index_names(node.target, space)
         serial, trace.serialize_next_loop = trace.serialize_next_loop, False
         bounds = [self._ends(*pair) for pair in space._ends]
-        position: Callable[[Value], Value] = lambda index: index  # noqa: E731
+        position: Callable[[Value], Value] | None = None
         if space._step is not None and not (type(space._step) is int and space._step == 1):
             step = to_index(space._step)
             bounds[0], position = self._stepped(*bounds[0], step)
@@ -119,7 +119,7 @@ class Loops(Statements):
         again = self.builder.variable(TRUE, "again") if _can_leave(node.body) else None
 
         def body(indices: Sequence[Value]) -> None:
-            point: Any = [Scalar(position(index)) for index in indices]
+            point: Any = [Scalar(position(index) if position else index) for index in indices]
             if space._vector:
                 point = space._vector((len(point),), point)
             elif isinstance(node.target, ast.Name):

@@ -74,7 +74,7 @@ def _unary(trace: Trace, op: str, value: Value) -> Value:
 
 def _binary(trace: Trace, op: str, a: Value, b: Value) -> Value:
     builder = trace.builder
-    if op in ("div", "atan2"):
+    if op == "div" or (op == "atan2" and not (a.dtype.is_float or b.dtype.is_float)):
         dtype = promote(*[v.dtype if v.dtype.is_float else trace.dialect.default_fp for v in (a, b)])
     else:
         dtype = a.dtype if op in ("shl", "shr", "bit_shr") else promote(a.dtype, b.dtype)

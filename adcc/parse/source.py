@@ -1,6 +1,7 @@
 """Finds a function's syntax tree, the names that it can see, and its annotations."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import builtins
@@ -28,7 +29,7 @@ def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     while pending:
         node = pending.pop()
         if isinstance(node, ast.FunctionDef):
-            found[node.name, min(part.lineno for part in (node, *node.decorator_list))] = node
+            found[node.name, min([node.lineno, *(line.lineno for line in node.decorator_list)])] = node
         for name in ("body", "orelse", "finalbody", "handlers", "cases"):
             pending += getattr(node, name, ())
     return found
@@ -48,8 +49,9 @@ class Source:
         linecache.checkcache(self.file)
         self._lines = linecache.getlines(self.file, function.__globals__)
         self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        postponed = any(isinstance(annotation, str) for annotation in function.__annotations__.values())
-        self._surroundings = defining_locals(function.__code__) if postponed else {}
+        quoted = any(isinstance(annotation, str) for annotation in function.__annotations__.values())
+        postponed = quoted or function.__code__.co_flags & __future__.annotations.compiler_flag
+        self._surroundings = defining_locals(function.__code__) if postponed and not self.is_library else {}
 
     @functools.cached_property
     def tree(self) -> ast.FunctionDef:
@@ -80,6 +82,8 @@ class Source:
             except ValueError:
                 return MISSING
         value = self.function.__globals__.get(name, MISSING)
+        if value is MISSING and name not in vars(builtins):
+            return self._surroundings.get(name, MISSING)  # a postponed annotation captures no variables
         return vars(builtins).get(name, MISSING) if value is MISSING else value
 
     def visible(self) -> dict[str, Any]:

@@ -20,9 +20,7 @@ _PERCENT = re.compile(r"%%|%([-+ #0]*[0-9]*(?:\.[0-9]+)?)l{0,2}([a-zA-Z])")
 
 def show(value: Any, spec: str = "") -> str:
     """The text that a kernel prints for the value, with markers in place of run-time numbers."""
-    if isinstance(value, Tensor):
-        return show(list(value), spec)  # type: ignore[call-overload]
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (Tensor, list, tuple)):
         return "[" + ", ".join(show(part, spec) for part in value) + "]"
     if isinstance(value, Record):
         return "{" + ", ".join(f"{name}: {show(part, spec)}" for name, part in value._members.items()) + "}"

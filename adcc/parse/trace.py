@@ -58,6 +58,7 @@ class Trace:
         self.serialize_next_loop = False
         self.calls: list[tuple[str, Span | None]] = []
         self.formatted: list[tuple[Value, str]] = []
+        self.lent_at: Span | None = None  # the last call that gave run-time values to the user's plain Python
         self.seed: Value | None = None
         self._draws = self.builder.variable(const(0, U64), "draws")
         self._steps = 0

@@ -119,6 +119,16 @@ class Tensor(Operand):
     _shape: tuple[int, ...]
     _entries: Any
 
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        """The entries of a vector, or the rows of a matrix."""
+        if len(self._shape) == 1:
+            return iter(self._entries)
+        entries, width = list(self._entries), self._shape[1]
+        return (self._like((width,), entries[k : k + width]) for k in range(0, len(entries), width))
+
     def _like(self, shape: tuple[int, ...], entries: list[Any]) -> Any:
         raise NotImplementedError
 
@@ -307,11 +317,16 @@ def leaves(tree: Any) -> Iterator[Any]:
     if isinstance(tree, Tensor):
         yield from tree._entries
     elif isinstance(tree, (Record, tuple, list)) or type(tree) is dict:
-        parts = tree._members if isinstance(tree, Record) else tree
+        parts = members_of(tree)
         for part in parts if isinstance(parts, (tuple, list)) else parts.values():
             yield from leaves(part)
     else:
         yield tree
+
+
+def members_of(tree: Any) -> Any:
+    """The members of a struct, by name. Anything else, such as a dict, passes through."""
+    return tree._members if isinstance(tree, Record) else tree
 
 
 def layout(tree: Any) -> Any:
@@ -319,7 +334,7 @@ def layout(tree: Any) -> Any:
     if isinstance(tree, Tensor):
         return ("tensor", tree._shape)
     if isinstance(tree, Record) or type(tree) is dict:
-        return tuple([(key, layout(part)) for key, part in getattr(tree, "_members", tree).items()])
+        return tuple([(key, layout(part)) for key, part in members_of(tree).items()])
     if isinstance(tree, (tuple, list)):
         return tuple([layout(part) for part in tree])
     return "number" if isinstance(tree, (Scalar, *NUMBERS)) else id(tree)

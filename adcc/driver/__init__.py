@@ -1,1 +1,4 @@
-"""Loads kernel files and drives their kernels, for the commands. Internal."""
+"""What the commands do: find kernel files, run each in a process of its own, and compile, print or launch kernels.
+
+`failures`, `project`, `isolation`, `outputs` and `session` import neither NumPy nor LLVM.
+"""

@@ -22,7 +22,7 @@ from adcc.lang.intrinsics import BUILTINS
 from adcc.lang.matrix import make_matrix
 from adcc.lang.parameters import ANNOTATION_HELP, Arguments, Inputs, Parameter, parameter
 from adcc.parse.functions import Function, Translation, translate
-from adcc.parse.source import MISSING, Source
+from adcc.parse.source import MISSING, Source, bind_arguments
 from adcc.parse.trace import Dialect, Trace, active, error
 from adcc.parse.values import map_leaves
 from adcc.runtime.config import settings
@@ -53,8 +53,6 @@ class _Compiled:
 
     def check_writes(self, arguments: Arguments) -> None:
         """Refuses to write to a foreign array that is read-only, or that partly overlaps another."""
-        if not any(storage.foreign for storage in arguments.arrays):
-            return
         memory = [arguments.copies.get(k, storage.values) for k, storage in enumerate(arguments.arrays)]
         for position in self.written:
             name = self.arrays[position].name
@@ -200,27 +198,20 @@ class Kernel:
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[_Compiled, Arguments]:
         if active.trace:
             raise error("kernel-in-kernel", "a kernel cannot call a kernel", "make the callee a `@ti.func`")
-        parameters, arguments = self._parameters, Arguments()
+        parameters, arguments = self._described or self._parameters, Arguments()
         if kwargs or len(args) != len(parameters):
-            args = self._in_order(args, kwargs)
-        key = tuple([part.collect(arg, arguments) for part, arg in zip(parameters, args, strict=True)])
+            args = list(bind_arguments(self.__name__, self._signature, args, kwargs, ArgumentError).values())
+        key = tuple([part.collect(args[k], arguments) for k, part in enumerate(parameters)])
         compiled = self._compiled.get(key)
         if compiled is None:
             compiled = self._compiled[key] = self._compile(args, key)
             self._add_shortcut(args, compiled)
-        if compiled.written:
+            for observer in registry.compile_observers:
+                observer(self, args, compiled.program)
+        if arguments.has_foreign:
             compiled.check_writes(arguments)
         arguments.scalars += arguments.extents
         return compiled, arguments
-
-    def _in_order(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        try:
-            bound = self._signature.bind(*args, **kwargs)
-        except TypeError as failure:
-            message, remedy = f"bad call of `{self.__name__}`: {failure}", ", ".join(self._signature.parameters)
-            raise error("bad-arguments", message, f"it takes ({remedy})", ArgumentError) from None
-        bound.apply_defaults()
-        return list(bound.arguments.values())
 
     def _compile(self, args: Sequence[Any], key: tuple[Any, ...]) -> _Compiled:
         templates: list[Any] = []

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
 _numbers = itertools.count()
 _fields: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _kernels: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+# Each is told of every compilation, before its first launch: the kernel, the arguments in order, and the Program.
+compile_observers: list[Callable[[Any, Sequence[Any], Any], None]] = []
 
 
 def add_field(field: Any) -> None:

@@ -25,6 +25,21 @@ def clear_channel(channel: int) -> None:
             native.zero(array)
 
 
+class Hooks:
+    """How tapes record and end. The command line replaces `hooks` to watch, check or stop a script."""
+
+    def begin(self, tape: Tape) -> recording.Tape:
+        """The recorder for a block that is being entered. The loss and the gradients are already zeroed."""
+        return recording.Tape()
+
+    def end(self, tape: Tape, recorder: recording.Tape) -> None:
+        """Called when a block ends without an exception. The recorder is closed and the seed is set."""
+        recorder.backward()
+
+
+hooks = Hooks()
+
+
 class Tape:
     """Records the kernels launched inside its `with` block, and on leaving it differentiates `loss`.
 
@@ -57,7 +72,7 @@ class Tape:
         if self._loss.foreign:
             self._loss.channel(GRAD).fill(0)  # we cannot see writes to a tensor, so a seed is one that is not 0
         native.watch_interrupts()
-        self._recorder = recording.Tape()
+        self._recorder = hooks.begin(self)
         self._open.enter_context(self._recorder.opened())
         return self
 
@@ -68,4 +83,4 @@ class Tape:
             seed = self._loss.channel(GRAD)
             if not (seed.any() if self._loss.foreign else self._loss in recorder.seeded):
                 seed.fill(1)
-            recorder.backward()
+            hooks.end(self, recorder)

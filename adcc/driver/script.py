@@ -1,0 +1,146 @@
+"""Runs a kernel file, with `taichi` standing for adcc. This changes the whole process: do it in an isolated job."""
+
+from __future__ import annotations
+
+import codecs
+import importlib
+import importlib.abc
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+import adcc
+import adcc.lang.ad
+import adcc.lang.session
+from adcc.driver.failures import bad_input
+from adcc.driver.session import Session
+from adcc.ir.diagnostics import Span
+from adcc.lang import registry
+from adcc.lang.kernel import Kernel
+from adcc.runtime.config import settings
+from adcc.runtime.program import Program
+
+
+class StopScript(BaseException):
+    """Raised from a hook to end the script there. `except Exception` in the script does not catch it."""
+
+
+class Compilation(NamedTuple):
+    """A kernel, the arguments of its first launch of one kind, and what it was compiled to for them."""
+
+    kernel: Kernel
+    args: Sequence[Any]
+    program: Program
+
+
+@dataclass
+class Script:
+    """Make it, then `run` it. Hooks may look at it while it runs."""
+
+    path: Path
+    session: Session
+
+    def __post_init__(self) -> None:
+        self.file = os.path.abspath(self.path)
+        self.namespace: dict[str, Any] = {}
+        self.compilations: list[Compilation] = []
+        self.exit_status: int | None = None  # set if the script called `sys.exit`
+        self.stopped_by: StopScript | None = None  # its traceback keeps the script's locals alive
+
+    def run(self, *, as_main: bool, keep_compilations: bool = True) -> Script:
+        """Raises whatever the script does, except SystemExit and StopScript."""
+        code = self._compile()
+        resolve_taichi_to_adcc()
+        settings.overrides = self.session.overrides
+        settings.configure()
+        sys.argv = [str(self.path), *self.session.script_args]
+        self.namespace = vars(self._make_module(as_main))
+        registry.compile_observers.extend([self._note] * keep_compilations)
+        try:
+            exec(code, self.namespace)
+        except StopScript as stop:
+            self.stopped_by = stop
+        except SystemExit as request:
+            self.exit_status = _status_of(request)
+        finally:
+            if keep_compilations:
+                registry.compile_observers.remove(self._note)
+        return self
+
+    def refuse_failed_exit(self) -> Script:
+        if self.exit_status:
+            remedy = 'pass its arguments after `--`, and keep its own work under `if __name__ == "__main__":`'
+            raise bad_input("exited", f"{self.path} exited with status {self.exit_status} while loading", remedy)
+        return self
+
+    def _note(self, kernel: Kernel, args: Sequence[Any], program: Program) -> None:
+        self.compilations.append(Compilation(kernel, tuple(args), program))
+
+    def _compile(self) -> CodeType:
+        try:
+            source = Path(self.file).read_bytes()
+        except OSError as failure:
+            raise bad_input("no-file", f"cannot read {self.path}: {failure.strerror}", "check the file") from None
+        if b"\0" in source:
+            is_utf16 = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            message = f"{self.path} is UTF-16, which Python cannot run" if is_utf16 else f"{self.path} is not text"
+            raise bad_input("syntax", message, "give a Python file, saved as UTF-8")
+        code = compile(source, self.file, "exec", dont_inherit=True)
+        try:
+            importlib.util.decode_source(source)  # `compile` overlooks bad bytes in comments; reading kernels does not
+        except (UnicodeDecodeError, SyntaxError) as failure:
+            span = Span(self.file, source.count(b"\n", 0, getattr(failure, "start", 0)) + 1)
+            raise bad_input("syntax", "this line is not valid UTF-8", "save the file as UTF-8", span) from None
+        return code
+
+    def _make_module(self, as_main: bool) -> ModuleType:
+        """The file can import its neighbours, as under `python FILE`, and relatively if it lies in a package."""
+        file = Path(self.file)
+        root, packages = file.parent, list[str]()
+        while (root / "__init__.py").is_file() and root.name.isidentifier():
+            root, packages = root.parent, [root.name, *packages]
+        sys.path.insert(0, str(file.resolve().parent))
+        sys.path.extend([str(root)] if packages else [])
+        name = "__main__" if as_main else file.stem
+        if not as_main and (name in sys.modules or name in sys.stdlib_module_names or not name.isidentifier()):
+            name = "__kernel_file__"
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__, module.__package__ = self.file, ".".join(packages) or None
+        module.__loader__ = SourceFileLoader(name, self.file)
+        return module
+
+
+def _status_of(request: SystemExit) -> int:
+    if request.code is None or isinstance(request.code, int):
+        return (request.code or 0) % 256
+    print(request.code, file=sys.stderr)
+    return 1
+
+
+class _TaichiFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name.startswith("taichi.") and importlib.util.find_spec(_translated(name)):
+            return ModuleSpec(name, self)
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(_translated(module.__name__))
+
+
+def _translated(name: str) -> str:
+    return "adcc" + name.removeprefix("taichi")
+
+
+def resolve_taichi_to_adcc() -> None:
+    if sys.modules.get("taichi") is not adcc:
+        for name in [name for name in sys.modules if name.startswith("taichi.")]:
+            del sys.modules[name]
+        sys.modules["taichi"] = adcc
+    if not any(isinstance(finder, _TaichiFinder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _TaichiFinder())

@@ -1,0 +1,36 @@
+"""The options that all commands share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from adcc.driver.failures import bad_input
+from adcc.ir.diagnostics import AdccError
+
+
+@dataclass(frozen=True)
+class Session:
+    """None leaves the choice to the file's `ti.init`."""
+
+    arch: str | None = None
+    threads: int | None = None
+    deterministic: bool | None = None
+    bounds: str | None = None
+    timeout: float | None = None
+    quiet: bool = False
+    verbose: bool = False
+    script_args: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.arch == "cuda":
+            raise no_cuda("`--arch cuda`", "pass `--arch cpu`")
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in ("arch", "threads", "deterministic", "bounds")}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+def no_cuda(what: str, help: str) -> AdccError:
+    return bad_input("no-cuda", f"{what} needs the CUDA back end, which this version of adcc does not have", help)

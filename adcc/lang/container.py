@@ -115,6 +115,16 @@ class Container(Memory):
     def __str__(self) -> str:
         return repr(self) if active.trace else str(self.to_numpy())
 
+    def __copy__(self) -> Any:
+        """Another handle on the same memory."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __reduce__(self) -> Any:
+        message = f"{describe(self)} cannot be pickled or copied deeply"
+        raise error("unsupported", message, "keep what `to_numpy()` gives", ArgumentError)
+
     def __iter__(self) -> Iterator[Any]:
         message = f"Python cannot loop over {describe(self)}"
         raise error("not-iterable", message, "loop in a kernel, or use `to_numpy()`", ArgumentError)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import numbers
+import sys
 from collections.abc import Hashable
 from typing import Any
 
@@ -58,15 +59,17 @@ class NdarrayType:
 class Arguments:
     """One launch's arguments, flattened. `copies` pairs a position in `arrays` with the array it stands in for."""
 
-    __slots__ = ("arrays", "copies", "extents", "scalars")
+    __slots__ = ("arrays", "copies", "extents", "has_foreign", "scalars")
 
     def __init__(self) -> None:
         self.scalars: list[Any] = []
         self.extents: list[int] = []
         self.arrays: list[Storage] = []
         self.copies: dict[int, np.ndarray] = {}
+        self.has_foreign = False
 
     def storage_for(self, values: np.ndarray, grad: np.ndarray | None) -> Storage:
+        self.has_foreign = True
         if is_direct(values):
             return foreign_storage(values, grad)
         for position, original in self.copies.items():
@@ -125,25 +128,34 @@ class ScalarParameter(Parameter):
 
     def __init__(self, name: str, annotation: Any) -> None:
         super().__init__(name, annotation)
-        self.dtype = resolve(annotation)
+        dtype = self.dtype = resolve(annotation)
+        self._usual: Any = float if dtype.is_float else bool if dtype is BOOL else int
+        largest = float(np.finfo(dtype.numpy).max) if dtype.is_float else 0
+        self._least, self._most = (-largest, largest) if dtype.is_float else dtype.limits
 
     def collect(self, argument: Any, into: Arguments) -> None:
+        if type(argument) is self._usual and self._least <= argument <= self._most:
+            into.scalars.append(argument)
+        else:
+            into.scalars.append(self._converted(argument))
+
+    def _converted(self, argument: Any) -> Any:
+        """A float stays the object it is, since a tape may have marked it."""
         dtype = self.dtype
         if not isinstance(argument, (int, float)):
             if not isinstance(argument, (numbers.Real, np.bool_)) and not (is_array(argument) and not argument.ndim):
                 raise self._refuse(f"a number ({dtype})", describe(argument))
             argument = argument.item() if hasattr(argument, "item") else float(argument)
+        if dtype is BOOL:
+            return bool(argument)
         if dtype.is_float:
-            if not abs(argument) <= 65504:  # past the largest f16, it may have to become infinity
-                rounded = dtype.convert(min(max(argument, -(2**1023)), 2**1023) if type(argument) is int else argument)
-                argument = rounded if math.isinf(rounded) or type(argument) is int else argument
-        elif dtype is BOOL:
-            argument = bool(argument)
-        elif isinstance(argument, float):
+            overflows = abs(argument) > sys.float_info.max or math.isinf(dtype.convert(argument))
+            return (math.inf if argument > 0 else -math.inf) if overflows else argument
+        if isinstance(argument, float):
             raise self._refuse(f"an integer ({dtype})", f"the float {argument}", "convert it with `int(...)`")
-        elif not dtype.limits[0] <= argument <= dtype.limits[1]:
-            raise self._refuse(f"an {dtype}", f"{argument}, which does not fit", "annotate a wider type")
-        into.scalars.append(argument)
+        if not self._least <= argument <= self._most:
+            raise self._refuse(f"an integer ({dtype})", f"{argument}, which does not fit", "annotate a wider type")
+        return argument
 
     def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
         return inputs.scalar(self.name, self.dtype)

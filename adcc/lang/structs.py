@@ -14,8 +14,8 @@ from adcc.lang.fields import field, place
 from adcc.lang.layout import SNode
 from adcc.lang.matrix import Matrix
 from adcc.parse.annotations import CompoundType
-from adcc.parse.cells import Cell, assign
-from adcc.parse.memory import Memory
+from adcc.parse.cells import Cell, assign, load
+from adcc.parse.memory import Memory, element_at
 from adcc.parse.source import defining_locals
 from adcc.parse.text import show
 from adcc.parse.trace import Trace, active, error, suggest
@@ -48,11 +48,13 @@ class Struct(Record):
     def _like(self, members: dict[str, Any]) -> Struct:
         return _make_struct(members, self._methods)
 
+    def __getattribute__(self, name: str) -> Any:
+        """Members come first, so that one can be called `field` or `keys`."""
+        members = object.__getattribute__(self, "__dict__").get("_members", ())
+        return members[name] if name in members else object.__getattribute__(self, name)
+
     def __getattr__(self, name: str) -> Any:
-        state = vars(self)
-        if name in state.get("_members", ()):
-            return self._members[name]
-        if name not in state.get("_methods", ()):
+        if name not in vars(self).get("_methods", ()):
             raise AttributeError(f"the struct has no member {name!r}")
         method = self._methods[name]
         return method.__get__(self, Struct) if hasattr(type(method), "__get__") else method
@@ -93,7 +95,7 @@ class Struct(Record):
 
     @property
     def items(self) -> Any:
-        return self.entries.items()
+        return dict(self._members).items()
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -293,8 +295,13 @@ class StructField(Memory):
     def dual(self) -> StructField | None:
         return self._derivative("dual")
 
+    def _locate(self, key: Any) -> tuple[int, ...]:
+        return self._first._locate(key)
+
     def __getitem__(self, key: Any) -> Struct:
-        self._first[key]  # checks the index now
+        if trace := active.trace:
+            return load(element_at(trace, self, key))
+        self._locate(key)
         return _make_struct(_LiveMembers(self.field_dict, key), self._methods)
 
     def __setitem__(self, key: Any, value: Any) -> None:

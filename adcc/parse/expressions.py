@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
-from types import MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from adcc.ir.nodes import Const, Value, const
 from adcc.ir.types import DType
 from adcc.parse.cells import LocalList, Outcomes, declare, load, pick
 from adcc.parse.memory import Memory, element_at
-from adcc.parse.source import MISSING, Source
+from adcc.parse.source import MISSING, Source, bind_arguments
 from adcc.parse.text import percent_format, show
 from adcc.parse.trace import MAX_STEPS, Trace, error, is_internal, suggest
 from adcc.parse.values import (
@@ -47,6 +48,7 @@ _UNSUPPORTED = {
     "SetComp": "a set", "ImportFrom": "`import`", "Delete": "`del`", "YieldFrom": "`yield`", "TryStar": "`try`",
 }  # fmt: skip
 _LIST_CHANGES = frozenset({"append", "extend", "insert", "pop", "remove", "clear", "reverse", "sort"})
+_HAVE_SIGNATURES = (FunctionType, MethodType, functools.partial)
 _LARGEST_TABLE = 1024
 _LARGEST_EXPONENT = 4096
 
@@ -392,7 +394,12 @@ class Expressions:
         self.at(node)
         if _is_plain_python(callee) and is_traced((args, kwargs)):
             self.trace.lent_at = self.builder.span
-        return python(callee, *args, **kwargs)
+        try:
+            return python(callee, *args, **kwargs)
+        except AdccError as failure:
+            if failure.diagnostic.code == "python-error" and isinstance(callee, _HAVE_SIGNATURES):
+                bind_arguments(ast.unparse(node.func), inspect.signature(callee), args, kwargs)
+            raise
 
     def _arguments(self, node: ast.Call, callee: Any) -> tuple[list[Any], dict[str, Any]]:
         """Values, except for the parameters that the callee says it takes by reference."""

@@ -17,7 +17,7 @@ from adcc.parse.annotations import conform, is_template
 from adcc.parse.cells import declare, load
 from adcc.parse.loops import Loops
 from adcc.parse.scalars import NUMBERS
-from adcc.parse.source import MISSING, Source
+from adcc.parse.source import MISSING, Source, bind_arguments
 from adcc.parse.trace import MAX_INLINING, Dialect, Trace, active, caller_span, error
 from adcc.parse.values import Scalar, describe, leaves, map_leaves, to_value
 
@@ -78,18 +78,12 @@ class Function:
         return result
 
     def _bind(self, trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        try:
-            bound = self._signature.bind(*args, **kwargs)
-        except TypeError as failure:
-            name = self._source.function.__name__
-            remedy = f"it takes ({', '.join(self._signature.parameters)})"
-            raise error("bad-arguments", f"bad call of `{name}`: {failure}", remedy) from None
-        bound.apply_defaults()
+        arguments = bind_arguments(self._source.function.__name__, self._signature, args, kwargs)
         return {
             name: value
             if self._by_reference(name)
             else declare(trace, conform(load(value), self._annotations[name], exact=False), name)
-            for name, value in bound.arguments.items()
+            for name, value in arguments.items()
         }
 
 

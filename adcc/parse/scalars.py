@@ -139,6 +139,8 @@ def compute(op: str, numbers: list[Any]) -> Any:
     """The operation on Python numbers, in double precision. Like a kernel, it gives NaN or infinity, not errors."""
     if op in _PYTHON:
         return _PYTHON[op](*numbers)
+    if op == "div" and numbers[1] != 0:
+        return numbers[0] / numbers[1]
     if all(isinstance(number, (int, np.integer)) for number in numbers):
         if op in _ROUNDING:
             return numbers[0]

@@ -10,10 +10,11 @@ import inspect
 import linecache
 import sys
 import warnings
+from collections.abc import Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
-from adcc.ir.diagnostics import CompileError, Diagnostic, Span
+from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic, Span
 from adcc.parse.trace import error, is_internal
 
 MISSING: Any = object()
@@ -99,6 +100,23 @@ class Source:
             message = f"cannot evaluate the annotation `{annotation}`: {failure}"
             raise CompileError(Diagnostic("bad-annotation", message, self.definition, "correct it")) from None
         return annotation
+
+
+def bind_arguments(
+    name: str,
+    signature: inspect.Signature,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    kind: type[AdccError] = AdccError,
+) -> dict[str, Any]:
+    """Each parameter's argument or default, in order."""
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as failure:
+        remedy = f"it takes ({', '.join(signature.parameters)})"
+        raise error("bad-arguments", f"bad call of `{name}`: {failure}", remedy, kind) from None
+    bound.apply_defaults()
+    return bound.arguments
 
 
 def defining_locals(code: Any = None) -> dict[str, Any]:

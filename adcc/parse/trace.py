@@ -139,9 +139,12 @@ def is_internal(module: str | None) -> bool:
 def caller_span() -> Span | None:
     """The innermost line on the stack that is not adcc's own."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_internal(frame.f_globals.get("__name__")):
+    while frame is not None:
+        module = frame.f_globals.get("__name__")
+        if not is_internal(module) and module not in ("contextlib", "copy", "functools"):
+            return Span(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
-    return Span(frame.f_code.co_filename, frame.f_lineno) if frame else None
+    return None
 
 
 def error(code: str, message: str, help: str = "", kind: type[AdccError] = AdccError) -> AdccError:

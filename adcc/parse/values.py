@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
@@ -113,11 +114,27 @@ class Scalar(Operand):
         return format(self) if active.trace else repr(self)
 
 
+def _is_marked(number: Any) -> bool:
+    """Whether this is a float of the subclass by which a tape follows what Python does with its values."""
+    return isinstance(number, float) and type(number) not in (float, np.float64)
+
+
+def _in_place(op: str, marked: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """`v += w` makes a new vector, but by `+=` on each marked entry: only that keeps its gradient."""
+
+    def entry(a: Any, b: Any) -> Any:
+        return marked(a, b) if _is_marked(a) and isinstance(b, NUMBERS) and (b or op != "div") else apply(op, a, b)
+
+    return lambda self, other: elementwise(entry, self, other)
+
+
 class Tensor(Operand):
     """A vector or matrix: its entries, row by row, are Python numbers or Scalars."""
 
     _shape: tuple[int, ...]
     _entries: Any
+    __iadd__, __isub__ = _in_place("add", operator.iadd), _in_place("sub", operator.isub)
+    __imul__, __itruediv__ = _in_place("mul", operator.imul), _in_place("div", operator.itruediv)
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -293,7 +310,7 @@ def convert(value: Any, dtype: DType) -> Any:
             return Scalar(trace.builder.cast(to_value(entry), dtype))
         if not isinstance(entry, NUMBERS):
             raise not_a_number(entry)
-        return entry if dtype.bits == 64 and dtype.is_float and isinstance(entry, float) else dtype.convert(entry)  # type: ignore[arg-type]
+        return entry if dtype.is_float and _is_marked(entry) else dtype.convert(entry)  # type: ignore[arg-type]
 
     return one(value) if isinstance(value, Scalar) else elementwise(one, value)
 

@@ -1,3 +1,4 @@
+import copy
 import gc
 import weakref
 
@@ -121,6 +122,7 @@ def test_struct_fields():
         (lambda x: x[0.5, 0], "bad-index"),
         (lambda x: x[:, 0], "bad-index"),
         (lambda x: list(x), "not-iterable"),
+        (lambda x: copy.deepcopy(x), "unsupported"),
         (lambda x: x.fill("one"), "type-mismatch"),
         (lambda x: x.fill([1, 2]), "shape-mismatch"),
         (lambda x: x.from_numpy(np.zeros((3, 2))), "shape-mismatch"),
@@ -180,3 +182,31 @@ def test_init_takes_tuning_options_and_warns_about_a_gpu():
     with pytest.warns(ti.AdccWarning, match="runs on the CPU"):
         ti.init(arch=ti.vulkan, default_ip=ti.i64, debug=True, device_memory_GB=2, fast_math=False)
     assert ti.field(int, ()).dtype is ti.i64
+
+
+def test_updates_from_python_inside_a_tape_pass_the_gradient_on():
+    x, loss = (ti.field(float, (), needs_grad=True) for _ in range(2))
+    v, bodies = ti.Vector.field(3, float, (), needs_grad=True), Body.field(shape=(), needs_grad=True)
+    copied = ti.Vector.field(3, float, (), needs_grad=True)
+
+    @ti.kernel
+    def spread():
+        v[None] = x[None] * ti.Vector([1, 10, 100])
+        bodies[None] = Body(1000 * x[None], 10000 * x[None])
+
+    @ti.kernel
+    def collect():
+        loss[None] = copied[None].sum() + bodies[None].mass + bodies[None].velocity.sum()
+
+    with ti.ad.Tape(loss):
+        spread()
+        v[None] += ti.Vector([1, 2, 3])
+        v[None] *= 2
+        v[None][0] += 5
+        v[None].y /= 4
+        v[None].xz -= 1
+        copied.copy_from(v)
+        bodies[None].mass += 1
+        bodies[None].velocity *= [1, 2]
+        collect()
+    assert (loss[None], x.grad[None]) == (6 + 1 + 5 + 1, 2 + 5 + 200 + 1000 + 30000)

@@ -125,8 +125,8 @@ def test_returns_of_different_types_are_promoted():
 
 
 def test_ending_without_a_value_is_an_error():
-    @ti.kernel
-    def sign(a: float) -> int:  # noqa: RET503
+    @ti.kernel  # noqa: RET503
+    def sign(a: float) -> int:
         if a > 0:
             return 1
 

@@ -42,7 +42,7 @@ MISTAKES = [
     ("y = [x, total][n]", "not-constant", "run-time index"),
     ("kept = []\nif n:\n    kept.append(n)", "not-constant", "list"),
     ("x[0] = math.sqrt(-1)", "python-error", "math domain error"),
-    ("x[0] = ti.sin(1, 2)", "python-error", "argument"),
+    ("x[0] = ti.sin(1, 2)", "bad-arguments", "bad call of `ti.sin`"),
     ("x[0] = x(0)", "not-callable", "a field"),
     ("x[0] = double(1, 2)", "bad-arguments", "it takes (a)"),
     ("faulty(1)", "kernel-in-kernel", "@ti.func"),

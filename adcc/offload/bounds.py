@@ -37,7 +37,9 @@ def in_bounds(b: Builder, buffer: Buffer, indices: Sequence[Value]) -> Value:
     return b.reduce("and", tests, TRUE)
 
 
-class _Prover(Rewriter):
+class Prover(Rewriter):
+    """A pass that can ask which indices of the stage it copies may be out of bounds."""
+
     def __init__(self, stage: Block) -> None:
         super().__init__()
         self.survey = Survey(stage)
@@ -64,7 +66,7 @@ class _Prover(Rewriter):
         return ok
 
 
-class _Skipper(_Prover):
+class _Skipper(Prover):
     def stmt(self, stmt: Stmt) -> None:
         axes = self.doubtful_axes(self.survey.sites[stmt]) if stmt.op in ACCESSES else []
         if not axes:
@@ -81,7 +83,7 @@ class _Skipper(_Prover):
         return self.bind(stmt.results, map(b.read, outcome))
 
 
-class _Checker(_Prover):
+class _Checker(Prover):
     def __init__(self, stage: Block, indices: bool) -> None:
         super().__init__(stage)
         self.sites = [site for sites in self.survey.accesses.values() for site in sites] if indices else []

@@ -9,6 +9,7 @@ from adcc.ir.rewrite import map_stages
 from adcc.ir.serialise import serialise
 from adcc.offload.bounds import insert_checks
 from adcc.offload.gather import scatter_to_gather
+from adcc.offload.hoist import hoist_invariants
 from adcc.offload.lower import count_from_constants, decide_branches, drop_derivative_marks
 from adcc.offload.partition import partition
 from adcc.offload.plan import Machine
@@ -25,7 +26,7 @@ def offload(kernel: Kernel, machine: Machine, *, check_indices: bool = True) -> 
         for task in scatter_to_gather(serialise(stage)):
             task = sink_accumulations(arrange_axes(task))
             task = serialise(decide_branches(task))
-            partition(b, count_from_constants(task), machine)
+            partition(b, hoist_invariants(count_from_constants(task)), machine)
         return prune(b.finish())
 
     return map_stages(kernel, offload_stage)

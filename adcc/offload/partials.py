@@ -18,6 +18,7 @@ from adcc.offload.vectorise import element_strides
 
 Update = Callable[[Sequence[Value], Value], None]
 _LARGEST_UNROLLED_FLUSH = 16
+_CACHE_LINE = 64
 
 
 class Window:
@@ -67,9 +68,10 @@ class PerChunk:
     def __init__(self, window: Window, chunks: Value) -> None:
         self.window, self.chunks = window, chunks
         shared = window.shared
-        self.buffer = Buffer(
-            f"{shared.buffer.name}.partial", shared.buffer.dtype, [chunks, *window.shape], Role.TEMPORARY
-        )
+        # Rows that are a multiple of 4 KiB apart would stall each other's loads, and chunks would share cache lines.
+        padding = _CACHE_LINE // shared.buffer.dtype.numpy.itemsize
+        shape = [*window.shape[:-1], *(window.b.op("add", row, padding) for row in window.shape[-1:])]
+        self.buffer = Buffer(f"{shared.buffer.name}.partial", shared.buffer.dtype, [chunks, *shape], Role.TEMPORARY)
         window.b.emit("allocate", self.buffer.shape, buffer=self.buffer)
 
     def clear(self, chunk: Value, loops: Callable[..., None]) -> None:

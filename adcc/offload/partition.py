@@ -14,9 +14,8 @@ from adcc.offload.bounds import in_bounds
 from adcc.offload.partials import PerChunk, PerLane, Update
 from adcc.offload.plan import Machine, Plan, Strategy
 from adcc.offload.sharing import Shared
-from adcc.offload.vectorise import static_trips
+from adcc.offload.vectorise import LARGEST_PER_LANE_WINDOW, static_trips
 
-_LARGEST_PER_LANE_WINDOW = 256
 _Bounds = Sequence[tuple[Value, Value]]
 
 
@@ -109,7 +108,7 @@ class _Nest(Rewriter):
     def build(self, bounds: _Bounds) -> None:
         plan, per_lane = self.plan, {}
         for shared, window in plan.windows.items():
-            is_small = isinstance(window.size, Const) and window.size.value <= _LARGEST_PER_LANE_WINDOW
+            is_small = isinstance(window.size, Const) and window.size.value <= LARGEST_PER_LANE_WINDOW
             for site in shared.sites:
                 self.updates[site.stmt] = self.route(shared)
                 if plan.uniformity.varies(*site.stmt.indices) or (plan.width == 1 and shared.data_dependent):

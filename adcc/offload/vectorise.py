@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 from adcc.ir.nodes import ACCESSES, Block, Buffer, Const, Stmt, Value
@@ -12,6 +13,7 @@ from adcc.ir.types import F16
 from adcc.offload.cost import statement_cost
 from adcc.offload.uniformity import Uniformity
 
+LARGEST_PER_LANE_WINDOW = 256
 _SHORTEST_VECTOR_AXIS = 5
 
 
@@ -94,8 +96,20 @@ def choose_width(loop: Stmt, uniformity: Uniformity, vector_bits: int) -> tuple[
     if scattered > arithmetic:
         return 1, "it does little but follow indices"
     width = vector_bits // max([32, *(dtype.bits for dtype in dtypes if dtype.is_float)])
+    if _sums_lanes_in_inner_loop(loop, uniformity):
+        width *= 2  # two registers for each value halve the number of those sums
     _, start, stop = loop_bounds(loop)[-1]
     trips = static_trips(start, stop)
     while trips is not None and width > 1 and width // 2 >= trips:
         width //= 2
     return width, "it has one iteration"
+
+
+def _sums_lanes_in_inner_loop(loop: Stmt, uniformity: Uniformity) -> bool:
+    inner = (stmt for outer in loop.body.walk() if outer.op == "for" for stmt in outer.body.walk())
+    return any(
+        stmt.op == "accumulate"
+        and not uniformity.varies(*stmt.indices)
+        and (stmt.target.static_size or math.inf) > LARGEST_PER_LANE_WINDOW
+        for stmt in inner
+    )

@@ -102,7 +102,11 @@ class Operations:
             if signed:
                 traps = self("or", traps, self("and", self("eq", b, -1), self("eq", a, a.dtype.limits[0])))
             b = self("select", traps, 1, b)
-        quotient = self._binary("sdiv" if signed else "udiv", a, b)
+        if a.width > 1 and a.dtype.bits <= 32 and not literal:
+            # Vectors have no integer division, and for 32 bits f64's is exact.
+            quotient = self.cast(self("div", self.cast(a, F64), self.cast(b, F64)), a.dtype)
+        else:
+            quotient = self._binary("sdiv" if signed else "udiv", a, b)
         remainder = self("sub", a, self("mul", quotient, b))
         if signed and op in ("floordiv", "mod"):
             went_up = self("and", self("ne", remainder, 0), self("lt", self("xor", remainder, b), 0))

@@ -21,6 +21,7 @@ from adcc.parse.source import MISSING, Source, bind_arguments
 from adcc.parse.trace import MAX_INLINING, Dialect, Trace, active, caller_span, error
 from adcc.parse.values import Scalar, describe, leaves, map_leaves, to_value
 
+_STEPS_IN_A_CALL = 10
 _PYTHON_FRAMES = 12_000  # enough for MAX_INLINING and MAX_NESTING together
 _limits_to_restore: list[int] = []  # a stack, so that the last thread to finish restores the first limit
 
@@ -65,6 +66,7 @@ class Function:
         if len(trace.calls) >= MAX_INLINING:
             message = f"calls of `{name}` nest more than {MAX_INLINING} deep"
             raise error("recursion", message, "use a loop, or end the recursion with `if ti.static(...)`")
+        trace.spend(_STEPS_IN_A_CALL)
         frame, span = Loops(trace, self._source), trace.builder.span
         frame.returns = self._annotations["return"]
         names = self._bind(trace, args, kwargs)

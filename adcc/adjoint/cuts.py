@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from adcc.adjoint.activity import Flow
@@ -36,14 +37,14 @@ class Cuts:
     results: tuple[bool, ...]
 
 
-def find_cuts(kernel: Kernel) -> Cuts:
+def find_cuts(kernel: Kernel, with_derivatives: Collection[Buffer]) -> Cuts:
     """For a kernel as the front end made it."""
 
     def carries(buffer: Buffer) -> bool:
-        return buffer.needs_grad and buffer.role is not Role.SCRATCH
+        return buffer in with_derivatives and buffer.role is not Role.SCRATCH
 
     def cuts(stmt: Stmt) -> bool:
-        return not stmt.target.needs_grad and not stmt.target.channel
+        return stmt.buffer not in with_derivatives and not stmt.target.channel
 
     flow = Flow(kernel.stages[0], through=lambda buffer: buffer.role is Role.SCRATCH)
     varied, useful = flow.varied(carries), flow.useful(carries)

@@ -20,6 +20,7 @@ from functools import partial
 from adcc.adjoint.activity import Flow, Node
 from adcc.adjoint.replay import Logged, Recorder, with_log_positions
 from adcc.adjoint.rules import RULES, Chain
+from adcc.adjoint.spectral import add_turns
 from adcc.ir.builder import Builder, Variable
 from adcc.ir.nodes import WRITES, Block, Buffer, Const, Role, Stmt, Value, const
 from adcc.ir.prune import prune
@@ -36,6 +37,7 @@ def has_gradient(buffer: Buffer) -> bool:
 def reverse_stage(stage: Block, replayed: Collection[Buffer] = ()) -> Block:
     """The stage's adjoint. It repeats the writes to `replayed` buffers; a recomputed load keeps its `attr`."""
     b, copies = Builder(), dict[Value, Value]()
+    stage = add_turns(stage)
     loop = parallel_loop(stage)
     body, logged = loop.body if loop else stage, Logged()
     if replayed:

@@ -9,6 +9,7 @@ from functools import partial
 from adcc.adjoint.activity import Flow
 from adcc.adjoint.atomics import expand_atomics
 from adcc.adjoint.rules import RULES, Chain
+from adcc.adjoint.spectral import add_turns
 from adcc.ir.builder import Variable
 from adcc.ir.nodes import WRITES, Block, Buffer, Kernel, Stmt, Value, const
 from adcc.ir.prune import prune
@@ -21,7 +22,7 @@ def tangent(kernel: Kernel, has_dual: Callable[[Buffer], bool]) -> Kernel:
     def carries(buffer: Buffer) -> bool:
         return has_dual(buffer.root)
 
-    stages = [expand_atomics(stage, carries) for stage in kernel.stages]
+    stages = [add_turns(expand_atomics(stage, carries)) for stage in kernel.stages]
     return replace(
         kernel, name=f"{kernel.name}.tangent", stages=tuple(prune(_Tangent(s, carries).run(s)) for s in stages)
     )
@@ -49,10 +50,14 @@ class _Tangent(Rewriter):
         elif stmt.op in ("load", "fetch") and stmt.result in self.active:
             dot = self.b.emit(stmt.op, self.all(stmt.args), [stmt.result.dtype], buffer=stmt.target.dual)
             self.set_dot(stmt.result, dot.result)
-        elif (stmt.op in WRITES and self.carries(stmt.target)) or (stmt.op == "save" and stmt.target in self.active):
-            if stmt.op != "accumulate" or stmt.args[-1] in self.active:
-                args = (*self.all(stmt.indices), self.dot(stmt.args[-1]))
-                self.b.emit(stmt.op, args, buffer=stmt.target.dual, attr=stmt.attr)
+        elif self.writes_tangent(stmt):
+            args = (*self.all(stmt.indices), self.dot(stmt.args[-1]))
+            self.b.emit(stmt.op, args, buffer=stmt.target.dual, attr=stmt.attr)
+
+    def writes_tangent(self, stmt: Stmt) -> bool:
+        if stmt.op == "save":
+            return stmt.target in self.active
+        return stmt.op in WRITES and self.carries(stmt.target) and (stmt.op == "store" or stmt.args[-1] in self.active)
 
     def operation(self, stmt: Stmt) -> None:
         b, args, out = self.b, self.all(stmt.args), self[stmt.result]

@@ -6,7 +6,10 @@ from collections.abc import Callable
 
 from adcc.ir.builder import Builder
 from adcc.ir.nodes import Const, Value, const
+from adcc.ir.rewrite import pure_ancestors
 from adcc.ir.types import I32, I64, DType
+
+_MOST_TERMS = 12
 
 
 class Affine:
@@ -68,10 +71,15 @@ class Forms:
         self._known: dict[Value, Affine] = {}
 
     def __call__(self, value: Value) -> Affine:
-        form = self._known.get(value)
-        if form is None:
-            form = self._known[value] = self._find(value)
-        return form
+        known = self._known
+        if value not in known:
+            # Operands first, so that a long unrolled sum does not recurse.
+            for stmt in pure_ancestors(value, lambda other: other in known or other.dtype not in (I32, I64)):
+                form = self._find(stmt.result)
+                known[stmt.result] = form if len(form.terms) <= _MOST_TERMS else Affine(0, {stmt.result: 1})
+            if value not in known:
+                known[value] = self._find(value)
+        return known[value]
 
     def _find(self, value: Value) -> Affine:
         if isinstance(value, Const):

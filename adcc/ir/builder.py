@@ -212,16 +212,18 @@ class Builder:
         values: Sequence[Value],
         inputs: Sequence[Value],
         rule: Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]],
+        attr: Any = None,
     ) -> tuple[Value, ...]:
         """Float `values` with a hand-written derivative: `rule(values, input tangents)` gives their tangents.
 
         The rule is built from pure operations and checks, may use any visible value, and is linear in the
         tangents. Reverse mode transposes it and second order differentiates it.
         """
-        params, tangents = [Value(value.dtype) for value in (*values, *inputs)], []
+        params = [Value(value.dtype) for value in (*values, *inputs)]
+        tangents: list[Value] = []
         frame = self._nested("custom", lambda: tangents.extend(rule(params[: len(values)], params[len(values) :])))
         block = Block(params, frame.stmts, tangents)
-        return self.emit("custom", (*values, *inputs), [value.dtype for value in values], (block,)).results
+        return self.emit("custom", (*values, *inputs), [value.dtype for value in values], (block,), attr=attr).results
 
     def _nested(self, op: str, build: Callable[[], object]) -> _Frame:
         frame, span = _Frame(op), self.span

@@ -19,7 +19,19 @@ def fingerprint(kernel: Kernel) -> str:
             numbers[item] = len(numbers)
             shape = [value(extent) for extent in item.shape]
             root = item.channel and buffer(item.root)
-            parts.append((item, item.dtype, shape, item.strides, item.element_rank, item.offset, item.channel, root))
+            parts.append(
+                (
+                    item,
+                    item.dtype,
+                    shape,
+                    item.strides,
+                    item.element_rank,
+                    item.offset,
+                    item.needs_grad,
+                    item.channel,
+                    root,
+                )
+            )
         return numbers[item]
 
     def block(body: Block) -> None:
@@ -35,7 +47,7 @@ def fingerprint(kernel: Kernel) -> str:
         parts.append(("end", [value(item) for item in body.yields]))
 
     parts.append([(value(param), param.dtype) for param in kernel.inputs])
-    parts.append([buffer(item) for item in kernel.buffers])
+    parts.append([[buffer(item) for item in buffers] for buffers in (kernel.buffers, kernel.results)])
     for stage in kernel.stages:
         block(stage)
     return hashlib.sha256(repr(parts).encode(errors="surrogatepass")).hexdigest()

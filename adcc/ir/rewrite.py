@@ -110,7 +110,9 @@ class Rewriter:
 
     def custom(self, stmt: Stmt) -> None:
         args, count = self.all(stmt.args), len(stmt.results)
-        results = self.b.custom(args[:count], args[count:], lambda values, dots: self.inline(stmt.body, *values, *dots))
+        results = self.b.custom(
+            args[:count], args[count:], lambda values, dots: self.inline(stmt.body, *values, *dots), stmt.attr
+        )
         self.bind(stmt.results, results)
 
     def assign(self, variables: Sequence[Variable], values: Sequence[Value]) -> None:
@@ -122,10 +124,27 @@ class Recomputer(Rewriter):
     """Builds, where it is asked for, a copy of any pure expression whose leaves it has copies of or can see."""
 
     def __getitem__(self, value: Value) -> Value:
+        rebuilt: dict[Value, Value] = {}
+        for stmt in pure_ancestors(value, self.copies.__contains__):
+            args = tuple([rebuilt.get(arg) or self.copies.get(arg, arg) for arg in stmt.args])
+            rebuilt[stmt.result] = self.b.pure(stmt.op, args, stmt.result.dtype)
+        return rebuilt.get(value) or self.copies.get(value, value)
+
+
+def pure_ancestors(value: Value, is_known: Callable[[Value], bool]) -> list[Stmt]:
+    """The pure operations that compute the value from known or impure ones, each after those that it uses."""
+    ordered: dict[Stmt, None] = {}
+    pending = [(value, False)]
+    while pending:
+        value, has_operands = pending.pop()
         stmt = value.stmt
-        if value in self.copies or stmt is None or stmt.op not in OPS:
-            return super().__getitem__(value)
-        return self.b.pure(stmt.op, tuple([self[arg] for arg in stmt.args]), value.dtype)
+        if stmt is None or stmt in ordered or stmt.op not in OPS or is_known(value):
+            continue
+        if has_operands:
+            ordered[stmt] = None
+        else:
+            pending += [(value, True), *((arg, False) for arg in reversed(stmt.args))]
+    return list(ordered)
 
 
 class Without(Rewriter):

@@ -18,7 +18,7 @@ from adcc.ir.survey import Site, Survey
 
 def serialise(stage: Block) -> Block:
     loop = parallel_loop(stage)
-    conflict = loop and next(Dependence(Survey(stage)).conflicts(loop), None)
+    conflict = next(Dependence(Survey(stage)).conflicts(loop), None) if loop else None
     if loop is None or conflict is None:
         return stage
     copier = Rewriter()

@@ -80,14 +80,18 @@ class Survey:
 
 
 def implied(condition: Value, holds: bool) -> Iterator[Guard]:
-    stmt = condition.stmt
-    if stmt is not None and stmt.op == "not":
-        yield from implied(stmt.args[0], not holds)
-    elif stmt is not None and stmt.op == ("and" if holds else "or"):
-        for arg in stmt.args:
-            yield from implied(arg, holds)
-    else:
-        yield condition, holds
+    """The simple conditions whose conjunction says that `condition` is `holds`."""
+    pending, seen = [(condition, holds)], set()
+    while pending:
+        guard = condition, holds = pending.pop()
+        stmt = condition.stmt
+        if guard in seen:
+            continue
+        seen.add(guard)
+        if stmt is not None and stmt.op in ("not", "and" if holds else "or"):
+            pending += [(arg, holds != (stmt.op == "not")) for arg in reversed(stmt.args)]
+        else:
+            yield guard
 
 
 _NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}

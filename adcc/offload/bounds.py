@@ -100,9 +100,8 @@ class _Checker(Prover):
         if stmt.op in LOOPS and not self.survey.sites[stmt].loops:
             self.hoist(stmt)
             self.b.span = stmt.span
-        elif stmt.op in INTEGER_DIVISIONS and not stmt.result.dtype.is_float:
-            if self.is_new(stmt.args[1], None):
-                self.b.check(self.b.op("ne", self[stmt.args[1]], 0), DIVISION_BY_ZERO)
+        elif stmt.op in INTEGER_DIVISIONS and not stmt.result.dtype.is_float and self.is_new(stmt.args[1], None):
+            self.b.check(self.b.op("ne", self[stmt.args[1]], 0), DIVISION_BY_ZERO)
         for axis in self.doubtful.get(stmt, ()):
             if self.is_new(stmt.indices[axis], stmt.target.shape[axis]):
                 self.check_index(stmt.target, axis, self[stmt.indices[axis]], "error")

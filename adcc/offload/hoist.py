@@ -1,18 +1,16 @@
-"""Moves loads, and arithmetic on them, out of serial loops that do not change them."""
+"""Moves loads, and arithmetic on them, out of loops that do not change them."""
 
 from __future__ import annotations
 
-from adcc.ir.nodes import Block, Stmt, Value
-from adcc.ir.ops import INTEGER_DIVISIONS, OPS
-from adcc.ir.rewrite import Rewriter
+from adcc.ir.nodes import LOOPS, Block, Stmt, Value
+from adcc.ir.ops import ELEMENTARY, INTEGER_DIVISIONS, OPS
 from adcc.ir.survey import Site
 from adcc.offload.bounds import Prover
 
 
 def hoist_invariants(stage: Block) -> Block:
     """What moves may not have run at all, so only loads that are in bounds whatever the branches do are moved."""
-    has_loop = any(stmt.op in ("for", "while") for stmt in stage.walk())
-    return _Hoister(stage).run(stage) if has_loop else stage
+    return _Hoister(stage).run(stage)
 
 
 class _Hoister(Prover):
@@ -21,26 +19,39 @@ class _Hoister(Prover):
         self.moved: set[Stmt] = set()
 
     def stmt(self, stmt: Stmt) -> None:
-        if stmt not in self.moved:
-            super().stmt(stmt)
-
-    def loop(self, stmt: Stmt) -> None:
-        site = self.survey.sites[stmt]
-        staying: set[Value] = set(stmt.body.params)
-        for inner in stmt.body.walk():
-            if inner in self.moved:
-                continue
-            if staying.isdisjoint(inner.args) and self.can_move(inner, site):
+        if stmt in self.moved:
+            return
+        if stmt.op in LOOPS:
+            movable = self.movable(stmt)
+            for inner in _costly(movable) if stmt.op == "parallel" else movable:
                 self.b.span = inner.span
-                Rewriter.stmt(self, inner)
+                super().stmt(inner)
                 self.moved.add(inner)
+            self.b.span = stmt.span
+        super().stmt(stmt)
+
+    def movable(self, loop: Stmt) -> list[Stmt]:
+        found, staying = [], set(loop.body.params)
+        for stmt in loop.body.walk():
+            if stmt in self.moved:
+                continue
+            if staying.isdisjoint(stmt.args) and self.can_move(stmt, self.survey.sites[loop]):
+                found.append(stmt)
             else:
-                staying.update(inner.results, *(block.params for block in inner.blocks))
-        self.b.span = stmt.span
-        super().loop(stmt)
+                staying.update(stmt.results, *(block.params for block in stmt.blocks))
+        return found
 
     def can_move(self, stmt: Stmt, loop: Site) -> bool:
         if stmt.op != "load":
             return stmt.op in OPS and stmt.op not in INTEGER_DIVISIONS
         is_invariant = self.survey.level(stmt.result) <= len(loop.loops)
         return is_invariant and not self.doubtful_axes(loop._replace(stmt=stmt))
+
+
+def _costly(stmts: list[Stmt]) -> list[Stmt]:
+    """The slow operations and what they use. Anything else is as quick to redo as to hand to the threads."""
+    wanted: set[Value] = set()
+    for stmt in reversed(stmts):
+        if stmt.op in ELEMENTARY or stmt.op in ("div", "sqrt") or stmt.result in wanted:
+            wanted.update(stmt.results, stmt.args)
+    return [stmt for stmt in stmts if stmt.result in wanted]

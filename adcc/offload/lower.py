@@ -6,7 +6,7 @@ from adcc.ir.nodes import FALSE, TRUE, Block, Const, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import Rewriter, loop_initials
-from adcc.ir.survey import Guard, Survey
+from adcc.ir.survey import Guard, Survey, implied
 from adcc.ir.types import I32, I64
 
 
@@ -55,21 +55,26 @@ def decide_branches(stage: Block) -> Block:
         gap = survey.form(left) - survey.form(right)
         return max(ranges.interval(gap, guards)[0], constant_ranges.interval(gap, guards)[0])
 
+    def outcome(condition: Value, guards: tuple[Guard, ...]) -> Value | None:
+        test = condition.stmt
+        if test is None or test.op not in ("lt", "ge") or test.args[0].dtype not in (I32, I64):
+            return None
+        left, right = test.args
+        if ranges.cannot_wrap(left) and ranges.cannot_wrap(right):
+            if least(left, right, guards) >= 0:
+                return TRUE if test.op == "ge" else FALSE
+            if least(right, left, guards) > 0:
+                return TRUE if test.op == "lt" else FALSE
+        return None
+
     class Decider(Rewriter):
         def branch(self, stmt: Stmt) -> None:
-            self.copy_branch(stmt, self.decided(stmt.args[0], survey.sites[stmt].guards))
-
-        def decided(self, condition: Value, guards: tuple[Guard, ...]) -> Value:
-            test = condition.stmt
-            if test is not None and test.op == "and":
-                return self.b.op("and", *(self.decided(arg, guards) for arg in test.args))
-            if test is not None and test.op in ("lt", "ge") and test.args[0].dtype in (I32, I64):
-                left, right = test.args
-                if ranges.cannot_wrap(left) and ranges.cannot_wrap(right):
-                    if least(left, right, guards) >= 0:
-                        return TRUE if test.op == "ge" else FALSE
-                    if least(right, left, guards) > 0:
-                        return TRUE if test.op == "lt" else FALSE
-            return self[condition]
+            parts = list(implied(stmt.args[0], True))
+            settled = [outcome(test, survey.sites[stmt].guards) for test, _ in parts]
+            if all(known is None for known in settled):
+                return super().branch(stmt)
+            tests = [known or self[test] for known, (test, _) in zip(settled, parts, strict=True)]
+            tests = [test if holds else self.b.op("not", test) for test, (_, holds) in zip(tests, parts, strict=True)]
+            return self.copy_branch(stmt, self.b.reduce("and", tests, TRUE))
 
     return prune(Decider().run(stage))

@@ -106,7 +106,7 @@ class _Nest(Rewriter):
         return self.routes.get(shared) or partial(self.b.accumulate, shared.buffer, operator=shared.operator)
 
     def build(self, bounds: _Bounds) -> None:
-        plan, per_lane = self.plan, {}
+        plan, per_lane = self.plan, dict[Shared, PerLane]()
         for shared, window in plan.windows.items():
             is_small = isinstance(window.size, Const) and window.size.value <= LARGEST_PER_LANE_WINDOW
             for site in shared.sites:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from adcc.ir.builder import Variable
 from adcc.ir.dependence import Dependence, commute
 from adcc.ir.nodes import Block, Buffer, Stmt, Value, const
-from adcc.ir.ops import OPS, identity
+from adcc.ir.ops import identity
 from adcc.ir.prune import prune
-from adcc.ir.rewrite import Recomputer, Rewriter
+from adcc.ir.rewrite import Recomputer, Rewriter, pure_ancestors
 from adcc.ir.survey import Site, Survey
 from adcc.offload.bounds import in_bounds
 
@@ -47,10 +47,9 @@ def _destination(site: Site, dependence: Dependence) -> Stmt | None:
 
 
 def _can_recompute(value: Value, inside: set[Value]) -> bool:
-    stmt = value.stmt
-    if stmt is None or value not in inside:
-        return True
-    return stmt.op in OPS and all(_can_recompute(arg, inside) for arg in stmt.args)
+    steps = pure_ancestors(value, lambda other: other not in inside)
+    operands = {value, *(arg for stmt in steps for arg in stmt.args)}
+    return inside.isdisjoint(operands - {stmt.result for stmt in steps})
 
 
 class _Sinker(Rewriter):

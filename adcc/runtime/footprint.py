@@ -1,122 +1,119 @@
 """The index ranges that a launch touches, as functions of its arguments.
 
-They are needed at every taped launch, so they are compiled to Python expressions. The generated source holds
-only numbers and names made here, never the user's text.
+They are needed at every taped launch, so they are compiled to Python. The generated source holds only numbers and
+names made here, never the user's text.
 """
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from adcc.adjoint.overwrites import StageAdjoint
 from adcc.ir.affine import Affine
 from adcc.ir.boxes import hull
-from adcc.ir.nodes import WRITES, Buffer, Const, Kernel, Role, Value
+from adcc.ir.nodes import WRITES, Const, Kernel, Role, Value
 from adcc.ir.ops import evaluate
 from adcc.ir.ranges import Ranges
+from adcc.ir.rewrite import pure_ancestors
 from adcc.ir.survey import Site, Survey
+from adcc.ir.types import DTYPES
+from adcc.runtime.boxes import Box, empty_box
 
-# The least and the greatest index of the first axis, then of the second, and so on. A buffer with no axes has one
-# of length 1, so that its box too can be empty. A box may reach outside its buffer.
-Box = Sequence[Any]
 BoxOf = Callable[..., Box]
 
 
-def empty_box(rank: int) -> list[Any]:
-    return [math.inf, -math.inf] * max(rank, 1)
+class BoxSource(NamedTuple):
+    """After the statements of `setup`, the box has these `ends`, or is empty if `condition` is false."""
 
-
-def whole_box(shape: Sequence[int]) -> list[Any]:
-    return [end for extent in shape or (1,) for end in (0, extent - 1)]
-
-
-def is_empty(box: Box) -> bool:
-    return any(box[k] > box[k + 1] for k in range(0, len(box), 2))
-
-
-def intersection(a: Box, b: Box) -> list[Any]:
-    return [min(pair) if k & 1 else max(pair) for k, pair in enumerate(zip(a, b, strict=True))]
-
-
-def union(a: Box, b: Box) -> list[Any]:
-    """The smallest box around both."""
-    return [max(pair) if k & 1 else min(pair) for k, pair in enumerate(zip(a, b, strict=True))]
-
-
-def slices(box: Box) -> tuple[slice, ...]:
-    return tuple([slice(max(box[k], 0), max(box[k + 1] + 1, 0)) for k in range(0, len(box), 2)])
-
-
-class _Source(NamedTuple):
+    setup: Sequence[str]
     condition: str
-    ends: list[str]
+    ends: Sequence[str]
+
+    def compile(self, kernel: Kernel) -> BoxOf:
+        otherwise = empty_box(len(self.ends) // 2)
+        return _function(kernel, [*self.setup, f"return ({', '.join(self.ends)}) if {self.condition} else {otherwise}"])
 
 
-class BoxCompiler:
-    def __init__(self, kernel: Kernel) -> None:
-        self._names = {value: f"p{number}" for number, value in enumerate(kernel.inputs)}
-        self._params = ", ".join(self._names.values())
-        self._namespace: dict[str, Any] = {"inf": math.inf}
+def box_source(kernel: Kernel, survey: Survey, sites: Sequence[Site]) -> BoxSource:
+    """For the box around some accesses to one buffer."""
+    names = {value: f"p{number}" for number, value in enumerate(kernel.inputs)}
+    setup: list[str] = []
 
-    def box(self, survey: Survey, sites: Sequence[Site]) -> BoxOf:
-        return self.function(self.source(survey, sites))
+    def atom(value: Value) -> str:
+        if isinstance(value, Const):
+            return repr(value.value)
+        for stmt in pure_ancestors(value, names.__contains__):
+            types = f"'{stmt.args[-1].dtype}', '{stmt.result.dtype}'"
+            names[stmt.result] = name = f"t{len(setup)}"
+            setup.append(f"{name} = compute({stmt.op!r}, {types}, {', '.join(map(atom, stmt.args))})")
+        return names[value]
 
-    def source(self, survey: Survey, sites: Sequence[Site]) -> _Source:
-        ends = []
-        for axis in hull(Ranges(survey, survey.from_launch), sites):
-            ends += [self._extreme("min", axis.lows), self._extreme("max", axis.highs)]
-        guards = [guard for guard in sites[0].guards if all(guard in site.guards for site in sites)]
-        tests = [f"{'not ' * (not holds)}{self._atom(test)}" for test, holds in guards if survey.from_launch(test)]
-        return _Source(" and ".join(tests), ends or ["0", "0"])
-
-    def function(self, source: _Source) -> BoxOf:
-        box = f"({', '.join(source.ends)})"
-        if source.condition:
-            box += f" if {source.condition} else {empty_box(len(source.ends) // 2)}"
-        return eval(f"lambda {self._params}: {box}", self._namespace)
-
-    def procedure(self, extra: str, lines: Iterable[str]) -> Callable[..., Any]:
-        body = "".join(f"\n {line}" for line in lines)
-        exec(f"def procedure({extra}, {self._params}):{body}", self._namespace)
-        return self._namespace.pop("procedure")
-
-    def _extreme(self, pick: str, forms: Sequence[Affine]) -> str:
-        texts = [self._affine(form) for form in forms]
-        return texts[0] if len(texts) == 1 else f"{pick}({', '.join(texts)})"
-
-    def _affine(self, form: Affine) -> str:
-        terms = [self._atom(atom) + f" * {factor}" * (factor != 1) for atom, factor in form.terms.items()]
+    def affine(form: Affine) -> str:
+        terms = [atom(value) + f" * {factor}" * (factor != 1) for value, factor in form.terms.items()]
         return " + ".join(terms + [str(form.constant)] * bool(form.constant or not terms))
 
-    def _atom(self, value: Value) -> str:
-        if value not in self._names:
-            name, positions = f"f{len(self._namespace)}", {v: k for k, v in enumerate(self._names) if v.stmt is None}
-            self._namespace[name] = lambda *inputs: _compute(value, positions, inputs)
-            self._names[value] = f"{name}({self._params})"
-        return self._names[value]
+    def extreme(pick: str, forms: Sequence[Affine]) -> str:
+        return affine(forms[0]) if len(forms) == 1 else f"{pick}({', '.join(map(affine, forms))})"
+
+    axes = hull(Ranges(survey, survey.from_launch), sites)
+    ends = [end for axis in axes for end in (extreme("min", axis.lows), extreme("max", axis.highs))]
+    guards = [guard for guard in sites[0].guards if all(guard in site.guards for site in sites)]
+    tests = ["not " * (not holds) + atom(test) for test, holds in guards if survey.from_launch(test)]
+    return BoxSource(setup, " and ".join(tests) or "True", ends or ["0", "0"])
 
 
-def _compute(value: Value, positions: dict[Value, int], inputs: Sequence[Any]) -> Any:
-    stmt = value.stmt
-    if stmt is None:
-        return value.value if isinstance(value, Const) else value.dtype.convert(inputs[positions[value]])
+def _compute(op: str, source: str, result: str, *operands: Any) -> Any:
     try:
-        return evaluate(
-            stmt.op, [_compute(arg, positions, inputs) for arg in stmt.args], stmt.args[-1].dtype, value.dtype
-        )
+        return evaluate(op, operands, DTYPES[source], DTYPES[result])
     except ZeroDivisionError:
         return 0  # the launch reports it, unless a branch avoids it
+
+
+def _function(kernel: Kernel, lines: Sequence[str], leading: Sequence[str] = ()) -> Callable[..., Any]:
+    params = ", ".join([*leading, *(f"p{number}" for number in range(len(kernel.inputs)))])
+    names: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "compute": _compute}
+    exec(f"def function({params}):" + "".join(f"\n {line}" for line in lines), names)
+    return names["function"]
+
+
+def describe(kernel: Kernel, adjoints: Sequence[StageAdjoint] | None) -> bytes:
+    """What a `Footprint` is made from, in a form that can be cached. Without adjoints nothing is needed."""
+    numbers = {buffer: number for number, buffer in enumerate(kernel.buffers)}
+
+    def boxes(survey: Survey, sites: Iterable[Site]) -> list[tuple[int, BoxSource]]:
+        by_buffer: dict[int, list[Site]] = {}
+        for site in sites:
+            if site.stmt.target in numbers:  # gradients and tangents are never restored
+                by_buffer.setdefault(numbers[site.stmt.target], []).append(site)
+        return [(number, box_source(kernel, survey, group)) for number, group in by_buffer.items()]
+
+    def stage(number: int) -> list[Any]:
+        adjoint = adjoints[number] if adjoints else None
+        survey = adjoint.survey if adjoint else Survey(kernel.stages[number])
+        writes = boxes(survey, (site for sites in survey.accesses.values() for site in sites if site.stmt.op in WRITES))
+        if adjoint is None:
+            return [[], writes, [], []]
+        return [
+            boxes(survey, (site for site in adjoint.needed if site.stmt.buffer in adjoint.before)),
+            writes,
+            boxes(survey, (site for site in adjoint.needed if site.stmt.buffer not in adjoint.before)),
+            sorted(numbers[buffer] for buffer in adjoint.replayed if buffer in numbers),
+        ]
+
+    return json.dumps([stage(number) for number in range(len(kernel.stages))]).encode()
 
 
 class StageFootprint(NamedTuple):
     """Buffers are named by their positions in `kernel.buffers`."""
 
-    writes: dict[int, BoxOf]
     needs_before: dict[int, BoxOf]
+    writes: dict[int, BoxOf]
     needs_after: dict[int, BoxOf]
-    replayed: frozenset[int]
+    replayed: Sequence[int]
 
 
 class Footprint:
@@ -126,46 +123,41 @@ class Footprint:
     launch's needs. It returns False as soon as a write would destroy something needed.
     """
 
-    def __init__(self, kernel: Kernel, surveys: Sequence[Survey], adjoints: Sequence[StageAdjoint] | None) -> None:
-        self._compiler = BoxCompiler(kernel)
-        self._numbers = {buffer: number for number, buffer in enumerate(kernel.buffers)}
-        self._lines: list[str] = []
-        self.stages = [self._stage(survey, adjoints and adjoints[k] or None) for k, survey in enumerate(surveys)]
-        self.admit = self._compiler.procedure("needed", [*self._lines, "return True"])
-        self.needs = {number for stage in self.stages for number in (*stage.needs_before, *stage.needs_after)}
+    def __init__(self, kernel: Kernel, description: bytes) -> None:
+        self._kernel = kernel
+        self._stages = [
+            ([{number: BoxSource(*source) for number, source in group} for group in groups], replayed)
+            for *groups, replayed in json.loads(description)
+        ]
+        self.needs = {number for (before, _, after), _ in self._stages for number in (*before, *after)}
+        self.admit = _function(kernel, [*self._admission(), "return True"], ["needed"])
 
-    def _stage(self, survey: Survey, adjoint: StageAdjoint | None) -> StageFootprint:
-        needed, before = (adjoint.needed, adjoint.before) if adjoint else ((), frozenset())
-        replayed = frozenset(
-            self._numbers[buffer] for buffer in (adjoint.replayed if adjoint else ()) if not buffer.channel
-        )
-        if replayed or any(buffer.role is Role.SCRATCH for buffer in before):
-            self._lines.append("return False")
-        needs_before = self._boxes(survey, (site for site in needed if site.stmt.buffer in before), self._extend)
-        written = (site for sites in survey.accesses.values() for site in sites if site.stmt.op in WRITES)
-        writes = self._boxes(survey, written, self._refuse)
-        needs_after = self._boxes(survey, (site for site in needed if site.stmt.buffer not in before), self._extend)
-        return StageFootprint(writes, needs_before, needs_after, replayed)
+    @cached_property
+    def stages(self) -> list[StageFootprint]:
+        def compiled(sources: dict[int, BoxSource]) -> dict[int, BoxOf]:
+            return {number: source.compile(self._kernel) for number, source in sources.items()}
 
-    def _boxes(self, survey: Survey, sites: Iterable[Site], note: Callable[[_Source], None]) -> dict[int, BoxOf]:
-        by_buffer: dict[Buffer, list[Site]] = {}
-        for site in sites:
-            if not site.stmt.target.channel:  # gradients and tangents are never restored
-                by_buffer.setdefault(site.stmt.target, []).append(site)
-        boxes = {}
-        for buffer, group in by_buffer.items():
-            source = self._compiler.source(survey, group)
-            boxes[self._numbers[buffer]] = self._compiler.function(source)
-            if buffer.role is not Role.SCRATCH:
-                self._lines.append(f"box = needed[{self._numbers[buffer]}]")
-                note(source)
-        return boxes
+        return [
+            StageFootprint(compiled(before), compiled(writes), compiled(after), replayed)
+            for (before, writes, after), replayed in self._stages
+        ]
 
-    def _extend(self, source: _Source) -> None:
-        condition = source.condition and f"{source.condition} and "
-        for k, end in enumerate(source.ends):
-            self._lines.append(f"if {condition}{end} {'>' if k & 1 else '<'} box[{k}]: box[{k}] = {end}")
+    def _admission(self) -> Iterable[str]:
+        is_cell = [buffer.role is Role.SCRATCH for buffer in self._kernel.buffers]
+        for (before, writes, after), replayed in self._stages:
+            if replayed or any(is_cell[number] for number in before):
+                yield "return False"
+            for sources, lines in ((before, _extension), (writes, _refusal), (after, _extension)):
+                for number, source in sources.items():
+                    if not is_cell[number]:
+                        yield from (f"box = needed[{number}]", *source.setup, f"if {source.condition}:")
+                        yield from (f" {line}" for line in lines(source.ends))
 
-    def _refuse(self, source: _Source) -> None:
-        tests = [f"{end} {'>=' if k & 1 else '<='} box[{k ^ 1}]" for k, end in enumerate(source.ends)]
-        self._lines.append(f"if {' and '.join(filter(None, [*tests, source.condition]))}: return False")
+
+def _extension(ends: Sequence[str]) -> list[str]:
+    return [f"if {end} {'>' if k & 1 else '<'} box[{k}]: box[{k}] = {end}" for k, end in enumerate(ends)]
+
+
+def _refusal(ends: Sequence[str]) -> list[str]:
+    tests = [f"{end} {'>=' if k & 1 else '<='} box[{k ^ 1}]" for k, end in enumerate(ends)]
+    return [f"if {' and '.join(tests)}: return False"]

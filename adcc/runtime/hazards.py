@@ -8,15 +8,19 @@ from typing import Any
 from adcc.adjoint.standalone import Hazard
 from adcc.ir.diagnostics import Diagnostic, KernelError, warn
 from adcc.ir.nodes import Kernel
-from adcc.runtime.footprint import BoxCompiler, intersection, is_empty
+from adcc.runtime.boxes import intersection, is_empty
+from adcc.runtime.footprint import box_source
 
 
 class HazardCheck:
     def __init__(self, kernel: Kernel, hazards: Sequence[Hazard]) -> None:
-        compiler = BoxCompiler(kernel)
         self._name = kernel.name
         self._hazards = [
-            (hazard, compiler.box(hazard.load_survey, [hazard.load]), compiler.box(hazard.write_survey, [hazard.write]))
+            (
+                hazard,
+                box_source(kernel, hazard.load_survey, [hazard.load]).compile(kernel),
+                box_source(kernel, hazard.write_survey, [hazard.write]).compile(kernel),
+            )
             for hazard in sorted(hazards, key=lambda hazard: not hazard.certain)
         ]
 

@@ -12,7 +12,7 @@ from adcc.adjoint.standalone import Hazard, standalone_adjoint
 from adcc.adjoint.tangent import tangent
 from adcc.emit.llvm.module import emit_llvm
 from adcc.emit.llvm.target import Target
-from adcc.ir.nodes import Buffer, Kernel
+from adcc.ir.nodes import Buffer, Kernel, Role
 from adcc.ir.rewrite import map_stages
 from adcc.ir.serialise import split_on_arguments
 from adcc.ir.simplify import simplify
@@ -26,7 +26,7 @@ from adcc.runtime.config import Options
 class Variant(NamedTuple):
     """What to compile: "forward", "adjoint" (for a tape) or "standalone" (for `kernel.grad()`).
 
-    With `duals`, the code also carries the tangents of those buffers.
+    With `duals`, the code also carries the tangents of those buffers and of scratch cells.
     """
 
     direction: str = "forward"
@@ -48,10 +48,11 @@ class Pipeline:
         if variant.direction != "forward":
             kernel = self.adjoint if variant.direction == "adjoint" else self.standalone[0]
             yield "adjoint", kernel
-        if variant.duals is not None:
-            kernel = tangent(kernel, variant.duals.__contains__)
+        if (duals := variant.duals) is not None:
+            kernel = tangent(
+                kernel, lambda buffer: buffer in duals or (buffer.role is Role.SCRATCH and buffer.needs_grad)
+            )
             yield "tangent", kernel
-        yield "portable", kernel
         machine = Machine(target.vector_bits, self.options.deterministic, self.options.chunk_work)
         kernel = offload(kernel, machine, check_indices=self.options.bounds == "error")
         yield "offload", kernel

@@ -11,11 +11,11 @@ from typing import Any, Protocol
 
 from adcc.adjoint.cuts import Cuts, detach_loads, find_cuts
 from adcc.emit.abi import SLOT, Layout, slot_format
-from adcc.ir.nodes import ACCESSES, DUAL, GRAD, Buffer, Kernel, Role
+from adcc.ir.nodes import ACCESSES, DUAL, GRAD, Buffer, Kernel
 from adcc.ir.survey import Survey
+from adcc.runtime.build import Build, Executable
 from adcc.runtime.config import Options, settings
-from adcc.runtime.executable import Executable
-from adcc.runtime.footprint import BoxCompiler, BoxOf, Footprint
+from adcc.runtime.footprint import BoxOf, BoxSource, Footprint, box_source
 from adcc.runtime.hazards import HazardCheck
 from adcc.runtime.pipeline import Pipeline, Variant
 from adcc.runtime.reports import deferred, raise_failure
@@ -139,20 +139,24 @@ class Program:
 
     def executable(self, variant: Variant) -> Executable:
         if variant not in self._executables:
-            self._executables[variant] = Executable(self.pipeline, variant)
+            self._executables[variant] = self.build.executable(variant)
         return self._executables[variant]
 
     def buffers_with_duals(self) -> frozenset[Buffer]:
         """Under forward mode, all that can hold a derivative of either kind gets a tangent."""
         return frozenset(
             buffer
-            for buffer in self.pipeline.staged.buffers
+            for buffer in self.kernel.buffers
             if buffer.needs_grad or (buffer in self.fields and self.fields[buffer].channels[DUAL] is not None)
         )
 
     @cached_property
+    def build(self) -> Build:
+        return Build(self.pipeline)
+
+    @cached_property
     def layout(self) -> Layout:
-        return Layout(self.pipeline.staged)
+        return Layout(self.build.interface)
 
     @cached_property
     def channels(self) -> dict[Buffer, set[int]]:
@@ -173,31 +177,29 @@ class Program:
 
     @cached_property
     def cuts(self) -> Cuts:
-        return find_cuts(self.kernel)
+        return find_cuts(self.kernel, {buffer for buffer in self.kernel.buffers if buffer.needs_grad})
+
+    @cached_property
+    def forward_mode_cuts(self) -> Cuts:
+        return find_cuts(self.kernel, self.buffers_with_duals())
 
     @cached_property
     def footprint(self) -> Footprint:
-        adjoints = self.pipeline.stage_adjoints
-        return Footprint(self.pipeline.staged, [adjoint.survey for adjoint in adjoints], adjoints)
+        return self.build.footprint(with_adjoint=True)
 
     @cached_property
     def footprint_without_adjoint(self) -> Footprint:
-        return Footprint(self.pipeline.staged, self._surveys, None)
+        return self.build.footprint(with_adjoint=False)
 
     @cached_property
     def uses(self) -> dict[Buffer, list[BoxOf]]:
         """A box for each access to the values of each field and array."""
-        compiler, boxes = BoxCompiler(self.kernel), dict[Buffer, dict[str, BoxOf]]()
-        for survey in self._surveys:
+        sources: dict[Buffer, dict[str, BoxSource]] = {}
+        for survey in map(Survey, self.pipeline.staged.stages):
             for buffer, sites in survey.accesses.items():
-                for site in sites if buffer.role is not Role.SCRATCH else ():
-                    source, known = compiler.source(survey, [site]), boxes.setdefault(buffer, {})
-                    known[str(source)] = known.get(str(source)) or compiler.function(source)
-        return {buffer: list(known.values()) for buffer, known in boxes.items()}
-
-    @cached_property
-    def _surveys(self) -> list[Survey]:
-        return [Survey(stage) for stage in self.pipeline.staged.stages]
+                for source in (box_source(self.kernel, survey, [site]) for site in sites):
+                    sources.setdefault(buffer, {})[str(source)] = source
+        return {buffer: [source.compile(self.kernel) for source in known.values()] for buffer, known in sources.items()}
 
     @cached_property
     def _standalone(self) -> Binding:

@@ -47,13 +47,15 @@ class Accesses:
         if v.width == 1:
             return self._write_one(stmt, address.pointer, v.scalar(value))
         if address.offsets or stmt.op == "atomic":
-            return self._postpone(stmt, address)
+            self._postpone(stmt, address)
+            return None
         self._catch_up(buffer)
         if address.contiguous:
             new = v.vector(value)
             if stmt.op == "accumulate":
                 new = self.op(stmt.attr, self._load_lanes(buffer, address), new)
-            return self._store_lanes(address.pointer, new)
+            self._store_lanes(address.pointer, new)
+            return None
         if stmt.op == "store":
             last = self.op("sub", 63, self.op("clz", self._running_lanes()))
             return self._write_one(stmt, address.pointer, self.op.lane(v.shaped(value, value), last))
@@ -90,11 +92,11 @@ class Accesses:
 
     def _store_lanes(self, pointer: str, value: Term) -> None:
         if self.v.mask is None:
-            return self.v.write(pointer, value)
+            self.v.write(pointer, value)
+            return
         value = self.v.to_memory(value)
         destination = f"ptr align {value.dtype.bits // 8} {pointer}"
         self.f.call(f"llvm.masked.store.{value.suffix}.p0", "void", value, destination, self.v.mask)
-        return None
 
     # Scatters. Lanes may name the same element, so they take turns; one loop over the lanes serves many scatters.
 

@@ -32,7 +32,7 @@ class Buffers:
         self.v, self.f, self.op = values, values.f, values.op
         self.pointers: dict[Buffer, str] = {}
         self.per_lane: dict[Buffer, tuple[str, int]] = {}  # the operator and the width
-        self._growing: dict[Buffer, tuple[str, str]] = {}
+        self._stacks: dict[tuple[Buffer, int], tuple[str, str]] = {}  # where the memory and the capacity are
 
     def base(self, buffer: Buffer) -> str:
         if buffer not in self.pointers:
@@ -126,13 +126,12 @@ class Buffers:
         stack, f, op = stmt.target, self.f, self.op
         item = stack.dtype.numpy.itemsize * width
         position = op.cast(self.v.scalar(stmt.args[0]), I64)
+        if (stack, width) not in self._stacks:
+            fixed = stack.shape and (f.stack_memory((stack.static_size or 0) * item), "")
+            self._stacks[stack, width] = fixed or (f.heap_slot(), f.stack_memory(8, "i64 0"))
+        memory, capacity = self._stacks[stack, width]
         if stack.shape:
-            if stack not in self.pointers:
-                self.pointers[stack] = f.stack_memory((stack.static_size or 0) * item)
-            return self.step(self.pointers[stack], stack, position, width)
-        if stack not in self._growing:
-            self._growing[stack] = f.heap_slot(), f.stack_memory(8, "i64 0")
-        memory, capacity = self._growing[stack]
+            return self.step(memory, stack, position, width)
 
         def grow() -> None:
             room = op("add", op("mul", position, 2), 64)

@@ -91,7 +91,7 @@ class Statements:
         v = self.v
         sides = [partial(self.yielding, block, (), stmt.results) for block in stmt.blocks]
         if not v.varies(stmt.args[0]):
-            return self.f.branch(v.scalar(stmt.args[0]).name, *sides)
+            return self.f.branch(v.scalar(stmt.args[0]).name, sides[0], sides[1])
         condition, outcomes = v.vector(stmt.args[0]), []
         for block, side, holds in zip(stmt.blocks, sides, (condition, self.op("not", condition)), strict=True):
             mask = v.within_mask(holds)

@@ -26,11 +26,11 @@ class CutFinder:
             if storages[source] in self._holds_derivative:
                 self._mark(storages[store.target], self._holds_derivative[storages[source]])
         for load in cuts.loads:
-            if store := self._holds_derivative.get(storages[load.target]):
-                name = store.target.name
+            if origin := self._holds_derivative.get(storages[load.target]):
+                name = origin.target.name
                 self.report(
                     f"`{name}` has no gradient, so the gradient through this value is lost",
-                    store.span,
+                    origin.span,
                     f"declare `{name}` with needs_grad=True, or compute it under `ti.ad.no_grad` if that is meant",
                     (("the tape reads it back here", load.span),) if load.span else (),
                 )

@@ -11,8 +11,9 @@ import numpy as np
 from adcc.emit.abi import SLOT
 from adcc.ir.nodes import DUAL, GRAD, Buffer, Role
 from adcc.runtime import native
+from adcc.runtime.boxes import Box
 from adcc.runtime.context import Context
-from adcc.runtime.footprint import Box, StageFootprint
+from adcc.runtime.footprint import StageFootprint
 from adcc.runtime.program import Program
 from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.storage import Storage
@@ -32,7 +33,7 @@ class _Recording:
         has_adjoint = tape.reverses and not tape.in_custom
         self.adjoint = program.executable(tape.variant(program, "adjoint")) if has_adjoint else None
         self.footprint = program.footprint if has_adjoint else program.footprint_without_adjoint
-        self.buffers = program.pipeline.staged.buffers
+        self.buffers = program.build.interface.buffers
         self.watches = [tape.watch(program.fields[b]) if b.role is Role.FIELD else None for b in self.buffers]
         self.needed = [watch and watch.needed for watch in self.watches]
         self.array_numbers = [number for number, buffer in enumerate(self.buffers) if buffer.role is Role.ARRAY]
@@ -197,7 +198,7 @@ class Tape(Context):
             finder.note_round_trip(f"`{program.kernel.name}`")
         if arrays or recording.cuts_version != finder.version:
             storages: dict[Buffer, Storage] = program.fields | dict(zip(program.layout.arrays, arrays, strict=True))
-            finder.note_launch(program.cuts, storages)
+            finder.note_launch(program.cuts if self.reverses else program.forward_mode_cuts, storages)
             recording.cuts_version = finder.version
 
     def _has_derivative(self, value: Any) -> bool:

@@ -20,7 +20,7 @@ def _derived(operation: Callable[[Any, Any], Any], *, reflected: bool = False) -
 
 def _in_place(operation: Callable[[Any, Any], Any], *, scales: bool) -> Callable[[TapedFloat, Any], Any]:
     def method(self: TapedFloat, other: Any) -> Any:
-        if not hasattr(other, "__float__") or getattr(other, "ndim", 0):
+        if not hasattr(other, "__float__") or getattr(other, "ndim", None):
             return NotImplemented
         result = TapedFloat(operation(float(self), float(other)), self.owner, self.origin)
         result.slope = operation(self.slope, float(other)) if scales else self.slope

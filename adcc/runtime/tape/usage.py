@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from adcc.runtime.footprint import is_empty, slices
+from adcc.runtime.boxes import is_empty, slices
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from adcc.runtime import native
-from adcc.runtime.footprint import Box, empty_box, intersection, is_empty, slices, union, whole_box
+from adcc.runtime.boxes import Box, empty_box, intersection, is_empty, slices, union, whole_box
 
 
 class Watch:

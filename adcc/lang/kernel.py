@@ -8,6 +8,7 @@ import inspect
 import itertools
 import operator
 import struct
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from adcc.lang.intrinsics import BUILTINS
 from adcc.lang.matrix import make_matrix
 from adcc.lang.parameters import ANNOTATION_HELP, Arguments, Inputs, Parameter, parameter
 from adcc.parse.functions import Function, Translation, translate
+from adcc.parse.memory import Memory
 from adcc.parse.source import MISSING, Source, bind_arguments
 from adcc.parse.trace import Dialect, Trace, active, error
 from adcc.parse.values import map_leaves
@@ -101,6 +103,7 @@ class Kernel:
     def _forget(self) -> None:
         self._plain: Program | None = None  # when every parameter is a scalar and nothing is returned
         self._shortcuts: dict[Hashable, _Compiled] = {}  # by the template arguments, when the rest are scalars
+        self._array_shortcuts: dict[tuple[int, ...], tuple[_Compiled, list[Storage], tuple[int, ...], Any]] = {}
         self._compiled: dict[Hashable, _Compiled] = {}
         self._described: list[Parameter] | None = None
 
@@ -141,6 +144,15 @@ class Kernel:
                 compiled = self._shortcuts.get(self._templates_of(args))
                 if compiled is not None:
                     numbers = compiled.program.launch(self._scalars_of(args))
+                    return None if compiled.result is None else compiled.returned(numbers)
+            except _MISFITS:
+                pass
+        elif self._array_shortcuts and not kwargs and len(args) == self._arity:
+            try:
+                known = self._array_shortcuts.get(tuple(map(id, self._templates_of(args))))
+                if known is not None:
+                    compiled, arrays, extents, _ = known
+                    numbers = compiled.program.launch(self._scalars_of(args) + extents, arrays)
                     return None if compiled.result is None else compiled.returned(numbers)
             except _MISFITS:
                 pass
@@ -210,6 +222,8 @@ class Kernel:
                 observer(self, args, compiled.program)
         if arguments.has_foreign:
             compiled.check_writes(arguments)
+        elif arguments.arrays:
+            self._add_array_shortcut(tuple(args), compiled, arguments)
         arguments.scalars += arguments.extents
         return compiled, arguments
 
@@ -238,6 +252,16 @@ class Kernel:
         elif len(scalars) + len(templates) == len(args) and all(_has_identity(args[k]) for k in templates):
             self._arity, self._scalars_of, self._templates_of = len(args), _getter(scalars), _getter(templates)
             self._shortcuts[self._templates_of(tuple(args))] = compiled
+
+    def _add_array_shortcut(self, args: tuple[Any, ...], compiled: _Compiled, arguments: Arguments) -> None:
+        """The same for ndarrays, which never change their memory. An entry dies with any of its arguments."""
+        scalars = [k for k, part in enumerate(self._parameters) if part.kind == "scalar"]
+        others = [k for k in range(len(args)) if k not in scalars]
+        if all(isinstance(args[k], Memory) for k in others):
+            shortcuts, key = self._array_shortcuts, tuple([id(args[k]) for k in others])
+            watchers = [weakref.ref(args[k], lambda _: shortcuts.pop(key, None)) for k in others]
+            self._arity, self._scalars_of, self._templates_of = len(args), _getter(scalars), _getter(others)
+            shortcuts[key] = compiled, arguments.arrays, tuple(arguments.extents), watchers
 
 
 def _has_identity(value: Any) -> bool:

@@ -10,6 +10,9 @@ from adcc.emit.llvm.values import Values, memory_type
 from adcc.ir.nodes import Buffer, Role, Stmt
 from adcc.ir.ops import identity
 from adcc.ir.types import BOOL, I64
+from adcc.offload.vectorise import memory_stride
+
+_INTERLEAVED_STRIDES = (2, 3, 4)
 
 
 class _Scatter(NamedTuple):
@@ -31,6 +34,10 @@ class Accesses:
     def load(self, stmt: Stmt) -> Term:
         buffer = stmt.target
         self._catch_up(buffer)
+        stride = (self.v.uniformity and memory_stride(stmt, self.v.uniformity)) or 0
+        has_masked_loads = buffer.dtype.bits >= 32 and buffer.dtype.bits * self.v.width >= 256
+        if stride in _INTERLEAVED_STRIDES and has_masked_loads:
+            return self._load_interleaved(buffer, self.buffers.address(stmt, first_lane=True).pointer, stride)
         address = self.buffers.address(stmt)
         if buffer.role is Role.PER_LANE:
             operator, width = self.buffers.per_lane[buffer]
@@ -77,17 +84,26 @@ class Accesses:
         return old
 
     def _load_lanes(self, buffer: Buffer, address: Address) -> Term:
-        v, held = self.v, memory_type(buffer.dtype)
-        if address.contiguous and v.mask is None:
-            return v.read(address.pointer, buffer.dtype, v.width)
-        zeros, align = constant(0, held, v.width), f"align {held.bits // 8}"
-        mask = v.mask or constant(1, BOOL, v.width)
+        v = self.v
         if address.offsets:
             pointers = self.buffers.step(address.pointer, buffer, address.offsets)
-            symbol, source = f"gather.{zeros.suffix}.v{v.width}p0", f"<{v.width} x ptr> {align} {pointers}"
-        else:
-            symbol, source = f"load.{zeros.suffix}.p0", f"ptr {align} {address.pointer}"
-        loaded = self.f.call(f"llvm.masked.{symbol}", zeros.type, source, mask, zeros)
+            return self._masked_load(buffer, pointers, v.mask or constant(1, BOOL, v.width), gather=True)
+        if v.mask is None:
+            return v.read(address.pointer, buffer.dtype, v.width)
+        return self._masked_load(buffer, address.pointer, v.mask)
+
+    def _load_interleaved(self, buffer: Buffer, pointer: str, stride: int) -> Term:
+        """One component of an array of small vectors: a wide load and a shuffle beat a gather."""
+        width, op = self.v.width, self.op
+        running = self.v.mask or constant(1, BOOL, width)
+        wanted = op.shuffle(running, [width if k % stride else k // stride for k in range(width * stride)])
+        return op.shuffle(self._masked_load(buffer, pointer, wanted), range(0, width * stride, stride))
+
+    def _masked_load(self, buffer: Buffer, source: str, mask: Term, *, gather: bool = False) -> Term:
+        zeros = constant(0, memory_type(buffer.dtype), mask.width)
+        kind = f"gather.{zeros.suffix}.v{mask.width}p0" if gather else f"load.{zeros.suffix}.p0"
+        pointer = f"{f'<{mask.width} x ptr>' if gather else 'ptr'} align {zeros.dtype.bits // 8} {source}"
+        loaded = self.f.call(f"llvm.masked.{kind}", zeros.type, pointer, mask, zeros)
         return self.op.cast(zeros._replace(name=loaded), buffer.dtype)
 
     def _store_lanes(self, pointer: str, value: Term) -> None:

@@ -50,7 +50,7 @@ class Buffers:
         unit = element if width == 1 else f"[{width} x {element}]"
         return self.f.pure(f"getelementptr {unit}, ptr {pointer}, {offset}")
 
-    def address(self, access: Stmt) -> Address:
+    def address(self, access: Stmt, *, first_lane: bool = False) -> Address:
         """Constant parts of the indices are added last, so that neighbouring accesses share the rest."""
         v, op, buffer = self.v, self.op, access.target
         stride = 0 if v.uniformity is None else memory_stride(access, v.uniformity)
@@ -62,7 +62,7 @@ class Buffers:
             fixed += shift * (static or 0)
             if moving is None:
                 continue
-            if stride in (0, 1) or not v.varies(moving):
+            if first_lane or stride in (0, 1) or not v.varies(moving):
                 pointer = self.step(pointer, buffer, op("mul", op.cast(v.scalar(moving), I64), step), width)
             else:
                 lanes = op.cast(v.vector(moving), I32 if narrow else I64)

@@ -7,9 +7,10 @@ traps or yields poison: lanes that are masked off still run them.
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from adcc.emit.llvm import maths
-from adcc.emit.llvm.text import Function, Term, constant, type_name
+from adcc.emit.llvm.text import Function, Term, constant, sequence, type_name
 from adcc.ir.ops import COMPARISONS, ELEMENTARY, HASH_STEPS, INTEGER_DIVISIONS
 from adcc.ir.types import BOOL, F16, F32, F64, I32, I64, DType
 
@@ -176,10 +177,12 @@ class Operations:
         return a
 
     def _part(self, a: Term, start: int, count: int) -> Term:
-        if count == 1:
-            return self.lane(a, constant(start, I64))
-        positions = ", ".join(f"i32 {start + k}" for k in range(count))
-        return Term(self.f.pure(f"shufflevector {a}, {a.type} poison, <{count} x i32> <{positions}>"), a.dtype, count)
+        return self.lane(a, constant(start, I64)) if count == 1 else self.shuffle(a, range(start, start + count))
+
+    def shuffle(self, a: Term, positions: Sequence[int]) -> Term:
+        """The lanes at these positions. One past the last gives zero."""
+        picked = self.f.pure(f"shufflevector {a}, {a.type} zeroinitializer, {sequence(positions, I32)}")
+        return Term(picked, a.dtype, len(positions))
 
     def any(self, mask: Term) -> str:
         return mask.name if mask.width == 1 else self("ne", self.bits(mask), 0).name

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import Block, Buffer, Const, Kernel, Role, Stmt, Value
 from adcc.ir.ops import OPS, identity
 from adcc.ir.rewrite import loop_bounds, loop_initials
@@ -20,15 +22,26 @@ _INFIX = {
 _ATOM = 9
 _LONGEST_INLINED = 56
 _COMMENT_COLUMN = 72
+_LOOKAHEAD = 32
 
 
-def format_kernel(kernel: Kernel) -> str:
-    return _Printer(kernel).text()
+def format_kernel(kernel: Kernel, *, quote: bool = False) -> str:
+    """With `quote`, each run of statements follows the source line that it came from."""
+    return _Printer(kernel, quote).text()
+
+
+def _is_offset(stmt: Stmt) -> bool:
+    return stmt.op in ("add", "sub") and not stmt.result.dtype.is_float and isinstance(stmt.args[1], Const)
+
+
+def _place(span: Span | None) -> tuple[str, int] | None:
+    return (span.file, span.line) if span else None
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, quote: bool) -> None:
         self.kernel = kernel
+        self.quote = quote
         self.lines: list[str] = []
         self.names: dict[Value | Buffer, str] = {}
         self.taken: Counter[str] = Counter()
@@ -59,14 +72,17 @@ class _Printer:
         self.lines.append(f"{text:{_COMMENT_COLUMN}}  # {comment}" if comment else text)
 
     def statement(self, depth: int, stmt: Stmt, text: str) -> None:
-        for remark in stmt.note.splitlines():
-            self.line(depth, f"# {remark}")
         place = ""
         if stmt.span:
             same_file = self.kernel.span and stmt.span.file == self.kernel.span.file
             place = f"line {stmt.span.line}" if same_file else f"{os.path.basename(stmt.span.file)}:{stmt.span.line}"
-        self.line(depth, text, place if place != self.last_place else "")
-        self.last_place = place
+        comment, self.last_place = place if place != self.last_place else "", place
+        if comment and self.quote and stmt.span and (source := linecache.getline(*stmt.span[:2]).strip()):
+            self.line(depth, f"# {comment}: {source}")
+            comment = ""
+        for remark in stmt.note.splitlines():
+            self.line(depth, f"# {remark}")
+        self.line(depth, text, comment)
 
     def name(self, item: Value | Buffer) -> str:
         if item not in self.names:
@@ -96,9 +112,11 @@ class _Printer:
 
     def block(self, block: Block, depth: int, ending: Sequence[str] = ()) -> None:
         count = len(self.lines)
-        for stmt in block.stmts:
+        for position, stmt in enumerate(block.stmts):
             if stmt.op in OPS:
                 self.operation(stmt, depth)
+            elif stmt.op == "load" and self.can_wait(stmt, block.stmts[position + 1 : position + _LOOKAHEAD]):
+                self.inlined[stmt.result] = (self.effect(stmt), _ATOM)
             elif stmt.blocks:
                 self.compound(stmt, depth)
             else:
@@ -107,6 +125,21 @@ class _Printer:
             self.line(depth, f"{', '.join(ending)} = {self.join(block.yields)}")
         if len(self.lines) == count:
             self.line(depth, "pass")
+
+    def can_wait(self, load: Stmt, following: Sequence[Stmt]) -> bool:
+        """Whether the load can be shown where it is used: once, for the same line, with no write in between."""
+        value = load.result
+        if value.name or self.uses[value] != 1 or len(self.effect(load)) > _LONGEST_INLINED:
+            return False
+        for stmt in following:
+            if value in stmt.args and stmt.op in OPS and not stmt.result.name and self.uses[stmt.result] == 1:
+                value = stmt.result
+            elif value in stmt.args:
+                is_repeated = stmt.op in OPS and _is_offset(stmt) and not stmt.result.name
+                return not is_repeated and _place(stmt.span) == _place(load.span)
+            elif stmt.blocks or (stmt.buffer is load.buffer and stmt.op != "load"):
+                break
+        return False
 
     def assignment(self, stmt: Stmt) -> str:
         return f"{', '.join(map(self.name, stmt.results))} = " if stmt.results else ""
@@ -124,8 +157,7 @@ class _Printer:
         else:
             text = f"{stmt.op}({self.join(stmt.args)})"
         result = stmt.result
-        is_offset = stmt.op in ("add", "sub") and not result.dtype.is_float and isinstance(stmt.args[1], Const)
-        if not result.name and (self.uses[result] == 1 or is_offset) and len(text) <= _LONGEST_INLINED:
+        if not result.name and (self.uses[result] == 1 or _is_offset(stmt)) and len(text) <= _LONGEST_INLINED:
             self.inlined[result] = (text, strength)
         else:
             self.statement(depth, stmt, self.assignment(stmt) + text)
@@ -165,7 +197,9 @@ class _Printer:
             self.statement(depth, stmt, self.assignment(stmt) + head)
             self.block(stmt.body, depth + 1, [f"tangent({name})" for name in results])
         else:
+            outer = self.taken.copy()
             self.loop(stmt, depth, results)
+            self.taken = outer | Counter({"": self.taken[""]})  # the next loop may use this one's names again
 
     def loop(self, stmt: Stmt, depth: int, carried: list[str]) -> None:
         # A carried value reads best under one name: before, inside and after the loop.

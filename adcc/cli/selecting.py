@@ -1,0 +1,42 @@
+"""What `compile` and `dump-ir` share: the options that pick and specialise kernels, and the loop over files."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from adcc.cli.base import Invocation, input_options, kernel_option
+from adcc.driver.failures import BAD_INPUT
+
+if TYPE_CHECKING:
+    from adcc.driver.selection import Census, Request
+
+T = TypeVar("T")
+
+
+def selection_options(callback: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives `kernels`, `inputs`, `args` and `trace`."""
+    purpose = "Run the script to the end of its first tape, to learn templates and shapes."
+    trace = click.option("--trace", is_flag=True, help=purpose)
+    return kernel_option("Only this kernel; may be repeated.")(trace(input_options(callback)))
+
+
+def each_file(run: Invocation, request: Request, job: Callable[[Path], tuple[Census, T]]) -> Iterator[T]:
+    """Reports each file's errors as it comes, and at the end what none of them had."""
+    from adcc.driver.selection import Census
+
+    total = Census()
+    for file in run.files:
+        if result := run.value_of(run.isolated(file, functools.partial(job, file))):
+            census, product = result
+            for error in census.errors:
+                run.terminal.diagnostic(error)
+                run.raise_status(BAD_INPUT)
+            total.add(census)
+            yield product
+    for warning in total.conclude(request) if not run.status else ():
+        run.terminal.diagnostic(warning)

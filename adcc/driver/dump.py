@@ -1,0 +1,55 @@
+"""`adcc dump-ir`: the pipeline, stopped early."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from adcc.driver.export.interface import identifier
+from adcc.driver.selection import Census, Compiled, Request, Selection
+from adcc.emit.llvm.target import Target
+from adcc.ir.nodes import Kernel
+from adcc.ir.printer import format_kernel
+from adcc.runtime import jit
+from adcc.runtime.pipeline import Variant
+from adcc.runtime.program import Program
+
+_COMMENT = {"llvm": ";"}
+
+
+def dump_file(path: Path, request: Request, stages: Sequence[str], target: Target) -> tuple[Census, list[str]]:
+    """One text for each kernel and stage."""
+    selection, sections = Selection(path, request), list[str]()
+    for compiled in selection.compiled:
+        with selection.noting_errors():
+            for stage in stages:
+                for label, text in _texts(compiled, stage, target):
+                    sections.append(f"{_COMMENT.get(stage, '#')} === {stage}: {label} ({path}) ===\n{text.rstrip()}\n")
+    return selection.census, sections
+
+
+def _texts(compiled: Compiled, stage: str, target: Target) -> Iterator[tuple[str, str]]:
+    program = compiled.program
+    if stage == "tangent":
+        variants = [Variant("forward", program.buffers_with_duals())]
+    else:
+        directions = {"parse": ["forward"], "ir": ["forward"], "adjoint": ["adjoint"]}
+        variants = [Variant(direction) for direction in directions.get(stage, ["forward", "adjoint"])]
+    for variant in variants:
+        label = compiled.name + ".grad" * (variant.direction == "adjoint")
+        steps = program.pipeline.steps(variant, target, identifier(label))
+        product = next(product for name, product in steps if name == ("llvm" if stage == "asm" else stage))
+        if not isinstance(product, str):
+            yield label, _legend(program, product, variant) + format_kernel(product, quote=True)
+        else:
+            yield label, jit.assembly(product, target) if stage == "asm" else product
+
+
+def _legend(program: Program, kernel: Kernel, variant: Variant) -> str:
+    lines = []
+    if variant.direction == "adjoint":
+        names = sorted({buffer.name for stage in program.pipeline.stage_adjoints for buffer in stage.before})
+        lines += [f"The kernel overwrites `{name}`; a tape restores the old values for this." for name in names]
+    if any(stmt.op == "scale" for stmt in kernel.walk()):
+        lines.append("scale(g, d) is g * d, except that it is 0 wherever g is 0.")
+    return "".join(f"# {line}\n" for line in lines)

@@ -1,0 +1,145 @@
+"""`adcc run --kernel`: one kernel forward, and perhaps backward, on given or generated inputs."""
+
+from __future__ import annotations
+
+import zipfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from adcc.driver.failures import bad_input, nearest
+from adcc.driver.given import fitted
+from adcc.driver.inputs import Call, generate_call, known_names
+from adcc.driver.inventory import Inventory
+from adcc.driver.outputs import atomic_file
+from adcc.driver.profile import Profiler, Row
+from adcc.driver.script import Script
+from adcc.driver.selection import Census, Request
+from adcc.ir.diagnostics import KernelError
+from adcc.ir.nodes import GRAD, WRITES
+from adcc.ir.types import FROM_NUMPY
+from adcc.runtime import native
+from adcc.runtime import tape as recording
+
+RETURNED = "return"
+
+
+@dataclass(frozen=True)
+class LaunchRequest(Request):
+    backward: bool = False
+    seeds: dict[str, Any] = field(default_factory=dict)
+    profile: bool = False
+
+
+class Summary(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    statistics: tuple[float, ...]  # the least, mean and greatest value, unless it is empty
+
+
+@dataclass(frozen=True)
+class Launched:
+    """`arrays` has the final values under NAME and, after a backward pass, the gradients under NAME.grad."""
+
+    file: Path
+    kernel: str
+    scalars: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+    profile: list[Row] | None
+
+    def summaries(self) -> list[Summary]:
+        with np.errstate(all="ignore"):
+            return [
+                Summary(
+                    name,
+                    FROM_NUMPY[array.dtype].name,
+                    array.shape,
+                    (float(array.min()), float(array.mean(dtype=float)), float(array.max())) if array.size else (),
+                )
+                for name, array in self.arrays.items()
+            ]
+
+    def save(self, path: str) -> None:
+        """As `np.savez` would, which cannot take arrays named like its own parameters."""
+        scalars = {name: np.asarray(value) for name, value in self.scalars.items()}
+        with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, array in (scalars | self.arrays).items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def launch_in_file(path: Path, request: LaunchRequest) -> tuple[Census, Launched | None]:
+    """Nothing is launched if the file has no such kernel."""
+    inventory = Inventory(Script(path, request.session).run(as_main=False).refuse_failed_exit())
+    census, entries = Census.of(inventory, request.kernels), inventory.kernels(request.kernels)
+    entries = [entry for entry in entries if entry.name in request.kernels] or entries
+    if not entries:
+        return census, None
+    if len(entries) > 1:
+        remedy = f"pass `--kernel` with one of {', '.join(entry.name for entry in entries)}"
+        raise bad_input("ambiguous", f"{len(entries)} kernels of {path} fit, and `run` launches one", remedy)
+    request.given.refuse_unknown(known_names(entries, inventory))
+    call = generate_call(entries[0], inventory, request.given)
+    profiler = Profiler().start() if request.profile else None
+    try:
+        returned = _forward_and_backward(call, request.seeds) if request.backward else _forward(call)
+    except KernelError as error:
+        remedy = "inputs that you did not give were generated; `--arg NAME=VALUE` and `--inputs FILE.npz` set them"
+        guesses = "".join(f" (`{name}` was {value})" for name, value in call.guessed.items() if type(value) is int)
+        raise KernelError(replace(error.diagnostic, help=remedy + guesses)) from None
+    pairs = zip(call.kernel._parameters, call.args, strict=True)
+    scalars = {part.name: argument for part, argument in pairs if part.kind == "scalar"}
+    arrays = _contents(call, request.backward) | ({RETURNED: np.squeeze(returned)} if returned else {})
+    return census, Launched(path, entries[0].name, scalars, arrays, profiler.rows() if profiler else None)
+
+
+def _forward(call: Call) -> list[Any]:
+    numbers = call.program.launch(call.scalars, call.arrays)
+    return [cell.dtype.numpy.type(number) for cell, number in zip(call.program.kernel.results, numbers, strict=True)]
+
+
+def _forward_and_backward(call: Call, seeds: dict[str, Any]) -> list[Any]:
+    """On a tape, which restores what the kernel overwrites."""
+    for storage in call.memory.values():
+        if (gradient := storage.channels[GRAD]) is not None:
+            gradient.fill(0)
+    native.watch_interrupts()
+    recorder = recording.Tape()
+    with recorder.opened():
+        returned = _forward(call)
+    _seed(call, seeds, recorder.launches[-1][3])
+    recorder.backward()
+    return returned
+
+
+def _seed(call: Call, seeds: dict[str, Any], scratch: Any) -> None:
+    kernel = call.program.kernel
+    written = {stmt.target for stmt in kernel.walk() if stmt.op in WRITES and stmt.target.needs_grad}
+    storages = {storage for buffer, storage in call.storages.items() if buffer in written}
+    outputs = {name: storage.channel(GRAD) for name, storage in call.memory.items() if storage in storages}
+    if any(cell.needs_grad for cell in kernel.results):
+        outputs[RETURNED] = np.zeros(len(kernel.results))
+    if not outputs:
+        remedy = "make its outputs with `needs_grad=True`"
+        raise bad_input("no-gradient", f"`{kernel.name}` writes nothing that has a gradient", remedy, kernel.span)
+    seeds = {name if name in outputs else name.removesuffix(".grad"): value for name, value in seeds.items()}
+    for name in sorted(seeds.keys() - outputs.keys()):
+        remedy = nearest(name, outputs, f"its outputs with a gradient are {', '.join(outputs)}")
+        raise bad_input("unknown-name", f"`--seed-grad {name}` names no output of `{kernel.name}`", remedy)
+    for name, gradient in outputs.items():
+        gradient[...] = fitted(f"{name}.grad", seeds.get(name, 1), FROM_NUMPY[gradient.dtype], gradient.shape)
+    for cell, seed in zip(kernel.results, outputs.get(RETURNED, ()), strict=False):
+        if cell.needs_grad:
+            np.frombuffer(scratch, cell.dtype.numpy, 1, call.program.layout.offset(cell.grad))[0] = seed
+
+
+def _contents(call: Call, with_gradients: bool) -> dict[str, np.ndarray]:
+    arrays = {}
+    for name, storage in call.memory.items():
+        arrays[name] = storage.values.copy(order="C")
+        if with_gradients and (gradient := storage.channels[GRAD]) is not None:
+            arrays[f"{name}.grad"] = gradient.copy(order="C")
+    return arrays

@@ -17,6 +17,7 @@ A statement is one of the pure operations in `ops.py`, or one of these:
     custom      values, inputs           values     (values, input tangents) -> value tangents
 
 `custom` gives `values` a hand-written derivative by `inputs`; its block must be linear in the tangents.
+Its attr, if any, is a mark for `adjoint/spectral`.
 Offload replaces `parallel` with these:
 
     chunks      count                               (chunk) -> (), on threads

@@ -1,0 +1,136 @@
+"""Finds the values that depend on which vectors a decomposition chose at a tie.
+
+It evaluates the code at a tie with two choices of vectors, and with random numbers for all else. That is only a
+guess at where the dependence ends: the compiled code tests it on the real numbers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from adcc.adjoint.activity import Flow, Node
+from adcc.ir.nodes import Block, Const, Stmt, Value
+from adcc.ir.ops import OPS, evaluate
+from adcc.ir.rewrite import loop_initials
+from adcc.ir.types import F64
+
+_POLYNOMIAL = frozenset({"add", "sub", "neg", "mul", "scale", "select", "cast", "div"})
+_TIED_VALUE = 1.3
+_MOST_LOOSE_ENDS = 9  # beyond this many, following the vectors to each end costs more code than it is worth
+
+Probe = tuple[float, float]
+
+
+class Region:
+    """`members` are polynomials in the vectors' entries, and `settled` are the last of them, free of the choice.
+
+    `exits` are the members that other code uses. `moved` are the values between the spectrum and a member.
+    """
+
+    def __init__(self, home: Block, source: Stmt, useful: set[Node]) -> None:
+        after = Block((), home.stmts[home.stmts.index(source) + 1 :], home.yields)
+        values, _, rows = source.attr.split(source.results)
+        self._useful = useful
+        self._random = np.random.default_rng(0)
+        self._probes: dict[Value, Probe] = dict.fromkeys(values, (_TIED_VALUE, _TIED_VALUE))
+        self._choose_vectors(rows)
+        vectors = {entry for row in rows for entry in row}
+        self.members, self.settled = set(vectors), set[Value]()
+        self._visit(after)
+        flow = Flow(after)
+        if len(self._loose_ends(after)) > _MOST_LOOSE_ENDS:
+            self.members &= vectors | flow.upstream(self.settled)
+        self.exits = self.settled | self._loose_ends(after)
+        self.moved = flow.downstream(values) & flow.upstream(self.members)
+
+    def is_open(self, value: Value) -> bool:
+        return value in self.members and value not in self.settled
+
+    def _choose_vectors(self, rows: Sequence[Sequence[Value]]) -> None:
+        size = len(rows[0])
+
+        def rotation() -> np.ndarray:
+            orthogonal = np.linalg.qr(self._random.normal(size=(size, size)))[0]
+            orthogonal[:, 0] *= np.linalg.det(orthogonal)
+            return orthogonal
+
+        first = np.vstack([rotation() for _ in range(len(rows) // size)])
+        probes = zip(first.ravel().tolist(), (first @ rotation()).ravel().tolist(), strict=True)
+        self._probes.update(zip([entry for row in rows for entry in row], probes, strict=True))
+
+    def _probe(self, value: Value) -> Probe:
+        if isinstance(value, Const):
+            return value.value, value.value
+        if value not in self._probes:
+            number = self._random.uniform(0.5, 1.5) if value.dtype.is_float else 1
+            self._probes[value] = number, number
+        return self._probes[value]
+
+    def _visit(self, block: Block) -> None:
+        for stmt in block.stmts:
+            if stmt.op in OPS:
+                self._operation(stmt)
+            elif stmt.op == "if":
+                self._branch(stmt)
+            elif stmt.op in ("for", "while"):  # probed as if it made no trip
+                for copies in (stmt.body.params[1:], stmt.results):
+                    self._probes.update(zip(copies, map(self._probe, loop_initials(stmt)), strict=True))
+                self._visit(stmt.body)
+            elif stmt.op == "custom":
+                self._probes.update(zip(stmt.results, map(self._probe, stmt.args), strict=False))
+
+    def _branch(self, stmt: Stmt) -> None:
+        for block in stmt.blocks:
+            self._visit(block)
+        for result, *sides in zip(stmt.results, *(block.yields for block in stmt.blocks), strict=True):
+            self._probes[result] = self._chosen(stmt.args[0], *sides)
+            if result in self._useful and any(map(self.is_open, sides)):
+                self.members.add(result)
+
+    def _chosen(self, condition: Value, then: Value, otherwise: Value) -> Probe:
+        """Avoids a float zero, which would hide what it multiplies."""
+        taken, other = map(self._probe, (then, otherwise) if self._probe(condition)[0] else (otherwise, then))
+        return taken if any(taken) or not then.dtype.is_float else other
+
+    def _operation(self, stmt: Stmt) -> None:
+        op, args, result = stmt.op, stmt.args, stmt.result
+        first, second = self._probes[result] = self._chosen(*args) if op == "select" else self._evaluate(stmt)
+        is_polynomial = op in _POLYNOMIAL and not (op == "div" and self.is_open(args[1]))
+        if is_polynomial and result in self._useful and result.dtype.is_float and any(map(self.is_open, args)):
+            self.members.add(result)
+            if op in ("add", "sub") and abs(first) > 1e-12 and math.isclose(first, second, rel_tol=1e-9):
+                self.settled.add(result)
+
+    def _evaluate(self, stmt: Stmt) -> Probe:
+        source, target = (F64 if value.dtype.is_float else value.dtype for value in (stmt.args[-1], stmt.result))
+
+        def outcome(numbers: Sequence[float]) -> float:
+            if stmt.op == "bitcast" or (not source.is_float and stmt.op != "cast" and target.bits > 1):
+                return 1
+            number = evaluate(stmt.op, numbers, source, target)
+            if stmt.op in ("min", "max"):
+                return number or numbers[0] or numbers[1]
+            return number if math.isfinite(number) else _TIED_VALUE
+
+        first, second = zip(*map(self._probe, stmt.args), strict=True)
+        number = outcome(first)
+        return number, number if first == second else outcome(second)
+
+    def _loose_ends(self, block: Block) -> set[Value]:
+        """The open values that pass a derivative to something outside the region."""
+        used = list(block.yields)
+        for stmt in block.walk():
+            if stmt.op == "if":
+                for result, *sides in zip(stmt.results, *(side.yields for side in stmt.blocks), strict=True):
+                    used += sides if self._is_outside(result) else ()
+            elif stmt.op in OPS:
+                used += stmt.args if self._is_outside(stmt.result) else ()
+            elif stmt.op not in ("check", "print"):
+                used += (*stmt.args, *(stmt.body.yields if stmt.op in ("for", "while") else ()))
+        return {value for value in used if self.is_open(value) and value in self._useful}
+
+    def _is_outside(self, value: Value) -> bool:
+        return value in self._useful and value not in self.members

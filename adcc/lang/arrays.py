@@ -14,6 +14,7 @@ from adcc.lang.container import MAX_EXTENT, Container
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
 from adcc.parse.values import describe
+from adcc.runtime.memory import address
 from adcc.runtime.storage import Storage
 
 # A tape tells memory apart by its Storage, so one stretch of memory has one for as long as anything holds it.
@@ -47,7 +48,7 @@ def is_direct(values: np.ndarray) -> bool:
 
 
 def foreign_storage(values: np.ndarray, grad: np.ndarray | None) -> Storage:
-    key = (values.ctypes.data, values.shape, values.dtype, values.flags.writeable, grad is None or grad.ctypes.data)
+    key = (address(values), values.shape, values.dtype, values.flags.writeable, grad is None or address(grad))
     storage = _foreign.get(key)
     if storage is None:
         storage = _foreign[key] = Storage(values, grad, foreign=True)

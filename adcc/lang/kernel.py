@@ -12,8 +12,6 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import numpy as np
-
 from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic
 from adcc.ir.nodes import WRITES, Buffer, Role, Value
 from adcc.ir.types import BOOL
@@ -28,6 +26,7 @@ from adcc.parse.source import MISSING, Source, bind_arguments
 from adcc.parse.trace import Dialect, Trace, active, error
 from adcc.parse.values import map_leaves
 from adcc.runtime.config import settings
+from adcc.runtime.memory import overlap
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
@@ -62,16 +61,9 @@ class _Compiled:
                 message = f"the kernel writes to `{name}`, but that array is read-only"
                 raise error("bad-array", message, "pass a copy", ArgumentError)
             for other, buffer in zip(memory, self.arrays, strict=True):
-                if buffer is not self.arrays[position] and _overlap(memory[position], other):
+                if buffer is not self.arrays[position] and overlap(memory[position], other):
                     message = f"the kernel writes to `{name}`, which partly overlaps `{buffer.name}`"
                     raise error("bad-array", message, "pass the very same array for both, or a copy", ArgumentError)
-
-
-def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
-    try:
-        return np.shares_memory(a, b, max_work=100_000)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
 
 
 class _BoundKernels(dict["Kernel", "Kernel"]):

@@ -10,6 +10,7 @@ from adcc.runtime import native
 
 @dataclass(frozen=True)
 class Options:
+    arch: str = "cpu"  # or "cuda"
     deterministic: bool = True
     bounds: str = "error"
     threads: int | None = None
@@ -30,7 +31,9 @@ class Settings:
     def configure(self, **requested: Any) -> None:
         """Starts afresh from the defaults."""
         known = {name: value for name, value in self.overrides.items() if name in Options.__dataclass_fields__}
-        self.options = replace(Options(), **(requested | known))
+        chosen = requested | known
+        chosen.setdefault("deterministic", chosen.get("arch") != "cuda")
+        self.options = replace(Options(), **chosen)
         self.launches_with_random = 0
         self.warned.clear()
         native.set_threads(self.options.threads)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
+from adcc.runtime import memory
 from adcc.runtime.pipeline import Variant
 from adcc.runtime.program import Binding, Program, this_thread
 from adcc.runtime.storage import Storage
@@ -89,7 +90,7 @@ def current() -> Context | None:
 
 def read(storage: Storage, channel: int, index: tuple[int, ...] | None) -> Any:
     array = storage.channel(channel)
-    return array.copy(order="C") if index is None else array.item(index)
+    return memory.to_host(array) if index is None else array.item(index)
 
 
 def write(storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:

@@ -42,6 +42,15 @@ class Pipeline:
 
     def steps(self, variant: Variant, target: Target, symbol: str = "kernel") -> Iterator[tuple[str, Kernel | str]]:
         """Each step's name and product. Stop reading to stop early."""
+        for name, kernel in self.portable_steps(variant):
+            yield name, kernel
+        machine = Machine(target.vector_bits, self.options.deterministic, self.options.chunk_work)
+        kernel = offload(kernel, machine, check_indices=self.options.bounds == "error")
+        yield "offload", kernel
+        yield "llvm", emit_llvm(kernel, symbol)
+
+    def portable_steps(self, variant: Variant) -> Iterator[tuple[str, Kernel]]:
+        """The steps that come before any choice of processor. `cuda/compiler.py` goes on from them too."""
         yield "parse", self.parsed
         kernel = self.staged
         yield "ir", kernel
@@ -53,10 +62,6 @@ class Pipeline:
                 kernel, lambda buffer: buffer in duals or (buffer.role is Role.SCRATCH and buffer.needs_grad)
             )
             yield "tangent", kernel
-        machine = Machine(target.vector_bits, self.options.deterministic, self.options.chunk_work)
-        kernel = offload(kernel, machine, check_indices=self.options.bounds == "error")
-        yield "offload", kernel
-        yield "llvm", emit_llvm(kernel, symbol)
 
     @cached_property
     def staged(self) -> Kernel:

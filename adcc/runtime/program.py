@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -10,9 +9,10 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from adcc.adjoint.cuts import Cuts, detach_loads, find_cuts
-from adcc.emit.abi import SLOT, Layout, slot_format
+from adcc.emit.abi import CHANNELS, SLOT, Layout, slot_format
 from adcc.ir.nodes import ACCESSES, DUAL, GRAD, Buffer, Kernel
 from adcc.ir.survey import Survey
+from adcc.runtime.backend import backend_for
 from adcc.runtime.build import Build, Executable
 from adcc.runtime.config import Options, settings
 from adcc.runtime.footprint import BoxOf, BoxSource, Footprint, box_source
@@ -53,13 +53,14 @@ class Binding:
         self.is_plain = not (layout.arrays or layout.cells or program.kernel.seed)
 
     def _addresses(self, buffers: Sequence[Buffer], storages: Sequence[Storage]) -> bytes:
-        addresses = []
+        backend, addresses = self.program.backend, list[int]()
         for buffer, storage in zip(buffers, storages, strict=True):
             for channel in self.program.channels.get(buffer, ()):
                 storage.channel(channel)
                 if buffer in self._with_duals:
                     storage.channel(channel | DUAL)
-            addresses += storage.addresses
+            is_here = storage.on_device is backend.on_device
+            addresses += storage.addresses if is_here else backend.addresses_from_elsewhere(storage)
         return struct.pack(f"={len(addresses)}Q", *addresses)
 
     def block(self, inputs: Sequence[Any], arrays: Sequence[Storage]) -> tuple[bytes, Any]:
@@ -68,8 +69,8 @@ class Binding:
         if layout.arrays:
             header += self._addresses(layout.arrays, arrays)
         if layout.cells:
-            scratch = self.program.scratch_type()
-            header += ctypes.addressof(scratch).to_bytes(SLOT, "little")
+            scratch, address = self.program.backend.scratch(len(layout.cells) * CHANNELS)
+            header += address.to_bytes(SLOT, "little")
         return self.pack(header, *inputs), scratch
 
     def run(self, inputs: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
@@ -87,6 +88,7 @@ class Program:
         self.kernel = kernel
         self.fields = dict(fields)
         self.pipeline = Pipeline(kernel, options or settings.options)
+        self.backend = backend_for(self.pipeline.options.arch)
         self._executables: dict[Variant, Executable] = {}
         self._forward: Binding | None = None
         self._seeds: dict[tuple[Any, ...], int] = {}
@@ -135,11 +137,12 @@ class Program:
         return (*scalars, seed)
 
     def results(self, scratch: Any) -> Sequence[Any]:
-        return [unpack(scratch, offset)[0] for unpack, offset in self._result_readers]
+        slots = self.backend.scratch_bytes(scratch) if self._result_readers else b""
+        return [unpack(slots, offset)[0] for unpack, offset in self._result_readers]
 
     def executable(self, variant: Variant) -> Executable:
         if variant not in self._executables:
-            self._executables[variant] = self.build.executable(variant)
+            self._executables[variant] = self.backend.executable(self, variant)
         return self._executables[variant]
 
     def buffers_with_duals(self) -> frozenset[Buffer]:
@@ -166,10 +169,6 @@ class Program:
             if stmt.op in ACCESSES:
                 used[stmt.target.root].add(stmt.target.channel)
         return used
-
-    @cached_property
-    def scratch_type(self) -> Callable[[], Any]:
-        return ctypes.c_uint64 * (self.layout.scratch_bytes // SLOT)
 
     @cached_property
     def detached(self) -> Program:

@@ -9,20 +9,25 @@ import numpy as np
 
 from adcc.ir.nodes import GRAD, Buffer, Role, const
 from adcc.ir.types import DType
+from adcc.runtime import memory
+from adcc.runtime.backend import backend_for
+from adcc.runtime.config import settings
 
-_CACHE_LINE, _PAGE = 64, 4096
+_CACHE_LINE, _PAGE = memory.CACHE_LINE, 4096
 
 
 class Storage:
     """One buffer's four channels (see `Buffer`), each an array with the element's axes last, or None.
 
     A foreign storage is memory that the host can change without telling us, such as a NumPy array.
+    The arrays of a storage `on_device` only stand in for NumPy's; see `memory.py`.
     """
 
     def __init__(self, values: np.ndarray, grad: np.ndarray | None = None, *, foreign: bool = False) -> None:
         self.name = ""
         self.values = values
         self.foreign = foreign
+        self.on_device = memory.on_device(values)
         self.channels: list[np.ndarray | None] = [None] * 4
         self.addresses = [0] * 4
         self.attach(0, values)
@@ -42,18 +47,18 @@ class Storage:
                 # An odd number of cache lines keeps the planes from competing for one cache set.
                 plane = (-(-plane * item // _CACHE_LINE) | 1) * _CACHE_LINE // item
             strides = [*_c_strides(shape), *(plane * stride for stride in _c_strides(element_shape))]
-        return cls(_zeros(dtype.numpy, full, [stride * item for stride in strides]))
+        return cls(backend_for(settings.options.arch).zeros(dtype.numpy, full, [stride * item for stride in strides]))
 
     def attach(self, channel: int, array: np.ndarray) -> None:
         """`array` must have the layout of `values`."""
         self.channels[channel] = array
-        self.addresses[channel] = array.ctypes.data
+        self.addresses[channel] = memory.address(array)
 
     def channel(self, channel: int) -> np.ndarray:
         """The channel's array, made on first use."""
         array = self.channels[channel]
         if array is None:
-            array = _zeros(self.values.dtype, self.values.shape, self.values.strides)
+            array = memory.zeros_like(self.values)
             self.attach(channel, array)
         return array
 
@@ -76,9 +81,3 @@ class Storage:
 
 def _c_strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-
-
-def _zeros(dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
-    reach = dtype.itemsize + sum(max(extent - 1, 0) * stride for extent, stride in zip(shape, strides, strict=True))
-    raw = np.zeros(reach + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _CACHE_LINE, strides)

@@ -16,6 +16,7 @@ from adcc.ir.nodes import DUAL, GRAD
 from adcc.lang.ad.operands import differentiable, refuse_nesting, scalar_loss, shaped_like
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
+from adcc.runtime import memory
 from adcc.runtime.sandbox import Sandbox
 from adcc.runtime.storage import Storage
 from adcc.runtime.tape import Tape
@@ -115,7 +116,8 @@ def _seed(tape: Tape, channel: int, operands: Any, direction: Any, role: str, *,
     else:
         storage = differentiable(operands, role, forward=forward)
         tape.use(storage)
-        storage.channel(channel)[...] += shaped_like(direction, storage, "direction")
+        seeds = storage.channel(channel)
+        seeds[...] = memory.to_host(seeds) + shaped_like(direction, storage, "direction")
 
 
 def _storages(operands: Any, role: str, *, forward: bool = False) -> list[Storage]:
@@ -125,7 +127,7 @@ def _storages(operands: Any, role: str, *, forward: bool = False) -> list[Storag
 
 
 def _contents(storages: Sequence[Storage], channel: int) -> list[np.ndarray]:
-    return [storage.channel(channel).copy(order="C") for storage in storages]
+    return [memory.to_host(storage.channel(channel)) for storage in storages]
 
 
 def _stack(

@@ -10,7 +10,7 @@ from adcc.ir.nodes import GRAD
 from adcc.lang import registry
 from adcc.lang.ad.operands import refuse_nesting, scalar_loss
 from adcc.parse.trace import error
-from adcc.runtime import native
+from adcc.runtime import memory, native
 from adcc.runtime import tape as recording
 
 
@@ -22,7 +22,7 @@ def clear_all_gradients() -> None:
 def clear_channel(channel: int) -> None:
     for field in registry.live_fields():
         if (array := field._storage.channels[channel]) is not None:
-            native.zero(array)
+            memory.zero(array)
 
 
 class Hooks:

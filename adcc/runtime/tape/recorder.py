@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from adcc.emit.abi import SLOT
 from adcc.ir.nodes import DUAL, GRAD, Buffer, Role
 from adcc.runtime import native
@@ -124,9 +122,8 @@ class Tape(Context):
     def _watch_at(self, recording: _Recording, watches: list[Watch | None], scratch: Any, number: int) -> Watch | None:
         """A scratch cell is watched only from a stage that overwrites what it needs of it."""
         if watches[number] is None and any(number in stage.needs_before for stage in recording.footprint.stages):
-            slots = np.frombuffer(scratch, np.uint64)[
-                recording.program.layout.offset(recording.buffers[number]) // SLOT :
-            ]
+            program = recording.program
+            slots = program.backend.scratch_array(scratch)[program.layout.offset(recording.buffers[number]) // SLOT :]
             watches[number] = self._watches[len(self.launches), number] = Watch([slots[:1], slots[DUAL : DUAL + 1]])
         return watches[number]
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from adcc.runtime import native
+from adcc.runtime import memory
 from adcc.runtime.boxes import Box, empty_box, intersection, is_empty, slices, union, whole_box
 
 
@@ -56,18 +56,14 @@ class Saved:
         return sum(copy.nbytes for _, copy in self._pairs)
 
     def is_current(self) -> bool:
-        return all(np.array_equal(_bits(view), _bits(copy)) for view, copy in self._pairs)
+        return all(memory.known_equal(view, copy) for view, copy in self._pairs)
 
     def restore(self) -> None:
         for view, copy in self._pairs:
-            if view.flags.writeable:
-                native.copy(view, copy)
+            if view.flags.writeable or memory.on_device(view):
+                memory.copy(view, copy)
             elif not self.is_current():
                 # It changed, so it is a read-only view of memory that is writable.
                 view.flags.writeable = True
                 np.copyto(view, copy)
                 view.flags.writeable = False
-
-
-def _bits(array: np.ndarray) -> np.ndarray:
-    return array.view(f"u{array.itemsize}")

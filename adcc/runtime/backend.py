@@ -1,0 +1,60 @@
+"""Where memory is made and kernels run. This class is the CPU; `cuda/backend.py` has the other."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from adcc.parse.trace import error
+from adcc.runtime import memory
+
+if TYPE_CHECKING:
+    from adcc.runtime.build import Executable
+    from adcc.runtime.pipeline import Variant
+    from adcc.runtime.program import Program
+    from adcc.runtime.storage import Storage
+
+
+class Backend:
+    on_device = False
+
+    def zeros(self, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> memory.Array:
+        return memory.host_zeros(dtype, shape, strides)
+
+    def executable(self, program: Program, variant: Variant) -> Executable:
+        return program.build.executable(variant)
+
+    def scratch(self, slots: int) -> tuple[Any, int]:
+        """Zeroed memory for one launch, and its address."""
+        scratch = (ctypes.c_uint64 * slots)()
+        return scratch, ctypes.addressof(scratch)
+
+    def scratch_array(self, scratch: Any) -> memory.Array:
+        """The slots, without a copy."""
+        return np.frombuffer(scratch, np.uint64)
+
+    def scratch_bytes(self, scratch: Any) -> Any:
+        """The slots as a buffer that the host can read."""
+        return scratch
+
+    def addresses_from_elsewhere(self, storage: Storage) -> Sequence[int]:
+        """What a block of arguments holds for a storage that does not lie where this back end works."""
+        message = f"`{storage.name or 'the array'}` is in a GPU's memory, but this kernel runs on the CPU"
+        raise error("bad-array", message, "copy it to the host, or call `ti.init(arch=ti.cuda)` first")
+
+    def synchronise(self) -> None:
+        """Waits for all launches, and raises what went wrong in them."""
+
+
+@functools.cache
+def backend_for(arch: str) -> Backend:
+    """Raises an AdccError that says what is missing if `arch` is "cuda" and no kernel could run there."""
+    if arch == "cpu":
+        return Backend()
+    from adcc.runtime.cuda.backend import CudaBackend
+
+    return CudaBackend()

@@ -1,0 +1,76 @@
+"""What the runtime does to an array, whether it lies in the host's memory or a device's.
+
+A device's array stands in for a NumPy one. Like it, it has `shape`, `strides`, `dtype`, `nbytes` and `flags`, views
+by slicing, assignment, `item`, `fill`, `any` and `copy`, which stays on the device. The rest goes through here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from adcc.runtime import native
+
+Array = Any  # a NumPy array, or a device's stand-in for one
+CACHE_LINE = 64
+
+
+def on_device(array: Array) -> bool:
+    return not isinstance(array, np.ndarray)
+
+
+def address(array: Array) -> int:
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.address
+
+
+def reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
+    """The bytes from the start of the first element to the end of the last."""
+    return itemsize + sum(max(extent - 1, 0) * stride for extent, stride in zip(shape, strides, strict=True))
+
+
+def host_zeros(dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    raw = np.zeros(reach(shape, strides, dtype.itemsize) + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % CACHE_LINE, strides)
+
+
+def zeros_like(array: Array) -> Array:
+    """With the same strides, in the same place."""
+    allocate = host_zeros if isinstance(array, np.ndarray) else array.device.zeros
+    return allocate(array.dtype, array.shape, array.strides)
+
+
+def to_host(array: Array) -> np.ndarray:
+    """A C-ordered copy."""
+    return array.copy(order="C") if isinstance(array, np.ndarray) else array.download()
+
+
+def copy(destination: Array, source: Array) -> None:
+    """Between arrays of one shape and type, in the same place."""
+    if isinstance(destination, np.ndarray):
+        native.copy(destination, source)
+    else:
+        destination[...] = source
+
+
+def zero(array: Array) -> None:
+    if isinstance(array, np.ndarray):
+        native.zero(array)
+    else:
+        array.fill(0)
+
+
+def known_equal(a: Array, b: Array) -> bool:
+    """Whether the bits are the same. A device is not asked, since that would mean waiting for it."""
+    return isinstance(a, np.ndarray) and np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
+
+
+def overlap(a: Array, b: Array) -> bool:
+    """Arrays on a device must be contiguous."""
+    if on_device(a) or on_device(b):
+        return on_device(a) and on_device(b) and a.address < b.address + b.nbytes and b.address < a.address + a.nbytes
+    try:
+        return np.shares_memory(a, b, max_work=100_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from adcc.ir.affine import Affine
+from adcc.ir.digits import congruences, residue
 from adcc.ir.nodes import Const, Stmt, Value
 from adcc.ir.ranges import Interval, Ranges
 from adcc.ir.rewrite import loop_bounds
@@ -35,7 +36,7 @@ class Dependence:
             return None
         gaps = {index: self._gap(Affine(0, {index: 1}), a, Affine(0, {index: 1}), b) for index in indices}
         equations = []
-        for x, y in pairs:
+        for x, y in pairs + self._implied_by_digits(a, b, depth):
             here, there = survey.form(x), survey.form(y)
             if self._never_equal(here, a, there, b, depth):
                 return None
@@ -73,6 +74,20 @@ class Dependence:
                 if not commute(a.stmt, b.stmt) and crosses_iterations(self.distances(a, b, 1)):
                     yield a, b
 
+    def _implied_by_digits(self, a: Site, b: Site, depth: int) -> list[tuple[Value, Value]]:
+        """Values that are equal at the two sites whenever their indices are."""
+        survey, digits = self.survey, []
+        for x, y in zip(a.stmt.indices, b.stmt.indices, strict=True):
+            moving = [atom for atom in survey.form(x).terms if survey.level(atom) >= depth]
+            if len(moving) == 1 and moving[0].stmt is not None and survey.form(x) == survey.form(y):
+                digits += moving
+        equal = []
+        for number, modulus in congruences(digits, lambda value: survey.level(value) < depth):
+            low, high = self._difference(survey.form(number), a, survey.form(number), b, depth)
+            if modulus == math.inf or max(-low, high) < modulus:
+                equal.append((number, number))
+        return equal
+
     def _gap(self, here: Affine, a: Site, there: Affine, b: Site) -> Interval:
         """Bounds on `there - here`, for forms whose atoms vary independently at the two sites."""
         (low_a, high_a), (low_b, high_b) = self.ranges.interval(here, a.guards), self.ranges.interval(there, b.guards)
@@ -97,7 +112,7 @@ class Dependence:
 
     def _residues_differ(self, gap: Affine) -> bool:
         """Recognises `(t + 1) % 2 - t % 2`."""
-        residues = [_residue(atom) for atom in gap.terms]
+        residues = [residue(atom) for atom in gap.terms]
         if gap.constant or sorted(gap.terms.values()) != [-1, 1] or residues[0] is None or residues[1] is None:
             return False
         (x, modulus), (y, other) = residues[0], residues[1]
@@ -131,14 +146,14 @@ class Dependence:
         """Recognises red-black sweeps: both sites need `(i + j) % 2 == colour`, but they are an odd step apart."""
         level = self.survey.level
         for op, left, right in integer_comparisons(tuple(guard for guard in a.guards if guard in b.guards)):
-            for residue, colour in ((_residue(left), right), (_residue(right), left)):
-                if residue is None or level(colour) >= depth or not (op == "eq" or (op == "ne" and residue[1] == 2)):
+            for parity, colour in ((residue(left), right), (residue(right), left)):
+                if parity is None or level(colour) >= depth or not (op == "eq" or (op == "ne" and parity[1] == 2)):
                     continue
                 if op == "ne" and self.survey.form(colour).number not in (0, 1):
                     continue
-                moving = self.survey.form(residue[0]).only(lambda atom: level(atom) >= depth).terms
+                moving = self.survey.form(parity[0]).only(lambda atom: level(atom) >= depth).terms
                 known = all(atom in gaps and gaps[atom][0] == gaps[atom][1] for atom in moving)
-                if known and sum(factor * gaps[atom][0] for atom, factor in moving.items()) % residue[1]:
+                if known and sum(factor * gaps[atom][0] for atom, factor in moving.items()) % parity[1]:
                     return True
         return False
 
@@ -163,15 +178,6 @@ def _kind(access: Stmt) -> object:
     if access.op == "store":
         return access.args[-1] if isinstance(access.args[-1], Const) else None
     return None if access.results else access.attr
-
-
-def _residue(value: Value) -> tuple[Value, int] | None:
-    """(x, m) if the value is `x % m` for a constant m."""
-    stmt = value.stmt
-    if stmt is None or stmt.op not in ("mod", "and") or not isinstance(stmt.args[1], Const):
-        return None
-    modulus = stmt.args[1].value + (stmt.op == "and")
-    return (stmt.args[0], modulus) if modulus > 0 and (stmt.op == "mod" or modulus.bit_count() == 1) else None
 
 
 def _narrow(gaps: dict[Value, Interval], steps: dict[Value, int], total: Interval) -> None:

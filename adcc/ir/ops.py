@@ -50,7 +50,7 @@ def _rounded_once(function: Callable[..., Any]) -> Callable[..., Any]:
 
 _ELEMENTARY = {
     "exp": np.exp, "log": np.log, "sin": np.sin, "cos": np.cos, "tan": np.tan, "tanh": np.tanh,
-    "asin": np.arcsin, "acos": np.arccos, "atan2": np.arctan2, "pow": np.power,
+    "asin": np.arcsin, "acos": np.arccos, "atan2": np.arctan2, "pow": np.float_power,
 }  # fmt: skip
 ELEMENTARY = frozenset(_ELEMENTARY)
 COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})

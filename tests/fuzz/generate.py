@@ -54,7 +54,7 @@ class _Writer:
         self.random = random.Random(seed)
         self.lines, self.indent, self.names = [], 0, 0
         self.functions = []
-        self.n = self.pick([3, 5, 8, 9, 16, 19, 35])
+        self.n = self.pick([3, 5, 8, 9, 16, 19, 21, 35])
         self.m = self.pick([2, 3, 6, 9])
         n, m = self.n, self.m
         self.rows = [Buffer(name, (n,)) for name in "ab"]
@@ -140,7 +140,7 @@ class _Writer:
 
     def parallel_loop(self, top, pair):
         n, m = self.n, self.m
-        margin = self.pick([0, 1])
+        margin = self.pick([0, 1, 1])
         extents = self.pick([(n,), (n,), (m, n), (n, m)])
         own = tuple((self.name("i"), margin, extent - margin) for extent in extents)
         roles = {buffer: self.role(buffer, extents) for buffer in top.roles}
@@ -163,6 +163,8 @@ class _Writer:
         options = ["read", "read"] if buffer.constant else ["read", "read", "add", "add", self.pick(["add", "max"])]
         if buffer.shape[-len(extents) :] == extents or buffer.shape[: len(extents)] == extents:
             options += ["own"] * 4 + ["shuffled"] * (buffer.shape == extents == (self.n,))
+        if buffer.shape[-len(extents) :] == extents and not buffer.is_int:
+            options += ["stencil"] * 4 + ["spread"] * (not buffer.constant)
         if buffer.shape == extents and not buffer.is_int:
             options += ["red"] * self.chance(0.4)
         if buffer.shape[1:] == extents:
@@ -202,7 +204,7 @@ class _Writer:
             self.say(f"{scope.floats[-1]} = {value}")
 
     def write(self, scope):
-        targets = [buffer for buffer, role in scope.roles.items() if role != "read"]
+        targets = [buffer for buffer, role in scope.roles.items() if role not in ("read", "stencil")]
         if scope.sums and self.chance(0.4):
             return self.say(f"{self.pick(scope.sums)} += 0.1 * {self.real(scope)}")
         if not targets:
@@ -216,7 +218,7 @@ class _Writer:
         if role == "max":
             return self.say(f"ti.atomic_max({element}, ti.sin({value} + {self.integer(scope)}))")
         forms = ["{} += 0.2 * ti.sin({})", "{} -= 0.1 * ti.tanh({})"]
-        if role != "add":
+        if role not in ("add", "spread"):
             forms += ["{} = ti.sin({})", "{} = ti.tanh({})", "{} *= 0.9 * ti.cos({})", "ti.atomic_min({}, ti.sin({}))"]
             if not buffer.constant and self.chance(0.1):
                 scope.floats.append(self.name("old"))
@@ -257,12 +259,12 @@ class _Writer:
         return repr(round(self.random.uniform(-1, 1), 3))
 
     def readable(self, scope, keep):
-        return [buffer for buffer, role in scope.roles.items() if role not in ("add", "max") and keep(buffer)]
+        return [buffer for buffer, role in scope.roles.items() if role not in ("add", "spread", "max") and keep(buffer)]
 
     def element(self, scope, buffer, writing=False):
         role, own = scope.roles[buffer], [index for index, _, _ in scope.own]
         at = [self.index(scope, extent) for extent in buffer.shape]
-        if role in ("read", "add", "max", "slices") and scope.own and self.chance(0.6):
+        if role in ("stencil", "spread") or (role in ("read", "add", "max", "slices") and self.chance(0.4)):
             for axis, (index, start, stop) in zip(range(len(at))[::-1], scope.own[::-1], strict=False):
                 if stop + start <= buffer.shape[axis]:
                     at[axis] = f"{index} + {self.random.randint(-start, start)}"
@@ -297,7 +299,9 @@ class _Writer:
             return self.pick([self.number(), f"(0.1 * {self.pick(scope.ints)})"])
         buffers = self.readable(scope, lambda buffer: not buffer.is_int)
         if buffers and self.chance(0.55):
-            return self.element(scope, self.pick(buffers))
+            buffer = self.pick(buffers)
+            reads = [self.element(scope, buffer) for _ in range(1 + (scope.roles[buffer] == "stencil"))]
+            return f"({' + 0.5 * '.join(reads)})"
         if scope.vectors and self.chance(0.5):
             return f"{self.pick(scope.vectors)}[{self.integer(scope)} % 3]"
         return self.pick([*scope.floats, *scope.floats, *scope.frozen, self.number()])

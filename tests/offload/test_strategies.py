@@ -1,0 +1,133 @@
+"""Each way of carrying out an accumulation: that it is chosen, right, and the same on any number of threads."""
+
+import numpy as np
+import pytest
+
+import adcc as ti
+from adcc.emit.llvm.target import named_target
+from adcc.ir.interpret import interpret
+from adcc.runtime import jit, native
+from adcc.runtime.config import settings
+from adcc.runtime.pipeline import Variant
+from tests.support import close, define, dump, field, noise, product_of
+
+N, M = 45, 37
+
+# A loop, and what the offloaded adjoint must say of it.
+LOOPS = {
+    "stencil": (
+        "for i, j in ti.ndrange((1, N - 1), (1, M - 1)): y[i, j] = x[i - 1, j] + x[i + 1, j] * x[i, j + 1]",
+        "x.grad: constant offsets, so the scatter became this gather",
+    ),
+    "guarded stencil": (
+        "for i, j in x:\n  if 0 < j < M - 1: y[i, j] = x[i, j - 1] * x[i, j + 1]",
+        "became this gather",
+    ),
+    "costly stencil": (
+        "for i, j in ti.ndrange((1, N - 1), M): y[i, j] = ti.sin(ti.exp(x[i - 1, j] * x[i + 1, j]) * x[i, j]) ** 3",
+        "even and odd chunks take turns",
+    ),
+    "window": (
+        "for i, j in ti.ndrange(N - 3, M):\n  for k in range(3): y[i, j] += x[i + k, j] ** 2",
+        "even and odd chunks take turns",
+    ),
+    "one element": ("for i, j in y: y[i, j] *= x[3, 4]", "per-lane x.grad.lanes"),
+    "along rows": ("for i, j in y: y[i, j] *= x[i, 0]", "per-lane x.grad.lanes"),
+    "along columns": ("for i, j in y: y[i, j] *= x[0, j]", "partial results of its own"),
+    "all pairs": (
+        "for i in range(N):\n  for k, j in ti.ndrange(N, 9): y[i, 0] += ti.sin(x[i, 1] * x[k, j])",
+        "partial results of its own",
+    ),
+    "by data": ("for i, j in y: y[i, j] = ti.sin(x[at[i, j], j % 3]) * y[i, j]", "partial results of its own"),
+    "transposed": ("for j, i in ti.ndrange(M, N): y[i, j] = x[i, j] ** 2", "for j in 0..37"),
+    "short last axis": ("for i, j in ti.ndrange(N, 3): y[i, j] = ti.sin(x[i, j])", "for j in 0..3"),
+}
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setitem(settings.overrides, "chunk_work", 50)
+    ti.init(default_fp=ti.f64)
+    yield
+    monkeypatch.undo()
+    ti.init()
+
+
+def build(body):
+    fields = {"x": field(noise(N, M)), "y": field(noise(N, M, seed=1)), "at": field(np.int32(noise(N, M) * N))}
+    return define(f"def kernel():\n {body}", N=N, M=M, **fields), fields["x"], fields["y"]
+
+
+def interpreted_gradient(kernel, step, x, y, seed):
+    program = kernel._specialise()[0]
+    memory = {buffer: storage.values.copy() for buffer, storage in program.fields.items()}
+    named = {buffer.name: buffer for buffer in program.fields}
+    memory |= {named["x"].grad: np.zeros(x.shape), named["y"].grad: seed.copy()}
+    interpret(product_of(step, kernel, direction="adjoint"), memory)
+    return memory[named["x"].grad]
+
+
+@pytest.mark.parametrize(("body", "remark"), LOOPS.values(), ids=LOOPS)
+def test_strategy(body, remark):
+    kernel, x, y = build(body)
+    assert remark in dump("offload", kernel, direction="adjoint")
+    assert "atomicrmw" not in product_of("llvm", kernel, direction="adjoint")
+
+    seed, direction = noise(N, M, seed=2), noise(N, M, seed=3)
+    gradients = []
+    for threads in (1, 2, 5):
+        native.set_threads(threads)
+        gradients.append(ti.ad.vjp(kernel, y, x, seed))
+    assert len({gradient.tobytes() for gradient in gradients}) == 1
+    for step in ("adjoint", "offload"):
+        close(gradients[0], interpreted_gradient(kernel, step, x, y, seed))
+
+    def weighted(step):
+        x.from_numpy(noise(N, M) + step * direction)
+        y.from_numpy(noise(N, M, seed=1))
+        kernel()
+        return (y.to_numpy() * seed).sum()
+
+    close((gradients[0] * direction).sum(), (weighted(1e-6) - weighted(-1e-6)) / 2e-6, 1e-7)
+
+
+@pytest.mark.parametrize("cpu", ["x86-64", "haswell", "znver4", "neoverse-n1"])
+def test_code_is_generated_for_other_processors(cpu):
+    kernel, _, _ = build(LOOPS["by data"][0])
+    target = named_target(cpu)
+    text = dict(kernel._specialise()[0].pipeline.steps(Variant("adjoint"), target))["llvm"]
+    assert f"<{target.vector_bits // 64} x double>" in text
+    assert jit.object_code(text, target)
+
+
+@pytest.mark.parametrize(
+    ("operator", "combine"),
+    [("add", np.add), ("max", np.maximum), ("min", np.minimum), ("xor", np.bitwise_xor), ("and", np.bitwise_and)],
+)
+@pytest.mark.parametrize("index", ["0", "i % 7", "at[i]"])
+def test_every_operator_through_partial_results(operator, combine, index):
+    values, where = np.int32(noise(999) * 4000 - 2000) | 256, np.int32(noise(999, seed=1) * 7)
+    out, expected = field(np.full(7, 777)), np.full(7, 777)
+    source = f"def kernel():\n for i in x: ti.atomic_{operator}(out[{index}], x[i])"
+    define(source, x=field(values), at=field(where), out=out)()
+    combine.at(expected, {"0": where * 0, "i % 7": np.arange(999) % 7, "at[i]": where}[index], values)
+    np.testing.assert_array_equal(out.to_numpy(), expected)
+
+
+@pytest.mark.parametrize("size", [0, 3, 5000])
+def test_sizes_known_only_at_launch(size):
+    @ti.kernel
+    def scatter(values: ti.types.ndarray(), at: ti.types.ndarray(), out: ti.types.ndarray()):
+        for i in values:
+            out[at[i]] += values[i]
+
+    values, at, out = noise(size), np.int32(noise(size, seed=1) * 40), np.ones(40)
+    scatter(values, at, out)
+    close(out, 1 + np.bincount(at, values, 40))
+
+
+def test_float_atomics_appear_only_when_allowed():
+    ti.init(default_fp=ti.f64, deterministic=False)
+    kernel, x, y = build(LOOPS["by data"][0])
+    assert "atomicrmw fadd" in product_of("llvm", kernel, direction="adjoint")
+    close(ti.ad.vjp(kernel, y, x, noise(N, M)), interpreted_gradient(kernel, "adjoint", x, y, noise(N, M)))

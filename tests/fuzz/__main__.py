@@ -1,7 +1,6 @@
 """python -m tests.fuzz COUNT [FIRST_SEED]: compares that many random programs, and prints each failure, reduced."""
 
 import ast
-import itertools
 import sys
 
 from tests.fuzz.compare import Unsuitable, compare
@@ -40,11 +39,9 @@ def reduce(source, seed, symptom):
 
 
 def main(count, first_seed=0):
-    compared = failed = 0
-    for seed in itertools.count(first_seed):
-        if compared == count:
-            print(f"seeds {first_seed} to {seed - 1}: {compared - failed} passed, {failed} failed")
-            return bool(failed)
+    compared, failed, seed = 0, 0, first_seed - 1
+    while compared < count:
+        seed += 1
         try:
             symptom = failure(generate(seed), seed)
         except Unsuitable:
@@ -53,6 +50,8 @@ def main(count, first_seed=0):
         if symptom:
             failed += 1
             print(f"# seed {seed}: {symptom}\n{reduce(generate(seed), seed, symptom)}\n", flush=True)
+    print(f"seeds {first_seed} to {seed}: {compared - failed} passed, {failed} failed")
+    return bool(failed)
 
 
 if __name__ == "__main__":

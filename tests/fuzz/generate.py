@@ -274,7 +274,7 @@ class _Writer:
         elif role == "shuffled":
             at = [f"shuffle[{own[0]}]"]
         elif role == "red":
-            at = own[:-1] + [own[-1] + ("" if writing or not scope.own[-1][1] else self.pick(["", " + 1", " - 1"]))]
+            at = [*own[:-1], own[-1] + ("" if writing or not scope.own[-1][1] else self.pick(["", " + 1", " - 1"]))]
         elif role == "slices":
             slices = buffer.shape[0]
             step = self.pick(["1", "1", f"1 + t % {slices - 1}"])

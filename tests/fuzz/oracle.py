@@ -118,7 +118,7 @@ class _Vector:
 
 _TI = SimpleNamespace(
     **{
-        name: lambda x, f=getattr(cmath, name): Z(f(_raw(x)))
+        name: lambda x, name=name: Z(getattr(cmath, name)(_raw(x)))
         for name in ("sin", "cos", "tan", "tanh", "exp", "log", "sqrt", "asin", "acos")
     },
     atan2=lambda y, x: Z(cmath.atan(_raw(y) / _raw(x))),  # the generator keeps x positive

@@ -23,6 +23,9 @@ _LIBRARIES = tuple(
     for folder in (_PACKAGE, sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 )
 
+# The files that commands have run. They are the user's even if they lie among installed packages.
+scripts: set[str] = set()
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -44,7 +47,7 @@ def nearest(name: str, known: Iterable[str], otherwise: str) -> str:
 
 
 def is_users_file(file: str) -> bool:
-    return not file.startswith(("<", *_LIBRARIES)) and file != os.path.join(sysconfig.get_path("scripts"), "adcc")
+    return file in scripts or not file.startswith(("<", *_LIBRARIES))
 
 
 def without_foreign_span(diagnostic: Diagnostic) -> Diagnostic:
@@ -83,8 +86,7 @@ def _is_adccs(frame: FrameType) -> bool:
 
 
 def _is_users(frame: FrameType) -> bool:
-    is_script = frame.f_back is not None and _module(frame.f_back) == _LOADER and frame.f_code.co_name == "<module>"
-    return is_script or is_users_file(frame.f_code.co_filename)
+    return is_users_file(frame.f_code.co_filename)
 
 
 def _is_bug(error: BaseException, frames: list[FrameType]) -> bool:

@@ -193,7 +193,6 @@ def _be_child(job: Callable[[], object], writer: Connection, stdout_to_stderr: b
 def _prepare_child(link: _Link, stdout_to_stderr: bool) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    atexit._clear()
     gc.freeze()
     if stdout_to_stderr:
         os.dup2(2, 1)

@@ -82,7 +82,17 @@ def _parse(file: Path, text: str) -> dict[str, Any]:
         found = re.match(r"line (\d+), column (\d+)", place)
         line, column = map(int, found.groups()) if found else (max(len(text.splitlines()), 1), 0)
         span = Span(str(file), line, max(column - 1, 0), column)
-        raise bad_input("bad-config", f"this is not valid TOML: {reason}", "correct the line", span) from None
+        raise bad_input("bad-config", f"this is not valid TOML: {reason}", _toml_remedy(text, span), span) from None
+
+
+def _toml_remedy(text: str, span: Span) -> str:
+    """Names a character that the excerpt cannot show."""
+    if re.search(r"\r(?!\n)", text):
+        return "end lines with LF or CRLF, not with CR alone"
+    culprit = "".join(text.split("\n")[span.line - 1 : span.line])[span.column : span.end_column]
+    if culprit.isprintable() or culprit in "\t\r":
+        return "correct the line"
+    return f"replace the invisible character U+{ord(culprit):04X} there"
 
 
 def find_files(paths: Sequence[str], project: Project) -> list[Path]:

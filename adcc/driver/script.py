@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import adcc
 import adcc.lang.ad
 import adcc.lang.session
-from adcc.driver.failures import bad_input
+from adcc.driver.failures import bad_input, scripts
 from adcc.driver.session import Session
 from adcc.ir.diagnostics import Span
 from adcc.lang import registry
@@ -55,6 +55,7 @@ class Script:
 
     def run(self, *, as_main: bool, keep_compilations: bool = True) -> Script:
         """Raises whatever the script does, except SystemExit and StopScript."""
+        scripts.add(self.file)
         code = self._compile()
         resolve_taichi_to_adcc()
         settings.overrides = self.session.overrides
@@ -89,7 +90,7 @@ class Script:
             raise bad_input("no-file", f"cannot read {self.path}: {failure.strerror}", "check the file") from None
         if b"\0" in source:
             is_utf16 = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            message = f"{self.path} is UTF-16, which Python cannot run" if is_utf16 else f"{self.path} is not text"
+            message = f"{self.path} is UTF-16, which Python cannot run" if is_utf16 else f"{self.path} has NUL bytes"
             raise bad_input("syntax", message, "give a Python file, saved as UTF-8")
         code = compile(source, self.file, "exec", dont_inherit=True)
         try:
@@ -125,6 +126,11 @@ def _status_of(request: SystemExit) -> int:
 
 class _TaichiFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if f"{name}.".startswith("taichi.examples."):
+            # These are programs, not the language: they come from Taichi's own files if it is installed.
+            installed = PathFinder.find_spec("taichi")
+            is_top = name == "taichi.examples"
+            return PathFinder.find_spec(name, installed.submodule_search_locations) if installed and is_top else None
         if name.startswith("taichi.") and importlib.util.find_spec(_translated(name)):
             return ModuleSpec(name, self)
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -39,12 +40,15 @@ class Hooks:
 
 hooks = Hooks()
 
+# The checker is built on this package, so it is a plug-in here: nothing loads it until a tape asks for it.
+_CHECKER = "adcc.check.api"
+
 
 class Tape:
     """Records the kernels launched inside its `with` block, and on leaving it differentiates `loss`.
 
     Entry zeroes the loss and, with `clear_gradients`, all fields' gradients. `validation` has no effect, since
-    there are no rules to violate.
+    there are no rules to violate. The gradients of the fields in `grad_check` are checked as by `adcc.gradcheck`.
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class Tape:
     ) -> None:
         self.loss = loss
         self._clear_gradients = clear_gradients
+        self._grad_check = grad_check
         self._recorder: recording.Tape | None = None
         self._open = ExitStack()
         self._was_entered = False
@@ -72,7 +77,10 @@ class Tape:
         if self._loss.foreign:
             self._loss.channel(GRAD).fill(0)  # we cannot see writes to a tensor, so a seed is one that is not 0
         native.watch_interrupts()
-        self._recorder = hooks.begin(self)
+        self._hooks = hooks
+        if self._grad_check and type(hooks) is Hooks:
+            self._hooks = importlib.import_module(_CHECKER).CheckingHooks(self._grad_check)
+        self._recorder = self._hooks.begin(self)
         self._open.enter_context(self._recorder.opened())
         return self
 
@@ -83,4 +91,4 @@ class Tape:
             seed = self._loss.channel(GRAD)
             if not (seed.any() if self._loss.foreign else self._loss in recorder.seeded):
                 seed.fill(1)
-            hooks.end(self, recorder)
+            self._hooks.end(self, recorder)

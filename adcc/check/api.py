@@ -1,0 +1,132 @@
+"""Gradient checks from Python: `adcc.gradcheck`, and `Tape(grad_check=[...])`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from adcc.check.history import History
+from adcc.check.options import CheckOptions
+from adcc.check.report import Check, GradcheckError, Report
+from adcc.check.verify import bounds_finding, verify
+from adcc.ir.diagnostics import KernelError, display_path
+from adcc.ir.nodes import GRAD
+from adcc.lang.ad import tape as taping
+from adcc.lang.ad.operands import differentiable, refuse_nesting, scalar_loss
+from adcc.lang.dtypes import ArgumentError
+from adcc.lang.structs import StructField
+from adcc.parse.trace import caller_span, error
+from adcc.runtime import native
+from adcc.runtime.config import settings
+from adcc.runtime.storage import Storage
+from adcc.runtime.tape import Tape
+
+
+def gradcheck(
+    run: Callable[[], object],
+    loss: Any,
+    wrt: Any = None,
+    *,
+    eps: float = 1e-6,
+    atol: float | None = None,
+    rtol: float | None = None,
+    nondet_tol: float = 0.0,
+    repeats: int = 3,
+    seed: int = 0,
+    order: int = 1,
+    full: bool = False,
+    strict: bool = False,
+    raise_exception: bool = True,
+) -> Report:
+    """Checks the gradient of `loss` through the kernels that `run()` launches, as `adcc gradcheck` checks a tape.
+
+    `wrt` is a field, an ndarray, a tensor or a sequence of them; by default, every input is checked. `run` is
+    called once, and all values and gradients are left as they were found. A failed check raises `GradcheckError`,
+    whose text is the report, unless `raise_exception` is false.
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    options = CheckOptions(eps, atol, rtol, nondet_tol, repeats, seed, order, full)
+    if not callable(run):
+        raise error("bad-arguments", "`run` is not a function", "pass one that launches the kernels", ArgumentError)
+    refuse_nesting("a gradient check")
+    total, inputs = scalar_loss(loss), None if wrt is None else list(_storages(wrt))
+    with Keepsake() as keepsake:
+        check = _check_run(History(keepsake.add), run, total, inputs, options)
+    report = Report([check], strict)
+    if raise_exception and not report.ok:
+        raise GradcheckError(report)
+    return report
+
+
+def _check_run(
+    history: History, run: Callable[[], object], loss: Storage, wrt: list[Storage] | None, options: CheckOptions
+) -> Check:
+    place = caller_span()
+    target = f"gradcheck at line {place.line}" if place else "gradcheck"
+    for storage in (loss, *(wrt or ())):
+        history.use(storage)
+    loss.values.fill(0)
+    history.initial[loss].fill(0)
+    native.watch_interrupts()
+    try:
+        with history.opened():
+            run()
+    except KernelError as failure:
+        if failure.diagnostic.code != "out-of-bounds":
+            raise
+        return Check(display_path(place.file) if place else "", target, "fail", [bounds_finding(failure, history)])
+    if not loss.channel(GRAD).any() and loss not in history.seeded:
+        loss.channel(GRAD).fill(1)
+    return verify(history, loss, wrt, options, target=target, place=place)
+
+
+def _storages(operands: Any) -> Iterator[Storage]:
+    if isinstance(operands, StructField):
+        operands = [member for member in operands.field_dict.values() if member.grad is not None]
+    if isinstance(operands, tuple | list):
+        yield from dict.fromkeys(storage for operand in operands for storage in _storages(operand))
+    else:
+        yield differentiable(operands, "input")
+
+
+class Keepsake:
+    """Zeroes the gradient of each storage that is added. On exit, each has its old values and gradient again."""
+
+    def __enter__(self) -> Keepsake:
+        self._copies: list[tuple[np.ndarray, np.ndarray]] = []
+        self._draws = settings.launches_with_random
+        return self
+
+    def add(self, storage: Storage) -> None:
+        arrays = [array for array in storage.channels[: GRAD + 1] if array is not None and array.flags.writeable]
+        self._copies += [(array, array.copy(order="K")) for array in arrays]
+        if storage.channels[GRAD] is not None:
+            storage.channel(GRAD).fill(0)
+
+    def __exit__(self, *details: object) -> None:
+        settings.launches_with_random = self._draws
+        for array, copy in reversed(self._copies):
+            array[...] = copy
+
+
+class CheckingHooks(taping.Hooks):
+    """For one tape with `grad_check`."""
+
+    def __init__(self, wrt: Sequence[Any]) -> None:
+        self._wrt, self._place = list(_storages(wrt)), caller_span()
+
+    def begin(self, tape: taping.Tape) -> Tape:
+        history = History()
+        for storage in (tape._loss, *self._wrt):
+            history.use(storage)
+        return history
+
+    def end(self, tape: taping.Tape, recorder: Tape) -> None:
+        __tracebackhide__ = True
+        assert isinstance(recorder, History)
+        target = f"tape at line {self._place.line}" if self._place else "tape"
+        report = Report([verify(recorder, tape._loss, self._wrt, CheckOptions(), target=target, place=self._place)])
+        if not report.ok:
+            raise GradcheckError(report)

@@ -1,0 +1,141 @@
+"""Where replays happen: the user's memory and programs, or copies of them in f64."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from adcc.check.history import History
+from adcc.check.widen import has_narrow_floats, widen
+from adcc.ir.nodes import GRAD, Kernel, Message, Stmt
+from adcc.ir.rewrite import Rewriter, map_stages
+from adcc.ir.types import I32
+from adcc.runtime.program import Program
+from adcc.runtime.storage import Storage
+
+ENDLESS_LOOP = Message("error", "endless-loop", "this loop does not end when it is replayed in f64")
+
+
+class Bench:
+    """Memory that needs no widening is used in place, since a custom gradient may reach it behind our back.
+
+    A `wide` bench is for moved inputs, so it also stops any `while` loop after `trip_limit` trips.
+    """
+
+    def __init__(self, history: History, *, wide: bool) -> None:
+        self.history = history
+        self.wide = wide
+        self.python_sees_wide = True
+        self.trip_limit = Storage.allocate(I32, ())
+        self.trip_limit.values[...] = I32.limits[1]
+        self._twins: WeakKeyDictionary[Storage, Storage] = WeakKeyDictionary()
+        self._mirrored: WeakKeyDictionary[Storage, Storage] = WeakKeyDictionary()
+        self._kernels: dict[Program, Kernel] = {}
+        self._programs: dict[Program, Program] = {}
+        self._limit = self.trip_limit.field_buffer("trip_limit", I32, needs_grad=False)
+
+    def twin(self, storage: Storage) -> Storage:
+        twin = self._twins.get(storage)
+        if twin is not None:
+            return twin
+        values = storage.values
+        widens = self.wide and values.dtype.kind == "f" and values.itemsize < 8
+        if not widens and (values.flags.writeable or storage not in self.history.written):
+            return storage
+        twin = self._twins[storage] = _copy_of(storage, np.dtype(np.float64) if widens else values.dtype)
+        if storage.foreign and values.flags.writeable:
+            self._mirrored[storage] = twin
+        return twin
+
+    def values(self, storage: Storage) -> np.ndarray:
+        return self.twin(storage).values
+
+    def load(self, contents: dict[Storage, np.ndarray]) -> None:
+        """Gives all that the tape writes these values."""
+        for storage in self.history.written:
+            np.copyto(self.values(storage), contents[storage])
+
+    def set_gradients(self, seeds: dict[Storage, np.ndarray]) -> None:
+        for storage in self.history.storages:
+            twin = self.twin(storage)
+            if twin.channels[GRAD] is not None:
+                twin.channel(GRAD)[...] = seeds.get(storage, 0)
+
+    def gradients(self, storages: Iterable[Storage], channel: int = GRAD) -> dict[Storage, np.ndarray]:
+        return {storage: self.twin(storage).channel(channel).astype(np.float64, order="C") for storage in storages}
+
+    # NumPy arrays and tensors, which Python reads and writes directly
+
+    def publish(self) -> None:
+        for original, copy in self._mirrored_arrays():
+            np.copyto(original, copy, casting="unsafe")
+
+    def absorb(self) -> None:
+        """Takes what Python has changed since `publish`, and keeps the rest at its full precision."""
+        for original, copy in self._mirrored_arrays():
+            np.copyto(copy, original, where=original != copy.astype(original.dtype))
+
+    def _mirrored_arrays(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [
+            (storage.channel(channel), twin.channel(channel))
+            for storage, twin in self._mirrored.items()
+            for channel in (0, GRAD)
+            if storage.channels[channel] is not None
+        ]
+
+    # Programs
+
+    def kernel(self, program: Program) -> Kernel:
+        """The program's IR for this bench, with its buffers in their old order."""
+        if program not in self._kernels:
+            kernel = program.kernel
+            if self.wide and has_narrow_floats(kernel):
+                kernel = widen(kernel)
+            ops = {stmt.op for stmt in kernel.walk()}
+            if "print" in ops or (self.wide and "while" in ops):
+                kernel = map_stages(kernel, lambda stage: _Tamer(self).run(stage))
+                kernel = replace(kernel, buffers=(*kernel.buffers, self._limit))
+            self._kernels[program] = kernel
+        return self._kernels[program]
+
+    def program(self, program: Program) -> Program:
+        if program not in self._programs:
+            kernel = self.kernel(program)
+            pairs = zip(program.kernel.buffers, kernel.buffers, strict=False)
+            fields = {new: self.twin(program.fields[old]) for old, new in pairs if old in program.fields}
+            if self._limit in kernel.buffers:
+                fields[self._limit] = self.trip_limit
+            is_same = kernel is program.kernel and fields == program.fields
+            self._programs[program] = program if is_same else Program(kernel, fields, program.pipeline.options)
+        return self._programs[program]
+
+
+class _Tamer(Rewriter):
+    """Drops prints, and limits `while` loops."""
+
+    def __init__(self, bench: Bench) -> None:
+        super().__init__()
+        self.limit = bench._limit
+
+    def stmt(self, stmt: Stmt) -> None:
+        if stmt.op == "while":
+            limit = self.b.load(self.limit, ())
+            self.copy_loop(stmt, lambda trip, carried: self.b.check(self.b.op("lt", trip, limit), ENDLESS_LOOP))
+        elif stmt.op != "print":
+            super().stmt(stmt)
+
+
+def _copy_of(storage: Storage, dtype: np.dtype) -> Storage:
+    values = storage.values
+    steps = [stride // values.itemsize for stride in values.strides]
+    reach = 1 + sum(max(extent - 1, 0) * step for extent, step in zip(values.shape, steps, strict=True))
+    copy = np.ndarray(values.shape, dtype, np.zeros(reach, dtype), 0, [step * dtype.itemsize for step in steps])
+    copy[...] = values
+    twin = Storage(copy, foreign=storage.foreign)
+    twin.name = storage.name
+    if storage.channels[GRAD] is not None:
+        twin.channel(GRAD)[...] = storage.channel(GRAD)
+    return twin

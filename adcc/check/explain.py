@@ -1,0 +1,249 @@
+"""Turns verdicts on gradients into findings, each at the line that caused it."""
+
+from __future__ import annotations
+
+import math
+
+from adcc.check.coverage import Coverage
+from adcc.check.differences import sharpest, window_at
+from adcc.check.freeze import Site, is_lossy
+from adcc.check.history import History, written_buffers
+from adcc.check.judge import MARGIN, Outcome, Verdict, changed_decisions
+from adcc.check.localise import Localiser
+from adcc.check.nonfinite import forward_origin
+from adcc.check.objective import Objective
+from adcc.check.options import Progress
+from adcc.check.report import Finding, counted, finding
+from adcc.check.steps import Custom, Launch, Step
+from adcc.ir.diagnostics import Span
+from adcc.ir.nodes import WRITES, Buffer, Stmt
+from adcc.ir.ops import COMPARISONS
+from adcc.lang import registry
+from adcc.runtime.storage import Storage
+
+_MOST_SUSPECTS = 32
+
+
+def declaration(history: History, storage: Storage) -> Span | None:
+    """Where the field was made, or else where a kernel first uses the array."""
+    for field in registry.live_fields():
+        if field._storage is storage and field._span:
+            return field._span
+    for launch in history.distinct_launches:
+        for stmt in launch.program.kernel.walk():
+            if stmt.buffer and launch.storages.get(stmt.buffer) is storage:
+                return stmt.span
+    return None
+
+
+def subject(verdict: Verdict, suffix: str = "") -> str:
+    direction = verdict.direction
+    item = direction.input
+    if len(direction.entries) > 1:
+        return item.name + suffix
+    return direction.bench.history.element(item.storage, item.index(direction.entries[0]), suffix)
+
+
+# Wrong gradients
+
+
+def wrong_gradient(coverage: Coverage, progress: Progress) -> Finding:
+    verdict = coverage.worst
+    history = verdict.objective.history
+    position = Localiser(verdict, coverage.analytic, progress).faulty_step()
+    step, symptom = history.steps[position], _symptom(verdict)
+    details = {
+        "input": coverage.input.name,
+        "entry": subject(verdict),
+        "analytic": verdict.analytic,
+        "numerical": verdict.estimate.slope,
+        "step": verdict.estimate.step,
+        "position": position,
+        "order": 1 if verdict.objective.probe is None else 2,
+    }
+    when = _which_call(history.steps, position)
+    if isinstance(step, Custom):
+        message = f"`{step.backward_name}` is not the derivative of `{step.name}`{when}: {symptom}"
+        remedy = "correct the backward function, or remove `grad_replaced` and let adcc derive it"
+        related = [("the forward function", step.forward_span), ("it is called here", step.caller)]
+        return finding("wrong-gradient", step.span, message, remedy, kernel=step.name, related=related, **details)
+    if not isinstance(step, Launch):
+        message = f"the gradient goes wrong across this write by Python: {symptom}"
+        return finding("wrong-gradient", step.caller, message, "make the change in a kernel", **details)
+    kernel = step.program.kernel
+    for store in step.program.cuts.stores[:1]:
+        return _cut_finding(history, step.storages[store.target], store, kernel.name, None, symptom)
+    message = f"the adjoint of `{kernel.name}` is wrong{when}: {symptom}"
+    remedy = "adcc derived this adjoint, so unless the kernel builds floats with `bit_cast`, please report a bug"
+    related = [("it is launched here", step.caller)]
+    return finding("wrong-gradient", kernel.span, message, remedy, kernel=kernel.name, related=related, **details)
+
+
+def _symptom(verdict: Verdict) -> str:
+    analytic, (slope, error, step) = verdict.analytic, verdict.estimate
+    is_entry = len(verdict.direction.entries) == 1
+    if verdict.objective.probe is not None:
+        what = f"the Hessian-vector product at `{subject(verdict)}`"
+    else:
+        what = f"`{subject(verdict, '.grad')}`" + " along a random direction" * (not is_entry)
+    if verdict.by_forward_mode:
+        return f"{what} is {analytic:.9g}, but forward mode gives {slope:.9g} (no step resolves it)"
+    text = f"{what} is {analytic:.9g}, but differences give {slope:.9g} (step {step:.1e}, error {error:.0e})"
+    witness = verdict.objective.forward_mode(verdict.direction)
+    if abs(witness - slope) < 0.1 * verdict.difference:
+        return f"{text}, and so does forward mode"
+    return f"{text}; forward mode gives {witness:.9g}" if math.isfinite(witness) else text
+
+
+def _which_call(steps: list[Step], position: int) -> str:
+    def identity(step: Step) -> object:
+        return step.program if isinstance(step, Launch) else step.name if isinstance(step, Custom) else None
+
+    alike = [number for number, step in enumerate(steps) if identity(step) == identity(steps[position])]
+    return f", first at call {alike.index(position) + 1:,} of {len(alike):,}" if len(alike) > 1 else ""
+
+
+# Gradients that are lost in a field
+
+
+def lossy_buffers(history: History) -> dict[Buffer, Storage]:
+    """Those without a gradient that the tape writes and that a launch outside any custom gradient uses."""
+    return {
+        buffer: storage
+        for launch in history.distinct_launches
+        for buffer, storage in launch.storages.items()
+        if not launch.in_custom and is_lossy(buffer) and storage in history.written
+    }
+
+
+def lost_gradients(verdict: Verdict, held: Objective, coverage: Coverage) -> list[Finding]:
+    """Lets one field at a time move, to see through which the missing slope passes."""
+    history, log, direction = held.history, held.log, verdict.direction
+    lossy = lossy_buffers(history)
+    assert log is not None
+    if not held.is_usable:
+        return [_lost_in(history, s, None, _symptom(verdict)) for s in lossy.values() if _varied_store(history, s)][:1]
+
+    def slope() -> tuple[float, float]:
+        return sharpest(held.ladder(direction, coverage.analytic).slopes(window_at(verdict.estimate.step)))[:2]
+
+    def matters(moving: list[Storage], reference: tuple[float, float]) -> bool:
+        log.thawed.values[: len(log.sites)] = [bool(site.lost and lossy[site.lost] in moving) for site in log.sites]
+        found = slope()
+        log.thawed.values[: len(log.sites)] = False
+        return abs(found[0] - reference[0]) > max(MARGIN * (found[1] + reference[1]), 1e-6 * verdict.difference)
+
+    storages = list(dict.fromkeys(lossy.values()))
+    if not matters(storages, slope()):
+        return []
+    whole = verdict.estimate[:2]
+    needed = [s for s in storages if matters([other for other in storages if other is not s], whole)] or storages
+    sources = [storage for storage in needed if _varied_store(history, storage)] or needed[:1]
+    reads = {lossy[site.lost]: site.stmt.span for site in reversed(log.sites) if site.lost}
+    return [_lost_in(history, storage, reads.get(storage), _symptom(verdict)) for storage in sources]
+
+
+def _varied_store(history: History, storage: Storage) -> tuple[Stmt, str] | None:
+    for launch in history.distinct_launches:
+        for store in launch.program.cuts.stores:
+            if launch.storages.get(store.target) is storage:
+                return store, launch.program.kernel.name
+    return None
+
+
+def _lost_in(history: History, storage: Storage, read: Span | None, symptom: str) -> Finding:
+    writes = (
+        (stmt, launch.program.kernel.name)
+        for launch in history.distinct_launches
+        if storage in map(launch.storages.get, written_buffers(launch.program.kernel))
+        for stmt in launch.program.kernel.walk()
+        if stmt.op in WRITES and launch.storages.get(stmt.target) is storage
+    )
+    store, kernel = _varied_store(history, storage) or next(writes, (None, None))
+    return _cut_finding(history, storage, store, kernel, read, symptom)
+
+
+def _cut_finding(
+    history: History, storage: Storage, store: Stmt | None, kernel: str | None, read: Span | None, symptom: str
+) -> Finding:
+    name, declared = history.name(storage), declaration(history, storage)
+    return finding(
+        "cut-gradient",
+        store.span if store else declared,
+        f"`{name}` has no gradient, so the gradient through this value is lost: {symptom}",
+        f"declare `{name}` with needs_grad=True, or compute it under `ti.ad.no_grad` if the cut is meant",
+        kernel=kernel,
+        related=[("the tape reads it back here", read), (f"`{name}` comes from here", declared)],
+        field=name,
+    )
+
+
+# Warnings
+
+
+def nonsmooth(coverage: Coverage, plain: Objective) -> list[Finding]:
+    """One for each place, of the first few entries'."""
+    verdicts, found = coverage.having(Outcome.NONSMOOTH), dict[object, Finding]()
+    is_all = len(verdicts) > 1 and not coverage.directions
+    more = f" ({counted(len(verdicts), 'entry', 'entries')} of `{coverage.input.name}` are not smooth)" * is_all
+    for verdict in verdicts[:8]:
+        stmt, kernel, what = _edge(verdict, plain)
+        span = stmt.span if stmt else declaration(plain.history, coverage.input.storage)
+        message = (
+            f"`{subject(verdict)}` sits on {what}, where the gradient, {verdict.analytic:.6g}, is a convention{more}"
+        )
+        remedy = "nothing is wrong if that is meant; to check this entry, move it a little"
+        warning = finding("nonsmooth", span, message, remedy, level="warning", kernel=kernel, entry=subject(verdict))
+        found.setdefault(span, warning)
+    return list(found.values())
+
+
+def _edge(verdict: Verdict, plain: Objective) -> tuple[Stmt | None, str | None, str]:
+    direction, step = verdict.direction, 1e-7 * verdict.direction.size
+    for distance in (step, -step):
+        if math.isnan(plain.rise(direction, distance)):
+            origin = forward_origin(plain.bench, direction.moved(distance))
+            if origin:
+                return origin.stmt, origin.kernel, "the edge of this operation's domain"
+    piece = plain.smooth_piece
+    if piece is None or not (sites := changed_decisions(piece, direction)):
+        return None, None, "a kink"
+    site = _most_telling(piece, verdict, sites[:_MOST_SUSPECTS], step)
+    op = site.stmt.attr if site.stmt.op == "accumulate" else site.stmt.op
+    kinds = dict.fromkeys(COMPARISONS, "the boundary of this condition") | {"cast": "a jump of this conversion"}
+    what = kinds.get(op) or f"a {'kink' if op in ('min', 'max', 'abs') else 'jump'} of this `{op}`"
+    return site.stmt, site.kernel, what
+
+
+def _most_telling(piece: Objective, verdict: Verdict, numbers: list[int], step: float) -> Site:
+    """The decision that changes the result most when it alone is let go."""
+    log, direction = piece.log, verdict.direction
+    assert log is not None
+    held = [piece.rise(direction, distance) for distance in (step, -step)]
+
+    def effect(number: int) -> float:
+        log.thawed.values[number] = True
+        change = sum(abs(piece.rise(direction, d) - rise) for d, rise in zip((step, -step), held, strict=True))
+        log.thawed.values[number] = False
+        return change if math.isfinite(change) else math.inf
+
+    return log.sites[max(numbers, key=effect)]
+
+
+def unresolved(coverage: Coverage) -> Finding:
+    item = coverage.input
+    verdict = max(coverage.having(Outcome.UNDECIDED), key=lambda one: abs(one.analytic))
+    slope, error, _ = verdict.estimate
+    best = f"the best is {slope:.3g} give or take {error:.1e}" if math.isfinite(error) else "none gives a number"
+    witness = verdict.objective.forward_mode(verdict.direction)
+    agrees = abs(witness - verdict.analytic) <= 1e-4 * abs(witness)
+    return finding(
+        "ill-conditioned",
+        declaration(verdict.objective.history, item.storage),
+        f"no step gives a usable difference for `{subject(verdict)}`: "
+        + f"the gradient is {verdict.analytic:.6g}, and {best}"
+        + "; forward mode agrees with the gradient" * agrees,
+        "take large constants out of the loss, or check a shorter simulation if this one is chaotic",
+        level="warning",
+        input=item.name,
+    )

@@ -1,0 +1,112 @@
+"""Bisects the tape for the step at which a gradient goes wrong.
+
+Move the inputs along a direction, and at some point of the tape take the change of all memory times the gradient
+that the backward pass has there. If the steps after that point are right, this is the true slope. If those before it
+are, it is the analytic slope. So it changes across a step that is at fault, and nowhere else.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable
+
+import numpy as np
+
+from adcc.check.differences import Estimate, sharpest, window_at
+from adcc.check.history import written_buffers
+from adcc.check.inputs import FIRST_TOUCH, FirstTouches
+from adcc.check.judge import MARGIN, Verdict
+from adcc.check.machine import Machine, ReplayTape
+from adcc.check.objective import Arrays, dot
+from adcc.check.options import Progress
+from adcc.ir.nodes import DUAL, GRAD
+
+
+class Localiser:
+    def __init__(self, verdict: Verdict, gradient: np.ndarray, progress: Progress) -> None:
+        self._verdict, self._gradient, self._progress = verdict, gradient, progress
+        self._objective, self._bench = verdict.objective, verdict.objective.bench
+        self._history = history = self._bench.history
+        self._machine = Machine(self._bench)
+        self._carriers = [storage for storage in history.storages if storage.channels[GRAD] is not None]
+        plain = [launch for launch in history.distinct_launches if not launch.in_custom]
+        written = {launch.storages[buffer] for launch in plain for buffer in written_buffers(launch.program.kernel)}
+        self._touches = FirstTouches(history, [s for s in self._carriers if s in history.written and s not in written])
+        self._toucher = Machine(self._bench, self._touches)
+        self._probes = 0
+
+    def faulty_step(self) -> int:
+        count = len(self._history.steps)
+        is_past_fault = self._has_changed if self._objective.probe is None else self._is_right_from
+        return bisect.bisect_left(range(1, count), True, key=self._counted(is_past_fault))
+
+    def _counted(self, test: Callable[[int], bool]) -> Callable[[int], bool]:
+        def counted(point: int) -> bool:
+            self._progress("bisecting the tape", self._probes, len(self._history.steps).bit_length())
+            self._probes += 1
+            return test(point)
+
+        return counted
+
+    def _has_changed(self, point: int) -> bool:
+        verdict, objective = self._verdict, self._objective
+        weights = self._without_dead(self._adjoint_at(point), point)
+        if verdict.by_forward_mode:
+            estimate = verdict.estimate._replace(slope=objective.forward_mode(verdict.direction, weights, point))
+        else:
+
+            def state() -> Arrays:
+                objective.machine.forward(0, point)
+                return {storage: self._bench.values(storage) for storage in weights}
+
+            estimate = self._slope(state, weights)
+        # Each of many steps may carry a small share of the fault.
+        share = verdict.difference / (4 * len(self._history.steps))
+        change = abs(estimate.slope - verdict.analytic)
+        return change > min(max(MARGIN * estimate.error, share), verdict.difference / 2)
+
+    def _is_right_from(self, point: int) -> bool:
+        """Second order: whether the gradient at this point changes with the inputs as its tangent says."""
+        generator = np.random.default_rng(point)
+        weights = {storage: generator.uniform(-1, 1, storage.values.shape) for storage in self._carriers}
+        tangents = self._adjoint_at(point, duals=True)
+        analytic = sum(dot(weights[storage], tangents[storage]) for storage in weights)
+        estimate = self._slope(lambda: self._rewind(self._objective.machine, point, duals=False), weights)
+        return abs(estimate.slope - analytic) <= MARGIN * estimate.error + 1e-6 * abs(analytic)
+
+    def _slope(self, state: Callable[[], Arrays], weights: Arrays) -> Estimate:
+        objective, direction = self._objective, self._verdict.direction
+        masks = {storage: weight != 0 for storage, weight in weights.items()}
+        objective.machine.reset()
+        before = {storage: array[masks[storage]] for storage, array in state().items()}
+
+        def change() -> float:
+            return sum(dot(weights[s][masks[s]], array[masks[s]] - before[s]) for s, array in state().items())
+
+        ladder = objective.ladder(direction, self._gradient, lambda t: objective.attempt(direction, t, change))
+        return sharpest(ladder.slopes(window_at(self._verdict.estimate.step)))
+
+    def _adjoint_at(self, point: int, *, duals: bool = False) -> Arrays:
+        self._machine.reset()
+        if duals:
+            self._machine.clear_tangents()
+            self._verdict.direction.seed_tangent()
+        return self._rewind(self._machine, point, duals=duals)
+
+    def _rewind(self, machine: Machine, point: int, *, duals: bool) -> Arrays:
+        tape, found = ReplayTape(duals=duals), Arrays()
+        machine.record(tape, 0, point)
+        tape.on_rewinding_here(lambda: found.update(self._bench.gradients(self._carriers, GRAD | DUAL * duals)))
+        machine.record(tape, point)
+        machine.backward(tape)
+        return found
+
+    def _without_dead(self, weights: Arrays, point: int) -> Arrays:
+        """A custom backward function may leave a stale gradient in scratch memory, which does no harm by itself."""
+        if self._touches.watched and any(weights[storage].any() for storage in self._touches.watched):
+            self._toucher.reset()
+            self._machine.forward(0, point)
+            self._toucher.forward(point)
+            for storage in self._touches.watched:
+                weights[storage][self._touches.of(storage) == FIRST_TOUCH["store"]] = 0
+        return weights

@@ -1,0 +1,129 @@
+"""Reports a NaN or an infinity in a result or a gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+
+from adcc.check.bench import Bench
+from adcc.check.inputs import Input
+from adcc.check.machine import Machine, ReplayTape
+from adcc.check.origins import Origin, Origins
+from adcc.check.report import Finding, finding
+from adcc.check.steps import Custom
+from adcc.ir.diagnostics import Span
+from adcc.ir.nodes import DUAL, GRAD
+from adcc.runtime.storage import Storage
+
+Gradients = dict[Storage, np.ndarray]
+
+_CAUSES = {
+    "sqrt": "the square root of a negative number",
+    "log": "the logarithm of a number that is not positive",
+    "div": "a division by zero, or one that overflows",
+    "asin": "the arcsine of a number outside -1..1",
+    "acos": "the arccosine of a number outside -1..1",
+    "pow": "a power that is undefined or overflows",
+    "exp": "an exponential that overflows",
+    "cast": "a conversion that overflows",
+}
+_GUARD = "keep the argument away from the singular point, as in `ti.sqrt(x + 1e-12)` or `v.norm(1e-12)`, or guard it"
+
+
+def check_finite(bench: Bench, inputs: Sequence[Input], gradients: Gradients, place: Span | None) -> Finding | None:
+    history = bench.history
+    for storage, seed in history.seeds.items():
+        values = history.final.get(storage, storage.values)
+        for index in np.argwhere(~np.isfinite(values) & (seed != 0))[:1]:
+            return _trace(bench, storage, 0, tuple(index), values[tuple(index)], place)
+    for item in inputs:
+        for entry in np.flatnonzero(~np.isfinite(item.pick(gradients[item.storage])))[:1]:
+            at = item.index(entry)
+            return _trace(bench, item.storage, GRAD, at, gradients[item.storage][at], place)
+    return None
+
+
+def forward_origin(bench: Bench, moved: AbstractContextManager[None]) -> Origin | None:
+    """What makes a result non-finite once the inputs are moved."""
+    origins = Origins()
+    _run(Machine(bench, origins), moved)
+    numbers = (bench.twin(storage).channel(DUAL)[seed != 0].max() for storage, seed in bench.history.seeds.items())
+    return origins.numbered(max(numbers))
+
+
+def _run(machine: Machine, moved: AbstractContextManager[None]) -> ReplayTape:
+    tape = ReplayTape(duals=True, everywhere=True)
+    machine.reset()
+    machine.clear_tangents()
+    with moved:
+        machine.record(tape)
+    return tape
+
+
+class _Watcher(Machine):
+    """Notices a custom backward function whose Python code makes a gradient non-finite."""
+
+    culprit: Custom | None = None
+
+    def call_backward(self, custom: Custom) -> None:
+        was_traced = self._is_traced()
+        super().call_backward(custom)
+        if was_traced and not self._is_traced():
+            self.culprit = self.culprit or custom
+
+    def _is_traced(self) -> bool:
+        twins = [self.bench.twin(storage) for storage in self.history.storages if storage.channels[GRAD] is not None]
+        return all((np.isfinite(twin.channel(GRAD)) | (twin.channel(GRAD | DUAL) > 0)).all() for twin in twins)
+
+
+def _trace(
+    bench: Bench, storage: Storage, channel: int, index: tuple[int, ...], value: float, place: Span | None
+) -> Finding:
+    origins, history = Origins(), bench.history
+    machine = _Watcher(bench, origins)
+    tape = _run(machine, nullcontext())
+    if channel:
+        machine.backward(tape)
+    element = history.element(storage, index, ".grad" * channel)
+    symptom = f"`{element}` is {'NaN' if np.isnan(value) else 'infinite'}"
+    origin = origins.numbered(bench.twin(storage).channel(channel | DUAL)[index])
+    if machine.culprit and (origin is None or origin.stmt.op == "load"):
+        custom = machine.culprit
+        message = f"{symptom}: `{custom.backward_name}` writes a gradient that is not finite"
+        return finding("non-finite", custom.span, message, _GUARD, kernel=custom.name, element=element)
+    if origin is None:
+        return _untraced(bench, storage, symptom, element, place)
+    cause, remedy = _explain(origin)
+    direction = "backward" if origin.in_adjoint else "forward"
+    return finding(
+        "non-finite",
+        origin.stmt.span,
+        f"{symptom}: {cause}",
+        remedy,
+        kernel=origin.kernel,
+        element=element,
+        direction=direction,
+    )
+
+
+def _untraced(bench: Bench, storage: Storage, symptom: str, element: str, place: Span | None) -> Finding:
+    """Every term was finite, so it was their sum, or else the host's doing."""
+    for launch in reversed(bench.history.distinct_launches):
+        for stmt in launch.program.kernel.walk():
+            if stmt.op == "accumulate" and launch.storages.get(stmt.target) is storage:
+                message, kernel = f"{symptom}: this sum overflows", launch.program.kernel.name
+                return finding("non-finite", stmt.span, message, "rescale, or use f64", kernel=kernel, element=element)
+    message = f"{symptom}, though no operation in a kernel made it so"
+    return finding("non-finite", place, message, "look at the seeds, and at what Python writes", element=element)
+
+
+def _explain(origin: Origin) -> tuple[str, str]:
+    stmt = origin.stmt
+    if stmt.op == "load":
+        return f"it is read here from `{stmt.target.name}`, where no kernel put it", "look at what fills that field"
+    if origin.in_adjoint:
+        return "the derivative of this operation is not finite at these inputs", _GUARD
+    cause = _CAUSES.get(stmt.op, "an operation that overflows or has an infinite operand")
+    return f"it starts here, with {cause}", "clamp or guard the argument, or rescale the problem"

@@ -1,0 +1,166 @@
+"""The number that a check differentiates, as a function of how far the inputs move along a direction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+
+from adcc.check.bench import Bench
+from adcc.check.differences import Ladder, rung_near
+from adcc.check.freeze import Freezer, Log, decisions, requested_cuts
+from adcc.check.inputs import Input
+from adcc.check.machine import Machine, ReplayTape
+from adcc.ir.diagnostics import AdccError
+from adcc.ir.nodes import DUAL, GRAD, Buffer
+from adcc.runtime.storage import Storage
+
+Arrays = dict[Storage, np.ndarray]
+_EPSILON = float(np.finfo(np.float64).eps)
+
+
+def dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Pairwise summation, on this thread."""
+    return float((a * b).sum())
+
+
+def norm(array: np.ndarray) -> float:
+    largest = float(abs(array).max(initial=0))
+    return largest * math.sqrt(dot(array / largest, array / largest)) if 0 < largest < math.inf else largest
+
+
+class Direction:
+    """Moves some `entries` of one input, each by its weight."""
+
+    def __init__(self, bench: Bench, item: Input, entries: np.ndarray, weights: np.ndarray) -> None:
+        self.bench, self.input, self.entries, self.weights = bench, item, entries, weights
+        self._values = np.atleast_1d(bench.values(item.storage))
+        self._where = np.unravel_index(item.positions[entries], self._values.shape)
+        self.start = np.atleast_1d(bench.history.initial[item.storage])[self._where].astype(np.float64)
+
+    @classmethod
+    def of_entry(cls, bench: Bench, item: Input, entry: int) -> Direction:
+        return cls(bench, item, np.array([entry]), np.ones(1))
+
+    def part(self, chosen: slice | np.ndarray) -> Direction:
+        return Direction(self.bench, self.input, self.entries[chosen], self.weights[chosen])
+
+    @contextmanager
+    def moved(self, distance: float) -> Iterator[None]:
+        """Restores the input afterwards, since a reset restores only what the tape writes."""
+        self._values[self._where] = self.start + distance * self.weights
+        try:
+            yield
+        finally:
+            self._values[self._where] = self.start
+
+    def seed_tangent(self) -> None:
+        np.atleast_1d(self.bench.twin(self.input.storage).channel(DUAL))[self._where] = self.weights
+
+    @cached_property
+    def size(self) -> float:
+        """How far the direction has to go to change its entries by about their own size."""
+        sizes = abs(self.start / self.weights)
+        sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+        return float(np.median(sizes)) if sizes.size else 1.0
+
+    @property
+    def rungs(self) -> range:
+        """Small entries may vary on their own scale, or on the scale of 1."""
+        return range(rung_near(1e-13 * min(max(self.size, 1e-20), 1e300)), rung_near(0.5 * max(self.size, 1)) + 1)
+
+
+class Objective:
+    """The seeds times the results. With `probe`, the gradient times the probe, whose own gradient is H @ probe.
+
+    The cuts that the program asks for are held, as are the loads from `lost` and, if asked, the `decisions`.
+    """
+
+    def __init__(
+        self, bench: Bench, probe: Arrays | None = None, lost: Collection[Buffer] = (), *, decisions: bool = False
+    ) -> None:
+        self.bench, self.history, self.probe, self.lost = bench, bench.history, probe, lost
+        plain = {launch.program for launch in self.history.distinct_launches if not launch.in_custom}
+        self.has_cuts = any(requested_cuts(program.kernel) for program in plain)
+        self.log = Log(lost, decisions=decisions) if self.has_cuts or lost or decisions else None
+        self.machine = Machine(bench, self.log and Freezer(self.log, logs=False))
+        if self.log:
+            logger = Machine(bench, Freezer(self.log, logs=True))
+            logger.reset()
+            logger.forward()
+        self.is_usable = not (self.log and self.log.overflowed)
+        self._weights = {s: (w != 0, w[w != 0]) for s, w in (probe or self.history.seeds).items()}
+        self.machine.reset()
+        self.baseline = self._results()
+        terms = [weights * value for (_, weights), value in zip(self._weights.values(), self.baseline, strict=True)]
+        self.magnitude = math.hypot(*map(norm, terms))
+
+    @cached_property
+    def smooth_piece(self) -> Objective | None:
+        """The same with every decision held, if there are any."""
+        if not any(decisions(program.kernel) for program in self.history.programs):
+            return None
+        piece = Objective(self.bench, self.probe, self.lost, decisions=True)
+        return piece if piece.is_usable else None
+
+    def rise(self, direction: Direction, distance: float) -> float:
+        def change() -> float:
+            triples = zip(self._weights.values(), self._results(), self.baseline, strict=True)
+            return sum(dot(weights, value - before) for (_, weights), value, before in triples)
+
+        return self.attempt(direction, distance, change)
+
+    def attempt(self, direction: Direction, distance: float, measure: Callable[[], float]) -> float:
+        """NaN if the moved inputs make the program fail."""
+        self.machine.reset()
+        try:
+            with direction.moved(distance):
+                result = measure()
+        except Exception as failure:
+            if not (isinstance(failure, AdccError) or any(self.history.customs)):
+                raise
+            return math.nan
+        return result if math.isfinite(result) else math.nan
+
+    def ladder(
+        self, direction: Direction, gradient: np.ndarray, rise: Callable[[float], float] | None = None
+    ) -> Ladder:
+        """Both the result and the moved inputs are rounded."""
+        rounding = _EPSILON * (self.magnitude + norm(np.nan_to_num(gradient[direction.entries] * direction.start)))
+        return Ladder(rise or (lambda t: self.rise(direction, t)), rounding, 1e-6 * direction.size)
+
+    def _results(self) -> list[np.ndarray]:
+        if self.probe is None:
+            self.machine.forward()
+        else:
+            tape = ReplayTape()
+            self.machine.record(tape)
+            self.machine.backward(tape)
+        channel = 0 if self.probe is None else GRAD
+        return [self.bench.twin(storage).channel(channel)[mask] for storage, (mask, _) in self._weights.items()]
+
+    def forward_mode(self, direction: Direction, weights: Arrays | None = None, stop: int | None = None) -> float:
+        """The slope by tangents, which go through custom gradients' forward functions. NaN if they cannot."""
+        if self.probe is not None or any(custom.is_live for custom in self.history.customs):
+            return math.nan
+        self.machine.reset()
+        self.machine.clear_tangents()
+        direction.seed_tangent()
+        self.machine.record(ReplayTape(duals=True, reverses=False, everywhere=True), 0, stop)
+        pairs = (self.history.seeds if weights is None else weights).items()
+        return sum(dot(w[w != 0], self.bench.twin(storage).channel(DUAL)[w != 0]) for storage, w in pairs)
+
+
+def reverse_mode(bench: Bench, inputs: Sequence[Input], probe: Arrays | None = None) -> Arrays:
+    """The inputs' gradients from a new tape on this bench or, with `probe`, the Hessian times that."""
+    machine, tape = Machine(bench), ReplayTape(duals=probe is not None)
+    machine.reset()
+    machine.clear_tangents()
+    for storage, tangent in (probe or {}).items():
+        bench.twin(storage).channel(DUAL)[...] = tangent
+    machine.record(tape)
+    machine.backward(tape)
+    return bench.gradients((item.storage for item in inputs), GRAD if probe is None else GRAD | DUAL)

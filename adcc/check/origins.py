@@ -1,0 +1,105 @@
+"""Traces a NaN or an infinity to the operation that made it, forward or backward.
+
+It is forward mode with other rules: a value's "tangent" is the number of the statement at which it stopped being
+finite, or 0. So a NaN that never reaches a result is never blamed, and the tape restores the numbers with the values.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from adcc.adjoint.atomics import expand_atomics
+from adcc.adjoint.tangent import _Tangent
+from adcc.check.instrument import Fitting, Instrument
+from adcc.ir.nodes import Block, Buffer, Kernel, Stmt, Value, const
+from adcc.ir.ops import OPS
+from adcc.ir.prune import prune
+from adcc.ir.rewrite import Rewriter
+from adcc.runtime.config import Options
+from adcc.runtime.pipeline import Pipeline, Variant
+from adcc.runtime.program import Program
+from adcc.runtime.storage import Storage
+
+
+class Origin(NamedTuple):
+    stmt: Stmt
+    kernel: str
+    in_adjoint: bool
+
+
+class Origins(Instrument):
+    def __init__(self) -> None:
+        super().__init__()
+        self.origins: list[Origin] = []
+
+    def rewrite(self, fitting: Fitting) -> Block:
+        return fitting.body
+
+    def program(self, kernel: Kernel, fields: dict[Buffer, Storage], options: Options) -> Program:
+        program = Program(kernel, fields, options)
+        # The cache's key knows nothing of these rules.
+        program.pipeline = _TracingPipeline(kernel, replace(options, offline_cache=False), self.origins)
+        return program
+
+    def numbered(self, number: float) -> Origin | None:
+        return self.origins[int(number) - 1] if 0 < number <= len(self.origins) else None
+
+
+class _TracingPipeline(Pipeline):
+    def __init__(self, parsed: Kernel, options: Options, origins: list[Origin]) -> None:
+        super().__init__(parsed, options)
+        self.origins = origins
+
+    def portable_steps(self, variant: Variant) -> Iterator[tuple[str, Kernel]]:
+        *_, (_, kernel) = super().portable_steps(Variant(variant.direction))
+
+        def number(stmt: Stmt) -> int:
+            self.origins.append(Origin(stmt, self.parsed.name, variant.direction != "forward"))
+            return len(self.origins)
+
+        stages = [expand_atomics(stage, _is_float) for stage in kernel.stages]
+        yield "tangent", replace(kernel, stages=tuple(prune(_Tracer(stage, number).run(stage)) for stage in stages))
+
+
+def _is_float(item: Buffer | Value) -> bool:
+    return item.dtype.is_float
+
+
+class _Tracer(_Tangent):
+    def __init__(self, stage: Block, number: Callable[[Stmt], int]) -> None:
+        super().__init__(stage, _is_float)
+        self.number = number
+        self.active = {
+            item for stmt in stage.walk() for item in (*stmt.results, *filter(None, [stmt.buffer])) if _is_float(item)
+        }
+
+    def stmt(self, stmt: Stmt) -> None:
+        Rewriter.stmt(self, stmt)
+        b = self.b
+        if stmt.op in OPS and stmt.result in self.active:
+            dtype = stmt.result.dtype
+            inherited = [b.cast(self.dot(arg), dtype) for arg in stmt.args if _is_float(arg)]
+            if stmt.op == "select":
+                inherited = [b.op("select", self[stmt.args[0]], *inherited)]
+            self.set_dot(stmt.result, self.origin(stmt, stmt.result, inherited))
+        elif stmt.op in ("load", "fetch") and stmt.result in self.active:
+            stored = b.emit(stmt.op, self.all(stmt.args), [stmt.result.dtype], buffer=stmt.target.dual).result
+            self.set_dot(stmt.result, self.origin(stmt, stmt.result, [stored]))
+        elif stmt.op in ("store", "accumulate", "save") and stmt.target in self.active:
+            args = (*self.all(stmt.indices), self.origin(stmt, stmt.args[-1], [self.dot(stmt.args[-1])]))
+            b.emit(stmt.op, args, buffer=stmt.target.dual, attr="max" if stmt.op == "accumulate" else stmt.attr)
+
+    def custom(self, stmt: Stmt) -> None:
+        count = len(stmt.results)
+        self.bind(stmt.results, self.all(stmt.args[:count]))
+        self.dots.update(zip(stmt.results, map(self.dot, stmt.args[:count]), strict=True))
+
+    def origin(self, stmt: Stmt, value: Value, inherited: list[Value]) -> Value:
+        b = self.b
+        origin: Value = const(self.number(stmt), value.dtype)
+        for earlier in reversed(inherited):
+            origin = b.op("select", b.op("gt", earlier, 0), earlier, origin)
+        return b.op("select", b.op("lt", b.op("abs", self[value]), math.inf), const(0, value.dtype), origin)

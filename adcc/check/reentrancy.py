@@ -1,0 +1,192 @@
+"""Runs the user's own tape backward again and again, keeping whatever its custom backward functions write."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from adcc.check.bench import Bench
+from adcc.check.history import written_buffers
+from adcc.check.inputs import Input
+from adcc.check.instrument import Scope
+from adcc.check.machine import Machine, Relay
+from adcc.check.options import CheckOptions
+from adcc.check.report import Finding, finding
+from adcc.check.steps import Custom, bound_storages
+from adcc.ir.diagnostics import Span
+from adcc.ir.nodes import GRAD
+from adcc.parse.trace import caller_span
+from adcc.runtime.context import current
+from adcc.runtime.program import Program
+from adcc.runtime.storage import Storage
+
+Gradients = dict[Storage, np.ndarray]
+
+
+def run_backward(bench: Bench, call: Callable[[Custom], object], leaks: Iterable[_Leak] = ()) -> Gradients:
+    """The recorded tape's own backward pass, from the state that the forward pass left."""
+    history = bench.history
+    bench.load(history.final)
+    bench.set_gradients(history.seeds)
+    history.final_draws.restore()
+    history.call_backward = call
+    before = [(leak, leak.storage.values.copy()) for leak in leaks]
+    try:
+        for leak, _ in before:
+            np.copyto(leak.storage.values, leak.values, where=leak.changed)
+        history.backward()
+    finally:
+        for leak, values in before:
+            np.copyto(leak.storage.values, values)
+    return bench.gradients(storage for storage in history.storages if storage.channels[GRAD] is not None)
+
+
+def largest_change(inputs: Sequence[Input], first: Gradients, second: Gradients) -> tuple[float, Input, int]:
+    """The largest difference between the inputs' gradients, and its entry. A NaN on one side is infinitely far."""
+    changes = []
+    for item in inputs:
+        a, b = item.pick(first[item.storage]), item.pick(second[item.storage])
+        change = np.where(
+            (a == b) | (np.isnan(a) & np.isnan(b)), 0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf)
+        )
+        changes.append((float(change.max()), item, int(change.argmax())))
+    return max(changes, key=lambda change: change[0])
+
+
+@dataclass
+class _Leak:
+    """What backward functions left in a storage, and the last one to change it."""
+
+    storage: Storage
+    changed: np.ndarray
+    values: np.ndarray
+    custom: Custom
+    kernel: str | None
+    span: Span | None
+
+
+class _WriteSpy(Relay):
+    def __init__(self, machine: Machine) -> None:
+        inner = current()
+        assert inner is not None
+        super().__init__(machine, inner, Scope.BACKWARD)
+        self.history = machine.history
+        self.programs: list[Program] = []
+        self.before: dict[Storage, tuple[np.ndarray, str | None, Span | None]] = {}
+
+    def launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
+        storages, self.history.last_program = bound_storages(program, arrays), program
+        self.programs.append(program)
+        for buffer, span in written_buffers(program.kernel).items():
+            self.history.buffers.setdefault(storages[buffer], buffer)
+            self._expect(storages[buffer], program.kernel.name, span)
+        return super().launch(program, scalars, arrays)
+
+    def host_write(self, storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
+        if not channel:
+            self._expect(storage, None, caller_span())
+        super().host_write(storage, channel, index, value)
+
+    def _expect(self, storage: Storage, kernel: str | None, span: Span | None) -> None:
+        before = self.before[storage][0] if storage in self.before else storage.values.copy()
+        self.before[storage] = before, kernel, span
+
+
+class Reentrancy:
+    """The tape undoes a backward function's writes, so they are noted and put back before the next run."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._leaks: dict[Storage, _Leak] = {}
+        self._running: Custom | None = None
+        self.programs: dict[Program, None] = {}  # those that the backward functions launch
+        self.first = run_backward(machine.bench, self._spy_on)
+
+    def check(self, inputs: Sequence[Input], options: CheckOptions) -> Finding | None:
+        self._inputs, self._tolerance = inputs, options.nondet_tol
+        for run in range(2, options.repeats + 1):
+            leaks = [_Leak(**vars(leak) | {"values": leak.values.copy()}) for leak in self._leaks.values()]
+            try:
+                again = run_backward(self._machine.bench, self._spy_on, leaks)
+            except Exception as failure:
+                if self._running is None:
+                    raise
+                return self._report(f"backward run {run} raises {failure!r}", leaks, self._running)
+            size, item, entry = largest_change(inputs, self.first, again)
+            if size > self._tolerance:
+                index = item.index(entry)
+                element = self._machine.history.element(item.storage, index, ".grad")
+                was, now = self.first[item.storage][index], again[item.storage][index]
+                return self._report(
+                    f"`{element}` is {was:.9g} after one backward run and {now:.9g} after run {run}", leaks
+                )
+        return None
+
+    def _spy_on(self, custom: Custom) -> None:
+        self._running, spy = custom, _WriteSpy(self._machine)
+        spy.call(custom.backward)
+        self._running = None
+        self.programs.update(dict.fromkeys(spy.programs))
+        for storage, (before, kernel, span) in spy.before.items():
+            values = storage.values.copy()
+            changed = values != before
+            if earlier := self._leaks.get(storage):
+                values, changed = np.where(changed, values, earlier.values), changed | earlier.changed
+            if changed.any():
+                self._leaks[storage] = _Leak(storage, changed, values, custom, kernel, span)
+
+    def _differs(self, leaks: Sequence[_Leak]) -> bool:
+        try:
+            again = run_backward(self._machine.bench, self._machine.call_backward, leaks)
+        except Exception:
+            return True
+        return largest_change(self._inputs, self.first, again)[0] > self._tolerance
+
+    def _report(self, symptom: str, leaks: list[_Leak], raised_in: Custom | None = None) -> Finding:
+        if not leaks or self._differs([]):
+            return self._python_state(symptom, raised_in)
+        leak = next((leak for leak in leaks if self._differs([leak])), leaks[0])
+        name, custom = self._machine.history.name(leak.storage), leak.custom
+        return finding(
+            "not-reentrant",
+            leak.span if leak.kernel is None else custom.span,
+            f"`{custom.backward_name}` changes `{name}`, which the next backward run reads: {symptom}",
+            f"have `{custom.backward_name}` reset `{name}` before it uses it, or put it back afterwards",
+            kernel=leak.kernel or custom.name,
+            related=[(f"`{name}` is changed here", leak.span)],
+            state=name,
+        )
+
+    def _python_state(self, symptom: str, raised_in: Custom | None) -> Finding:
+        customs = list(self._machine.history.customs)
+        custom = raised_in or self._first_to_vary() or (customs[-1] if customs else None)
+        if custom is None:
+            return finding("not-reentrant", None, symptom, "this is a bug in adcc; please report it", state="")
+        return finding(
+            "not-reentrant",
+            custom.span,
+            f"`{custom.backward_name}` depends on Python state that a backward run changes: {symptom}",
+            "make it depend only on its arguments and on fields: do not count calls, pop lists or fill caches",
+            kernel=custom.name,
+            state="Python",
+        )
+
+    def _first_to_vary(self) -> Custom | None:
+        bench = self._machine.bench
+        digests: list[list[tuple[Custom, int]]] = [[], []]
+
+        def call(custom: Custom) -> None:
+            self._machine.call_backward(custom)
+            gradients = [grad for s in bench.history.storages if (grad := s.channels[GRAD]) is not None]
+            found.append((custom, zlib.crc32(b"".join(gradient.tobytes() for gradient in gradients))))
+
+        for found in digests:  # noqa: B007
+            try:
+                run_backward(bench, call)
+            except Exception:
+                return None
+        return next((a[0] for a, b in zip(*digests, strict=False) if a != b), None)

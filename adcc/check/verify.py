@@ -1,0 +1,213 @@
+"""The checks on one recorded tape, in order. A cause stops the checks that would only show its symptoms."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from adcc.check.bench import Bench
+from adcc.check.gradients import Comparison, limit_loops
+from adcc.check.history import History
+from adcc.check.inputs import Input, find_inputs
+from adcc.check.instrument import Fitting, Instrument
+from adcc.check.machine import Machine
+from adcc.check.nonfinite import check_finite
+from adcc.check.objective import reverse_mode
+from adcc.check.options import CheckOptions, Progress
+from adcc.check.ordering import Ordering, using_threads
+from adcc.check.races import RaceDetector
+from adcc.check.reentrancy import Reentrancy, run_backward
+from adcc.check.report import Check, Finding, from_diagnostic
+from adcc.ir.diagnostics import AdccError, KernelError, Span, display_path
+from adcc.ir.nodes import DUAL, GRAD, Block, Buffer, Kernel
+from adcc.lang.dtypes import ArgumentError
+from adcc.runtime import native
+from adcc.runtime.config import Options
+from adcc.runtime.program import Program
+from adcc.runtime.storage import Storage
+
+
+def verify(
+    history: History,
+    loss: Storage | None,
+    wrt: Sequence[Storage] | None,
+    options: CheckOptions,
+    *,
+    target: str,
+    place: Span | None,
+    progress: Progress = lambda label, done, total: None,
+) -> Check:
+    """Afterwards, values and gradients are what the tape's one backward pass would have left."""
+    check, began = Check(display_path(place.file) if place else "", target), time.perf_counter()
+    history.finish(loss)
+    without_duals = [storage for storage in history.storages if storage.channels[DUAL] is None]
+    duals = {storage: dual.copy() for storage in history.storages if (dual := storage.channels[DUAL]) is not None}
+    declared = Bench(history, wide=False)
+    try:
+        with using_threads(native.threads() if _is_deterministic(history) else 1):
+            reentrancy = Reentrancy(Machine(declared))
+            try:
+                with _silenced():
+                    _Verifier(declared, reentrancy, options, check, place, progress).run(loss, wrt)
+            finally:
+                _restore(history, reentrancy, without_duals, duals)
+    except AdccError as failure:
+        if failure.diagnostic.code != "out-of-bounds":
+            raise
+        check.findings.append(bounds_finding(failure, history))
+    check.findings.sort(key=lambda found: found.level != "error")
+    if any(found.level == "error" for found in check.findings):
+        check.status = "fail"
+    check.seconds = time.perf_counter() - began
+    return check
+
+
+def bounds_finding(failure: AdccError, history: History | None) -> Finding:
+    program = history.last_program if history and isinstance(failure, KernelError) else None
+    diagnostic = replace(failure.diagnostic, help="guard or clamp the index, or shorten the loop")
+    return from_diagnostic(diagnostic, program and program.kernel.name)
+
+
+class _Verifier:
+    def __init__(
+        self,
+        declared: Bench,
+        reentrancy: Reentrancy,
+        options: CheckOptions,
+        check: Check,
+        place: Span | None,
+        progress: Progress,
+    ) -> None:
+        self.history, self.declared, self.reentrancy = declared.history, declared, reentrancy
+        self.options, self.check, self.place, self.progress = options, check, place, progress
+        self.wide = Bench(self.history, wide=True)
+
+    def run(self, loss: Storage | None, wrt: Sequence[Storage] | None) -> None:
+        history, check, gradients = self.history, self.check, self.reentrancy.first
+        check.findings += history.round_trips.findings(history.steps, set(history.seeds), history.name)
+        self.progress("finding the inputs", 0, 1)
+        inputs = find_inputs(self.declared, loss, wrt)
+        self.progress("running backward again", 0, 1)
+        leak = self.reentrancy.check(inputs, self.options) if inputs else None
+        self.progress("looking for races", 0, 1)
+        self._find_ignored_bounds()
+        detector = self._find_races(runs_backward=leak is None or leak.details["state"] != "Python")
+        if detector.spoils_gradients or self._reports(leak):
+            return
+        if self._reports(check_finite(self.declared, inputs, gradients, self.place)):
+            return
+        if not (inputs and history.seeds):
+            lack = "reads no input that has a gradient" if history.seeds else "has no result with a gradient"
+            self._give_up(f"there is no gradient to check: the work {lack}")
+        elif self._prepare_wide_bench(inputs):
+            self.progress("trying other orders", 0, 1)
+            if detector.findings() or self._is_repeatable(inputs):
+                comparison = Comparison(self.wide, inputs, self.options, check, self.progress)
+                comparison.first_order(gradients)
+                if self.options.order == 2:
+                    comparison.second_order()
+
+    def _reports(self, found: Finding | None) -> bool:
+        self.check.findings += [found] if found else []
+        return found is not None
+
+    def _give_up(self, reason: str) -> None:
+        self.check.status = "inconclusive"
+        self.check.notes.append(reason)
+
+    def _find_ignored_bounds(self) -> None:
+        """Under `--bounds warn` the program goes on, but the index is wrong all the same."""
+        if any(program.pipeline.options.bounds == "warn" for program in self.history.programs):
+            machine = Machine(self.declared, _StrictBounds())
+            machine.reset()
+            try:
+                machine.forward()
+            except KernelError as failure:
+                span = failure.diagnostic.span
+                owners = (p for p in self.history.programs if any(stmt.span == span for stmt in p.kernel.walk()))
+                self.history.last_program = next(owners, None)
+                self.check.findings.append(bounds_finding(failure, self.history))
+
+    def _find_races(self, *, runs_backward: bool) -> RaceDetector:
+        detector = RaceDetector()
+        machine = Machine(self.declared, detector)
+        machine.reset()
+        machine.forward()
+        if runs_backward and self.reentrancy.programs:
+            run_backward(self.declared, machine.call_backward)
+        self.check.findings += detector.findings()
+        return detector
+
+    def _prepare_wide_bench(self, inputs: Sequence[Input]) -> bool:
+        """Python code in a custom gradient is given f64 arrays, unless it then passes them where only f32 will do."""
+        try:
+            if any(self.history.customs):
+                try:
+                    reverse_mode(self.wide, inputs)
+                except ArgumentError:
+                    self.wide.python_sees_wide = False
+            limit_loops(self.wide)
+            machine = Machine(self.wide)
+            machine.reset()
+            machine.forward()
+        except KernelError as failure:
+            where = f" at {failure.diagnostic.span}" if failure.diagnostic.span else ""
+            self._give_up(f"the program fails in f64{where}: {failure.diagnostic.message}")
+        return self.check.status != "inconclusive"
+
+    def _is_repeatable(self, inputs: Sequence[Input]) -> bool:
+        """Returns whether differences can still be taken: they can, in the one order that adcc uses."""
+        ordering = Ordering(self.declared, self.wide, inputs, self.options)
+        found = ordering.findings(list(self.reentrancy.programs), self.place)
+        self.check.findings += found
+        if places := list(dict.fromkeys(f"{atomic.stmt.span}" for atomic in ordering.atomics)):
+            self.check.notes.append(f"float atomics are used at {', '.join(places)}")
+        return not (found and any(custom.is_live for custom in self.history.customs))
+
+
+class _StrictBounds(Instrument):
+    def rewrite(self, fitting: Fitting) -> Block:
+        return fitting.body
+
+    def program(self, kernel: Kernel, fields: dict[Buffer, Storage], options: Options) -> Program:
+        return Program(kernel, fields, replace(options, bounds="error"))
+
+
+def _is_deterministic(history: History) -> bool:
+    """If not, replays use one thread, so that atomics cannot blur the other checks."""
+    return all(program.pipeline.options.deterministic for program in history.programs)
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """The program has said all that it has to say once already."""
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), contextlib.redirect_stdout(_Sink()):
+        yield
+
+
+class _Sink(io.StringIO):
+    def write(self, text: str) -> int:
+        return len(text)
+
+
+def _restore(
+    history: History, reentrancy: Reentrancy, without_duals: Sequence[Storage], duals: dict[Storage, np.ndarray]
+) -> None:
+    for storage, values in history.final.items():
+        if storage.values.flags.writeable:
+            storage.values[...] = values
+    for storage, gradient in reentrancy.first.items():
+        leftover = history.leftovers.get(storage)
+        storage.channel(GRAD)[...] = gradient if leftover is None else gradient + leftover
+    for storage, dual in duals.items():
+        storage.channel(DUAL)[...] = dual
+    for storage in without_duals:
+        for channel in (DUAL, GRAD | DUAL):
+            storage.channels[channel], storage.addresses[channel] = None, 0
+    history.final_draws.restore()

@@ -1,0 +1,168 @@
+"""`adcc gradcheck`."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from adcc.check.report import Check, Report, from_diagnostic
+from adcc.cli.base import Command, Invocation, input_options, kernel_option
+from adcc.cli.gradcheck_formats import FORMATS
+from adcc.cli.gradcheck_terminal import ProgressBar, show_check, summary
+from adcc.driver.failures import BAD_INPUT, FOUND_ERROR, bad_input
+from adcc.driver.isolation import send_progress
+from adcc.driver.outputs import check_writable, write_atomically
+
+if TYPE_CHECKING:
+    from adcc.check.script import Request
+
+_PROGRESS_SECONDS = 0.1
+
+
+class _Number(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        return number if math.isfinite(number) else self.fail(f"{value} is not a finite number", param, ctx)
+
+
+def _read_tapes(ctx: click.Context, param: click.Parameter, text: str) -> int | None:
+    if not re.fullmatch(r"all|[1-9]\d*", text, re.ASCII):
+        raise click.BadParameter("give a positive number, or `all`")
+    return None if text == "all" else int(text)
+
+
+def _read_shard(ctx: click.Context, param: click.Parameter, text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text, re.ASCII)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise click.BadParameter("give I/N, where I counts from 1 to N, as in `2/4`")
+    return int(match[1]), int(match[2])
+
+
+@click.command(cls=Command, short_help="Verify gradients, and name the line at fault.")
+@kernel_option("Check this kernel by itself, not the file's tape.")
+@click.option("--wrt", multiple=True, metavar="NAME", help="Check only this input.")
+@click.option(
+    "--tapes", default="1", callback=_read_tapes, metavar="N|all", help="How many tapes to check.  [default: 1]"
+)
+@click.option("--eps", type=_Number(0, min_open=True), default=1e-6, show_default=True, help="The first step to try.")
+@click.option("--atol", type=_Number(0), help="Absolute tolerance.  [default: follows scale and noise]")
+@click.option("--rtol", type=_Number(0), help="Relative tolerance.  [default: follows scale and noise]")
+@click.option("--nondet-tol", type=_Number(0), default=0.0, show_default=True, help="How far results may vary.")
+@click.option("--repeats", type=click.IntRange(1), default=3, show_default=True, help="Backward runs to compare.")
+@click.option(
+    "--seed", type=click.IntRange(0), default=0, show_default=True, help="For directions and generated inputs."
+)
+@click.option("--order", type=click.IntRange(1, 2), default=1, help="2 also checks Hessian-vector products.")
+@click.option("--full", is_flag=True, help="Check every entry, however large the input.")
+@click.option("--strict", is_flag=True, help="Fail on a warning or an inconclusive check too.")
+@click.option("--format", "form", type=click.Choice(["text", *FORMATS]), default="text", help="What goes to stdout.")
+@click.option("--report", type=click.Path(), metavar="FILE.html", help="Also write a page with charts.")
+@click.option("--shard", default="1/1", callback=_read_shard, metavar="I/N", help="Check every Nth file, from the Ith.")
+@input_options
+def gradcheck(
+    run: Invocation,
+    kernels: Sequence[str],
+    wrt: Sequence[str],
+    tapes: int | None,
+    strict: bool,
+    form: str,
+    report: str | None,
+    shard: tuple[int, int],
+    inputs: str | None,
+    args: Sequence[str],
+    **numerics: Any,
+) -> None:
+    """Verify gradients, and name the line at fault.
+
+    Runs each file, checks its first Tape as a whole and stops it. With no Tape, or with --kernel, checks single
+    kernels, on the arguments of their first launch or on generated ones.
+    """
+    files = run.files[shard[0] - 1 :: shard[1]]
+    if report:
+        check_writable(report)
+    from adcc.check.options import CheckOptions
+    from adcc.check.script import Request
+    from adcc.driver.given import read_given
+
+    options = CheckOptions(plots=bool(report), **numerics)
+    request = Request(options, read_given(inputs, args, options.seed), kernels, wrt, tapes)
+    result, began = Report([], strict), time.perf_counter()
+    for file in files:
+        result.checks += _check_file(run, file, request, shows=form == "text")
+    _refuse_nothing_to_do(run, result, kernels, is_sharded=shard[1] > 1)
+    run.terminal.result(summary(result, time.perf_counter() - began) if form == "text" else FORMATS[form](result))
+    if report:
+        from adcc.cli.gradcheck_html import page
+
+        write_atomically(report, page(result))
+        run.terminal.note(f"wrote {report}")
+    run.raise_status(0 if result.ok else FOUND_ERROR)
+
+
+def _check_file(run: Invocation, file: Path, request: Request, *, shows: bool) -> list[Check]:
+    from adcc.check.script import FileChecker
+
+    checks: list[Check] = []
+    with ProgressBar(str(file), enabled=not run.session.quiet) as bar:
+
+        def receive(message: Check | tuple[str, int, int]) -> None:
+            if not isinstance(message, Check):
+                bar.update(*message)
+                return
+            bar.close()
+            checks.append(message)
+            run.raise_status(BAD_INPUT if message.status == "error" else 0)
+            if shows:
+                show_check(message, quiet=run.session.quiet)
+
+        def job() -> None:
+            FileChecker(file, run.session, request, send_progress, _Throttle(bar.enabled)).run()
+
+        outcome = run.isolated(file, job, on_progress=receive)
+    run.value_of(outcome)
+    if outcome.failure:
+        checks.append(Check(str(file), "script", "error", [from_diagnostic(outcome.failure.diagnostic)]))
+    elif not checks:
+        run.terminal.detail(f"{file} has nothing to check")
+    return checks
+
+
+def _refuse_nothing_to_do(run: Invocation, result: Report, kernels: Sequence[str], *, is_sharded: bool) -> None:
+    """A shard may have nothing to do, since its files are not the user's choice."""
+    if is_sharded or any(check.target == "script" for check in result.checks):
+        return
+    checked = [check.target.removeprefix("kernel ") for check in result.checks]
+    missing = [name for name in kernels if not any(_may_be(name, target) for target in checked)]
+    unguessed = [found for found in result.findings if found.kind == "needs-input"]
+    if missing:
+        failure = bad_input("unknown-name", f"there is no kernel `{missing[0]}`", "check the name after `--kernel`")
+    elif len(unguessed) == len(result.checks):
+        remedy = unguessed[0].help if unguessed else "give a file that opens a Tape or defines a kernel"
+        failure = bad_input("nothing-to-do", "there is nothing to check", remedy)
+    else:
+        return
+    run.terminal.diagnostic(failure.diagnostic)
+    run.raise_status(BAD_INPUT)
+    result.checks.append(Check(str(run.files[0]), "script", "error", [from_diagnostic(failure.diagnostic)]))
+
+
+def _may_be(name: str, target: str) -> bool:
+    return name.rpartition(".")[2] == target.partition("#")[0].rpartition(".")[2] or name == target
+
+
+class _Throttle:
+    def __init__(self, enabled: bool) -> None:
+        self._due = 0.0 if enabled else math.inf
+
+    def __call__(self, label: str, done: int, total: int) -> None:
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + _PROGRESS_SECONDS
+            send_progress((label, done, total))

@@ -1,0 +1,84 @@
+"""Reports for CI: JSON, JUnit XML and GitHub's workflow commands."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from itertools import groupby
+from xml.etree import ElementTree
+
+from adcc.check.report import Check, Finding, Report, is_acceptable
+
+_BREAKS = "%\r\n"
+_NOT_XML = "[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]"
+
+
+def as_json(report: Report) -> str:
+    return json.dumps(report.to_dict(), indent=2)
+
+
+def as_junit(report: Report) -> str:
+    """A suite for each file and a case for each check. An inconclusive check is skipped, unless it is `strict`."""
+    root = ElementTree.Element("testsuites", name="adcc gradcheck")
+    for file, checks in groupby(report.checks, lambda check: check.file):
+        suite = ElementTree.SubElement(root, "testsuite", name=_xml(file))
+        suite.extend([_test_case(check, report.strict) for check in checks])
+    for group in (root, *root):
+        cases = list(group.iter("testcase"))
+        group.set("tests", str(len(cases)))
+        for name, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+            group.set(name, str(len(list(group.iter(tag)))))
+        group.set("time", f"{sum(float(case.attrib['time']) for case in cases):.3f}")
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "us-ascii").decode()
+
+
+def _test_case(check: Check, strict: bool) -> ElementTree.Element:
+    file = _xml(check.file)
+    case = ElementTree.Element(
+        "testcase", classname=file, name=_xml(check.target), file=file, time=f"{check.seconds:.3f}"
+    )
+    first = check.findings[0] if check.findings else None
+    message = _xml(first.message if first else "; ".join(check.notes) or check.status)
+    if not is_acceptable(check, strict=strict):
+        tag = "error" if check.status == "error" else "failure"
+        problem = ElementTree.SubElement(case, tag, message=message, type=first.kind if first else check.status)
+        problem.text = _xml(str(check))
+        return case
+    if check.status == "inconclusive":
+        ElementTree.SubElement(case, "skipped", message=message)
+    ElementTree.SubElement(case, "system-out").text = _xml(str(check))
+    return case
+
+
+def _xml(text: str) -> str:
+    return re.sub(_NOT_XML, "\ufffd", text)
+
+
+def as_annotations(report: Report) -> str:
+    lines = []
+    for check in report.checks:
+        lines += [_annotation(check, found) for found in check.findings]
+        if check.status == "inconclusive" and not check.findings:
+            text = f"{check.target} is inconclusive: {'; '.join(check.notes)}"
+            lines.append(_command("warning", text, file=check.file, title="inconclusive"))
+    passed = sum(is_acceptable(check, strict=report.strict) for check in report.checks)
+    return "\n".join([*lines, f"adcc gradcheck: {passed} of {len(report.checks)} checks are fine"])
+
+
+def _annotation(check: Check, found: Finding) -> str:
+    text = found.message + f"\nhelp: {found.help}" * bool(found.help)
+    return _command(found.level, text, file=found.file or check.file, line=found.line, title=found.kind)
+
+
+def _command(level: str, text: str, **properties: object) -> str:
+    listed = ",".join(f"{key}={_escaped(str(value), _BREAKS + ':,')}" for key, value in properties.items() if value)
+    return f"::{level} {listed}::{_escaped(text, _BREAKS)}"
+
+
+def _escaped(text: str, special: str) -> str:
+    return "".join(f"%{ord(char):02X}" if char in special else char for char in text)
+
+
+FORMATS: dict[str, Callable[[Report], str]] = {"json": as_json, "junit": as_junit, "github": as_annotations}

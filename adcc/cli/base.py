@@ -17,6 +17,7 @@ from adcc.driver.failures import FINE, INTERRUPTED, describe
 from adcc.driver.isolation import Outcome, run_isolated
 from adcc.driver.project import Project, find_files, load_project
 from adcc.driver.session import Session
+from adcc.runtime.sizes import parse_size
 
 T = TypeVar("T")
 
@@ -117,6 +118,7 @@ def _shared_parameters() -> list[click.Parameter]:
         option(["--threads"], type=click.IntRange(1), metavar="N", help="CPU threads.  [default: one per core]"),
         option(["--deterministic/--no-deterministic"], default=None, help="Same bits on every run, or float atomics."),
         option(["--bounds"], type=click.Choice(["error", "warn"]), help="What an index outside its axis does."),
+        option(["--memory-limit"], type=parse_size, metavar="SIZE", help="What a tape may hold, such as 64MB."),
         option(["--timeout"], type=seconds, metavar="SECONDS", help="Give up on a file after this long."),
         option(["--quiet", "-q"], is_flag=True, help="Show only results and errors."),
         option(["--verbose", "-v"], is_flag=True, help="Say what is being done."),

@@ -17,6 +17,7 @@ class Session:
     threads: int | None = None
     deterministic: bool | None = None
     bounds: str | None = None
+    memory_limit: int | None = None
     timeout: float | None = None
     quiet: bool = False
     verbose: bool = False
@@ -28,7 +29,7 @@ class Session:
 
     @property
     def overrides(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in ("arch", "threads", "deterministic", "bounds")}
+        values = {name: getattr(self, name) for name in ("arch", "threads", "deterministic", "bounds", "memory_limit")}
         return {name: value for name, value in values.items() if value is not None}
 
 

@@ -16,6 +16,7 @@ class Options:
     threads: int | None = None
     offline_cache: bool = True
     seed: int = 0
+    memory_limit: int | None = None  # for tapes that name none
     chunk_work: int = 60_000  # simple operations that make a chunk worth a thread's while; tests shrink it
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
-from adcc.runtime import memory
+from adcc.runtime import claims, memory
 from adcc.runtime.pipeline import Variant
 from adcc.runtime.program import Binding, Program, this_thread
 from adcc.runtime.storage import Storage
@@ -22,6 +22,7 @@ class Context:
         self.duals = duals
         self.on_first_use = on_first_use
         self.storages: dict[Storage, None] = {}
+        self.still_to_clear: dict[Storage, int] = {}  # a channel to zero at first use
         self.is_detached = False
         self._bindings: dict[tuple[Program, str], Binding] = {}
 
@@ -46,6 +47,9 @@ class Context:
         """Notes the storage, and keeps it alive: blocks of arguments point into it."""
         if storage not in self.storages:
             self.storages[storage] = None
+            claims.claim(storage)
+            if storage in self.still_to_clear:
+                memory.zero(storage.channel(self.still_to_clear[storage]))
             if self.on_first_use:
                 self.on_first_use(storage)
         return storage

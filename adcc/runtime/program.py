@@ -171,6 +171,15 @@ class Program:
         return used
 
     @cached_property
+    def touches_gradients(self) -> set[Buffer]:
+        """The fields and arrays whose gradients the kernel itself reads or writes."""
+        return {stmt.target.root for stmt in self.kernel.walk() if stmt.op in ACCESSES and stmt.target.channel == GRAD}
+
+    @cached_property
+    def prints(self) -> bool:
+        return any(stmt.op == "print" for stmt in self.kernel.walk())
+
+    @cached_property
     def detached(self) -> Program:
         return Program(detach_loads(self.kernel), self.fields, self.pipeline.options)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from adcc.emit.abi import INTERRUPTED, ReportSite
@@ -15,6 +17,7 @@ _decode = functools.lru_cache(maxsize=1024)(ReportSite.decode)
 
 # By the address of the launch's block of arguments.
 _failures: dict[int, list[tuple[tuple[Any, ...], ReportSite]]] = {}
+_silenced: set[int] = set()
 
 # What delivering a print or a warning raised, such as a closed pipe. No exception can cross native code.
 deferred: list[BaseException] = []
@@ -26,15 +29,32 @@ def _receive(block: int, text: bytes, values: int) -> None:
     if site.message.level == "error":
         _failures.setdefault(block, []).append((numbers, site))
         return
+    if block in _silenced:
+        return
     try:
         deliver(site.message, site.span, numbers)
     except Exception as error:
         deferred[:] = [error]
 
 
+@contextmanager
+def silenced(blocks: Iterable[bytes]) -> Iterator[None]:
+    """Launches with these blocks have run before, so they print nothing."""
+    addresses = set(map(_address, blocks))
+    _silenced.update(addresses)
+    try:
+        yield
+    finally:
+        _silenced.difference_update(addresses)
+
+
+def _address(block: bytes) -> int:
+    return ctypes.cast(ctypes.c_char_p(block), ctypes.c_void_p).value or 0
+
+
 def raise_failure(status: int, block: bytes) -> NoReturn:
     """Call it when a launch returned a status other than 0, or left something in `deferred`."""
-    failures = _failures.pop(ctypes.cast(ctypes.c_char_p(block), ctypes.c_void_p).value or 0, [])
+    failures = _failures.pop(_address(block), [])
     if status == INTERRUPTED:
         native.acknowledge_interrupt()
         raise KeyboardInterrupt

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,6 +28,7 @@ class Storage:
         self.name = ""
         self.values = values
         self.foreign = foreign
+        self.claimant: threading.Thread | None = None  # see `claims.py`
         self.on_device = memory.on_device(values)
         self.channels: list[np.ndarray | None] = [None] * 4
         self.addresses = [0] * 4

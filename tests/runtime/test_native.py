@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from adcc.runtime import jit, native
-from adcc.runtime.native.cores import available_cores
+from adcc.runtime.native.limits import available_cores
 
 KERNELS = r"""
 declare i32 @adcc_parallel(ptr, ptr, i64)

@@ -34,14 +34,14 @@ class FwdMode:
             message = f"the parameter has {param.values.size} numbers, so forward mode needs a direction"
             raise error("bad-arguments", message, "pass `seed=`, with one number for each", ArgumentError)
         seed = shaped_like(1.0 if self.seed is None else self.seed, param, "seed")
-        if self._clear_gradients:
-            clear_channel(DUAL)
-        for output in outputs:
-            output.channel(DUAL)
+        recorder = recording.Tape(duals=True, reverses=False)
+        recorder.still_to_clear = clear_channel(DUAL) if self._clear_gradients else {}
+        for storage in (*outputs, param):
+            recorder.use(storage).channel(DUAL)
         param.channel(DUAL)[...] = seed
         if param not in outputs:
             self._open.callback(param.channel(DUAL).fill, 0)
-        self._open.enter_context(recording.Tape(duals=True, reverses=False).opened())
+        self._open.enter_context(recorder.opened())
         return self
 
     def __exit__(self, *details: object) -> None:

@@ -10,9 +10,13 @@ from typing import Any
 from adcc.ir.nodes import GRAD
 from adcc.lang import registry
 from adcc.lang.ad.operands import refuse_nesting, scalar_loss
+from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
-from adcc.runtime import memory, native
+from adcc.runtime import claims, native
 from adcc.runtime import tape as recording
+from adcc.runtime.config import settings
+from adcc.runtime.sizes import parse_size
+from adcc.runtime.storage import Storage
 
 
 def clear_all_gradients() -> None:
@@ -20,10 +24,9 @@ def clear_all_gradients() -> None:
     clear_channel(GRAD)
 
 
-def clear_channel(channel: int) -> None:
-    for field in registry.live_fields():
-        if (array := field._storage.channels[channel]) is not None:
-            memory.zero(array)
+def clear_channel(channel: int) -> dict[Storage, int]:
+    """Returns what it left, because another thread is using it."""
+    return claims.clear_unclaimed([field._storage for field in registry.live_fields()], channel)
 
 
 class Hooks:
@@ -49,6 +52,7 @@ class Tape:
 
     Entry zeroes the loss and, with `clear_gradients`, all fields' gradients. `validation` has no effect, since
     there are no rules to violate. The gradients of the fields in `grad_check` are checked as by `adcc.gradcheck`.
+    Past `memory_limit` (bytes, or a text such as "64MB") the tape recomputes what it would have saved.
     """
 
     def __init__(
@@ -57,8 +61,14 @@ class Tape:
         clear_gradients: bool = True,
         validation: bool = False,
         grad_check: Sequence[Any] | None = None,
+        memory_limit: int | str | None = None,
     ) -> None:
         self.loss = loss
+        try:
+            self._memory_limit = settings.options.memory_limit if memory_limit is None else parse_size(memory_limit)
+        except ValueError as failure:
+            remedy = 'give a number of bytes, or a text such as "64MB"'
+            raise error("bad-option", f"bad `memory_limit`: {failure}", remedy, ArgumentError) from None
         self._clear_gradients = clear_gradients
         self._grad_check = grad_check
         self._recorder: recording.Tape | None = None
@@ -71,8 +81,8 @@ class Tape:
             raise error("tape-reused", "this tape has already been used", "make a new `ti.ad.Tape` for each pass")
         self._loss = scalar_loss(self.loss)
         self._was_entered = True
-        if self._clear_gradients:
-            clear_all_gradients()
+        claims.claim(self._loss)
+        spared = clear_channel(GRAD) if self._clear_gradients else {}
         self._loss.values.fill(0)
         if self._loss.foreign:
             self._loss.channel(GRAD).fill(0)  # we cannot see writes to a tensor, so a seed is one that is not 0
@@ -81,6 +91,8 @@ class Tape:
         if self._grad_check and type(hooks) is Hooks:
             self._hooks = importlib.import_module(_CHECKER).CheckingHooks(self._grad_check)
         self._recorder = self._hooks.begin(self)
+        self._recorder.still_to_clear = spared
+        self._recorder.set_memory_limit(self._memory_limit)
         self._open.enter_context(self._recorder.opened())
         return self
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from adcc.emit.llvm.target import Target, host_target
-from adcc.runtime.native.cores import available_cores
+from adcc.runtime.native.limits import available_cores
 from adcc.runtime.toolchain import Library, host_object_code, keep_for_ever
 
 _FOLDER = Path(__file__).parent

@@ -1,42 +1,25 @@
-"""The tape. It saves memory only where a write would destroy something that the backward pass will read."""
+"""The tape: turns a thread's launches and host accesses into steps, for a track that can run them backward."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from adcc.emit.abi import SLOT
-from adcc.ir.nodes import DUAL, GRAD, Buffer, Role
-from adcc.runtime import native
-from adcc.runtime.boxes import Box
-from adcc.runtime.context import Context
-from adcc.runtime.footprint import StageFootprint
+import numpy as np
+
+from adcc.ir.nodes import DUAL, GRAD, Buffer
+from adcc.runtime.context import Context, write
 from adcc.runtime.program import Program
-from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.storage import Storage
+from adcc.runtime.tape.budget import Budget, Demand
+from adcc.runtime.tape.checkpoints import Checkpoints
 from adcc.runtime.tape.cuts import CutFinder
-from adcc.runtime.tape.reel import Reel
+from adcc.runtime.tape.recording import Recording
 from adcc.runtime.tape.taped_float import TapedFloat
+from adcc.runtime.tape.undo import Forward, UndoLog
 from adcc.runtime.tape.usage import Launch, Usage
-from adcc.runtime.tape.watch import Saved, Watch
-
-
-class _Recording:
-    """What one tape needs in order to record launches of one program."""
-
-    def __init__(self, tape: Tape, program: Program) -> None:
-        self.program = program = program.detached if tape.is_detached and not tape.in_custom else program
-        self.bound = tape.binding(program, "forward")
-        has_adjoint = tape.reverses and not tape.in_custom
-        self.adjoint = program.executable(tape.variant(program, "adjoint")) if has_adjoint else None
-        self.footprint = program.footprint if has_adjoint else program.footprint_without_adjoint
-        self.buffers = program.build.interface.buffers
-        self.watches = [tape.watch(program.fields[b]) if b.role is Role.FIELD else None for b in self.buffers]
-        self.needed = [watch and watch.needed for watch in self.watches]
-        self.array_numbers = [number for number, buffer in enumerate(self.buffers) if buffer.role is Role.ARRAY]
-        self.takes_floats = not tape.is_detached and any(param.dtype.is_float for param in program.kernel.params)
-        self.cuts_version = -1
 
 
 class Tape(Context):
@@ -55,129 +38,68 @@ class Tape(Context):
         self.in_custom = False
         self.undoes_custom_writes = True
         self.cut_finder = CutFinder()
-        self._reel = Reel()
-        self._recordings: dict[tuple[Program, bool, bool], _Recording] = {}
-        self._watches: dict[object, Watch] = {}
+        self._recordings: dict[tuple[Program, bool, bool], Recording] = {}
         self._usages: dict[Storage, Usage] = {}
-        self._needs_everything = False
         self._token = object()
+        self._demand = Demand(duals)
+        self._launches_in_demand = 0
+        self.set_memory_limit(None)
+
+    def set_memory_limit(self, limit: int | None) -> None:
+        """In bytes. Call it before anything is recorded."""
+        self._budget = Budget(limit)
+        self._meter = self._budget.meter
+        self._undo = UndoLog(self.duals, self._meter)
+        self.track: Forward = self._undo if self.reverses else Forward()
 
     def backward(self) -> None:
         """Adds to the gradients, starting from those that are set."""
-        final = [watch.present_state() for watch in self._watches.values()]
-        try:
-            self._reel.rewind()
-        finally:
-            for saved in filter(None, final):
-                saved.restore()
+        budget = self._budget
+        if budget.is_strict and self.track is not self._undo and self._demand.least_limit > budget.limit:
+            raise budget.too_small(self._demand.least_limit)
+        if budget.is_strict and self.track is self._undo and self._undo.peak_bytes > budget.limit:
+            raise budget.too_small(min(self._undo.peak_bytes, self._demand_so_far().least_limit))
+        self.track.rewind()
 
-    def watch(self, storage: Storage) -> Watch:
-        if storage not in self._watches:
-            has_dual = self.duals and (storage.channels[GRAD] is not None or storage.channels[DUAL] is not None)
-            arrays = [storage.values, *([storage.channel(DUAL)] if has_dual else ())]
-            watch = self._watches[storage] = Watch(arrays, foreign=storage.foreign)
-            if self._needs_everything:
-                watch.need(watch.whole)
-        return self._watches[storage]
+    def _consider_checkpoints(self) -> None:
+        budget = self._budget
+        if budget.calls_for_checkpoints():
+            if self._demand_so_far().least_limit <= budget.limit:
+                self.track = Checkpoints(self._undo, self.duals, budget, self._demand)
+            self._meter.set_mark(math.inf)
+
+    def _demand_so_far(self) -> Demand:
+        for recording, _, arrays, _ in self.launches[self._launches_in_demand :]:
+            self._demand.add_launch(recording, arrays)
+        self._launches_in_demand = len(self.launches)
+        return self._demand
 
     # Launches
 
     def launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
-        recording = self._recordings.get((program, self.in_custom, self.is_detached))
-        if recording is None:
-            recording = self._recordings[program, self.in_custom, self.is_detached] = _Recording(self, program)
-        bound, program, watches, scratch = recording.bound, recording.program, recording.watches, None
+        recording = self._recordings.get((program, self.in_custom, self.is_detached)) or self._prepare(program)
+        bound, scratch = recording.bound, None
         if bound.is_plain:
             inputs, block = scalars, bound.pack(bound.header, *scalars)
-            admitted = recording.footprint.admit(recording.needed, *inputs)
         else:
-            inputs, arrays = program.inputs(scalars), [self.use(array) for array in arrays]
+            inputs, arrays = recording.program.inputs(scalars), [self.use(array) for array in arrays]
             block, scratch = bound.block(inputs, arrays)
-            watches, admitted = self._admit_arrays(recording, inputs, arrays)
-        self.launches.append((program, inputs, arrays, scratch))
+        if self._meter.is_high:
+            self._consider_checkpoints()
+        self.launches.append((recording, inputs, arrays, scratch))
         if recording.takes_floats or arrays or recording.cuts_version != self.cut_finder.version:
             self._look_for_cuts(recording, scalars, arrays)
-        if admitted:
-            status = bound.call(block)
-            if status or deferred:
-                raise_failure(status, block)
-            if recording.adjoint:
-                self._reel.functions.append(recording.adjoint.address)
-                self._reel.blocks.append(block)
-        else:
-            self._run_stage_by_stage(recording, block, inputs, partial(self._watch_at, recording, watches, scratch))
-        return () if scratch is None else self._results(program, scratch)
+        self.track.launch(recording, block, inputs, arrays, scratch)
+        return () if scratch is None else self._results(recording.program, scratch)
 
-    def _admit_arrays(
-        self, recording: _Recording, inputs: Sequence[Any], arrays: Sequence[Storage]
-    ) -> tuple[list[Watch | None], bool]:
-        watches, needed = recording.watches.copy(), recording.needed.copy()
-        needs_foreign = False
-        for number, array in zip(recording.array_numbers, arrays, strict=True):
-            watch = watches[number] = self.watch(array)
-            needed[number] = watch.needed
-            needs_foreign |= array.foreign and number in recording.footprint.needs
-        return watches, not needs_foreign and recording.footprint.admit(needed, *inputs)
-
-    def _watch_at(self, recording: _Recording, watches: list[Watch | None], scratch: Any, number: int) -> Watch | None:
-        """A scratch cell is watched only from a stage that overwrites what it needs of it."""
-        if watches[number] is None and any(number in stage.needs_before for stage in recording.footprint.stages):
-            program = recording.program
-            slots = program.backend.scratch_array(scratch)[program.layout.offset(recording.buffers[number]) // SLOT :]
-            watches[number] = self._watches[len(self.launches), number] = Watch([slots[:1], slots[DUAL : DUAL + 1]])
-        return watches[number]
-
-    def _run_stage_by_stage(
-        self, recording: _Recording, block: bytes, inputs: Sequence[Any], watch_at: Callable[[int], Watch | None]
-    ) -> None:
-        stages, adjoint = recording.footprint.stages, recording.adjoint
-        for number, stage in enumerate(stages):
-            before_adjoint = self._save_for_stage(stage, inputs, watch_at)
-            forward = recording.bound.executable
-            status = (forward.call if len(stages) == 1 else native.entry(forward.stage_address(number)))(block)
-            if status or deferred:
-                raise_failure(status, block)
-            for buffer, box_of in stage.needs_after.items():
-                if watch := watch_at(buffer):
-                    before_adjoint.append(self._need(watch, box_of(*inputs)))
-            if adjoint:
-                self._reel.functions.append(adjoint.stage_address(len(stages) - 1 - number))
-                self._reel.blocks.append(block)
-            self._restore_here(before_adjoint)
-
-    def _save_for_stage(
-        self, stage: StageFootprint, inputs: Sequence[Any], watch_at: Callable[[int], Watch | None]
-    ) -> list[Saved | None]:
-        """Returns the copies to restore before the stage's adjoint; those to restore after it go on the reel."""
-        before_adjoint = []
-        for buffer, box_of in stage.writes.items():
-            watch, written = watch_at(buffer), box_of(*inputs)
-            if watch is None:
-                continue
-            if buffer in stage.needs_before:
-                needed = stage.needs_before[buffer](*inputs)
-                before_adjoint.append(self._need(watch, needed))
-            if buffer in stage.replayed:
-                saved = watch.save(written)
-                self._restore_here([saved])  # undoes the replay too
-            else:
-                saved = watch.before_write(written)
-            if buffer in stage.needs_before:
-                before_adjoint.append(saved)
-            else:
-                self._restore_here([saved])
-        return before_adjoint
-
-    def _need(self, watch: Watch, box: Box) -> Saved | None:
-        """The host may change foreign memory unseen, so that is saved at once."""
-        if watch.foreign:
-            return watch.save(box)
-        watch.need(box)
-        return None
-
-    def _restore_here(self, copies: Iterable[Saved | None]) -> None:
-        for saved in filter(None, copies):
-            self._reel.add_callback(saved.restore)
+    def _prepare(self, program: Program) -> Recording:
+        launched = program.detached if self.is_detached and not self.in_custom else program
+        bound = self.binding(launched, "forward")
+        adjoint = (
+            launched.executable(self.variant(launched, "adjoint")) if self.reverses and not self.in_custom else None
+        )
+        recording = self._recordings[program, self.in_custom, self.is_detached] = Recording(bound, adjoint)
+        return recording
 
     def _results(self, program: Program, scratch: Any) -> Sequence[Any]:
         results = program.results(scratch)
@@ -186,12 +108,12 @@ class Tape(Context):
         pairs = zip(results, program.cuts.results, strict=True)
         return [TapedFloat(result, self._token) if is_varied else result for result, is_varied in pairs]
 
-    def _look_for_cuts(self, recording: _Recording, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
+    def _look_for_cuts(self, recording: Recording, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
         program, finder = recording.program, self.cut_finder
         if self.in_custom:
             recording.cuts_version = finder.version
             return
-        if recording.takes_floats and any(map(self._has_derivative, scalars)):
+        if recording.takes_floats and not self.is_detached and any(map(self._has_derivative, scalars)):
             finder.note_round_trip(f"`{program.kernel.name}`")
         if arrays or recording.cuts_version != finder.version:
             storages: dict[Buffer, Storage] = program.fields | dict(zip(program.layout.arrays, arrays, strict=True))
@@ -215,29 +137,21 @@ class Tape(Context):
             result = forward()
         finally:
             self.in_custom = False
-        self._reel.add_callback(partial(self.run_custom_backward, backward))
-        foreign = dict.fromkeys(self.watch(a) for _, _, arrays, _ in self.launches[first:] for a in arrays if a.foreign)
-        self._restore_here(watch.save(watch.whole) for watch in foreign)
-        self.need_everything()
+        foreign = dict.fromkeys(array for _, _, arrays, _ in self.launches[first:] for array in arrays if array.foreign)
+        self.track.custom_backward(partial(self.run_custom_backward, backward), list(foreign))
         return result
 
-    def need_everything(self) -> None:
-        """From here on, rewinding restores all memory to its present state: Python code may read any of it."""
-        self._needs_everything = True
-        for watch in self._watches.values():
-            watch.need(watch.whole)
-
     def run_custom_backward(self, backward: Callable[[], object]) -> None:
-        undo = Tape(duals=self.duals)
-        undo.storages, undo.on_first_use, undo._bindings = self.storages, self.on_first_use, self._bindings
-        undo.in_custom = True
-        undo.need_everything()
+        inner = Tape(duals=self.duals, on_first_use=self.on_first_use)
+        inner.storages, inner._bindings, inner.in_custom = self.storages, self._bindings, True
+        inner._meter.set_mark(math.inf)
+        inner._undo.need_everything()
         try:
-            with undo.opened():
+            with inner.opened():
                 backward()
         finally:
             if self.undoes_custom_writes:
-                undo._reel.rewind()
+                inner._undo.rewind_only()
 
     # The host
 
@@ -252,19 +166,23 @@ class Tape(Context):
         if channel:
             self.seeded.update([storage] if channel == GRAD else ())
             return super().host_write(storage, channel, index, value)
-        watch = self.watch(storage)
-        self._restore_here([watch.before_write([i for i in index for _ in "lh"] if index else watch.whole)])
         slope = self.slope_of_update(storage, index, value)
         if (
-            not (self.in_custom or self.is_detached)
-            and self._has_derivative(value)
+            self._has_derivative(value)
             and (slope is None or value.is_partial)
+            and not (self.in_custom or self.is_detached)
         ):
             self.cut_finder.note_round_trip(f"`{storage.name}`" if storage.name else "a field")
-        super().host_write(storage, channel, index, value)
         if index is None:
             self.cut_finder.note_overwritten(storage)
-        if storage.channels[GRAD] is not None and not self.in_custom and slope != 1:
+        if self._meter.is_high:
+            self._consider_checkpoints()
+        self._demand.add_write(storage, index, value)
+        if self.track is not self._undo and isinstance(value, np.ndarray):
+            value = value.copy()  # the write may be repeated after the host has reused its array
+        self.track.write(storage, index, partial(write, storage, 0, index, value))
+        has_derivative = storage.channels[GRAD] is not None or (self.duals and storage.channels[DUAL] is not None)
+        if has_derivative and not self.in_custom and slope != 1:
             self._scale_derivatives(storage, index, slope)
         return None
 
@@ -291,7 +209,7 @@ class Tape(Context):
             array = storage.channel(channel)
             array[where] = array[where] * slope if slope else 0
 
-        self._reel.add_callback(partial(scale, GRAD))
+        self.track.on_rewind(partial(scale, GRAD))
         if self.duals:
-            scale(DUAL)
-            self._reel.add_callback(partial(scale, GRAD | DUAL))
+            self.track.write(storage, index, partial(scale, DUAL))
+            self.track.on_rewind(partial(scale, GRAD | DUAL))

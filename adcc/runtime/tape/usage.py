@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from adcc.runtime.boxes import is_empty, slices
-from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.runtime.tape.recording import Recording
 
-# The program, its inputs, its arrays and its scratch memory.
-Launch = tuple[Program, Sequence[Any], Sequence[Storage], Any]
+# What was launched, with its inputs, its arrays and its scratch memory.
+Launch = tuple[Recording, Sequence[Any], Sequence[Storage], Any]
 
 
 class Usage:
@@ -23,12 +23,15 @@ class Usage:
         self._boxes_seen: set[tuple[int, ...]] = set()
 
     def mask(self, launches: Sequence[Launch]) -> np.ndarray:
-        for program, inputs, arrays, _ in launches[self._launches_seen :]:
-            for buffer, storage in (*program.fields.items(), *zip(program.layout.arrays, arrays, strict=True)):
+        for recording, inputs, arrays, _ in launches[self._launches_seen :]:
+            for buffer, storage in zip(recording.buffers, recording.storages(arrays), strict=True):
                 if storage is self._storage:
-                    for box in {tuple(box_of(*inputs)) for box_of in program.uses.get(buffer, ())} - self._boxes_seen:
-                        self._boxes_seen.add(box)
-                        if not is_empty(box):
-                            self._used[slices(box)] = True
+                    self._mark({tuple(box_of(*inputs)) for box_of in recording.program.uses.get(buffer, ())})
         self._launches_seen = len(launches)
         return self._used.reshape(self._storage.values.shape)
+
+    def _mark(self, boxes: set[tuple[int, ...]]) -> None:
+        for box in boxes - self._boxes_seen:
+            if not is_empty(box):
+                self._used[slices(box)] = True
+        self._boxes_seen |= boxes

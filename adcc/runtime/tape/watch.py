@@ -2,24 +2,52 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime import memory
 from adcc.runtime.boxes import Box, empty_box, intersection, is_empty, slices, union, whole_box
+from adcc.runtime.storage import Storage
+
+
+def state_of(storage: Storage, duals: bool) -> list[memory.Array]:
+    """The arrays that a forward launch may change: the values and, under second order, their tangents."""
+    has_dual = duals and (storage.channels[GRAD] is not None or storage.channels[DUAL] is not None)
+    return [storage.values, *([storage.channel(DUAL)] if has_dual else ())]
+
+
+class Meter:
+    """Counts the bytes saved. It `is_high` past its mark; past its `limit` copies are counted but no longer made."""
+
+    def __init__(self, mark: float = math.inf, limit: float = math.inf) -> None:
+        self.bytes = 0
+        self.limit = limit
+        self.set_mark(mark)
+
+    def set_mark(self, mark: float) -> None:
+        self._mark = mark
+        self.is_high = self.bytes > mark
+
+    def admit(self, size: int) -> bool:
+        self.bytes += size
+        self.is_high = self.bytes > self._mark
+        return self.bytes <= self.limit
 
 
 class Watch:
-    """`arrays` are the values and, under second order, their tangents. `needed` is only ever changed in place."""
+    """`needed` is only ever changed in place. `restored` covers all that was saved."""
 
-    def __init__(self, arrays: Sequence[np.ndarray], *, foreign: bool = False) -> None:
+    def __init__(self, arrays: Sequence[memory.Array], meter: Meter, *, foreign: bool = False) -> None:
         self.arrays = [array if array.ndim else array[None] for array in arrays]
         self.foreign = foreign
         self.whole = whole_box(self.arrays[0].shape)
         self.needed = empty_box(self.arrays[0].ndim)
         self.restored = empty_box(self.arrays[0].ndim)
-        self._latest: Saved | None = None
+        self._meter = meter
+        self._latest: tuple[Box, Saved] | None = None
 
     def need(self, box: Box) -> None:
         if not is_empty(box):
@@ -37,19 +65,29 @@ class Watch:
         if is_empty(box):
             return None
         self.restored = union(self.restored, box)
-        if not (self.foreign and self._latest and self._latest.box == box and self._latest.is_current()):
-            self._latest = Saved(self, box)
-        return self._latest
+        if self._latest and self._latest[0] == box and self._latest[1].is_current():
+            return self._latest[1]
+        views = self._views(box)
+        saved = Saved(views) if self._meter.admit(views[0].nbytes * len(views)) else None
+        if saved and self.foreign:
+            self._latest = box, saved
+        return saved
 
     def present_state(self) -> Saved | None:
         """All that restoring could disturb."""
-        return None if is_empty(self.restored) else Saved(self, self.restored)
+        return None if is_empty(self.restored) else Saved(self._views(self.restored))
+
+    def size_of(self, box: Box) -> int:
+        return 0 if is_empty(box) else sum(view.nbytes for view in self._views(box))
+
+    def _views(self, box: Box) -> list[memory.Array]:
+        where = slices(box)
+        return [array[where] for array in self.arrays]
 
 
 class Saved:
-    def __init__(self, watch: Watch, box: Box) -> None:
-        self.box = box
-        self._pairs = [(view, view.copy(order="K")) for view in (array[slices(box)] for array in watch.arrays)]
+    def __init__(self, views: Sequence[memory.Array]) -> None:
+        self._pairs = [(view, view.copy(order="K")) for view in views]
 
     @property
     def nbytes(self) -> int:

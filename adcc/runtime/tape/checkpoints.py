@@ -1,0 +1,165 @@
+"""Runs a long program backward in bounded memory, by recomputing it from snapshots.
+
+Going forward, steps are only logged, and grouped into runs that an undo log could cover within the limit. Going back,
+each run is recomputed from the nearest checkpoint, recorded by a new undo log, and rewound. The same launches meet the
+same values in the same order, so the gradient has the same bits as without a limit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from adcc.ir.nodes import GRAD
+from adcc.runtime import memory, reports
+from adcc.runtime.storage import Storage
+from adcc.runtime.tape.budget import Budget, Demand, write_weight
+from adcc.runtime.tape.recording import Recording
+from adcc.runtime.tape.schedule import Schedule
+from adcc.runtime.tape.undo import Forward, UndoLog
+from adcc.runtime.tape.watch import Saved
+
+_Snapshot = dict[int, Saved]
+
+# A method of `Forward` by name, its arguments, and the contents to put in foreign arrays first.
+_Step = tuple[str, tuple[Any, ...], Sequence[Saved]]
+
+
+class Checkpoints(Forward):
+    """Takes over from `earlier`, which has recorded the program so far."""
+
+    def __init__(self, earlier: UndoLog, duals: bool, budget: Budget, demand: Demand) -> None:
+        self._earlier, self._duals, self._budget, self._demand = earlier, duals, budget, demand
+        self._runs: list[list[_Step]] = [[]]
+        self._run_weight = self._heaviest_run = 0
+        self._schedule: Schedule[_Snapshot] = Schedule({})
+        self._first: _Snapshot = self._schedule.checkpoints[0].state
+        self._foreign: dict[Storage, tuple[Saved, bool]] = {}  # the latest contents, and whether a kernel made them
+        self._gradients_in_use: dict[int, memory.Array] = {}
+
+    # Forward
+
+    def launch(
+        self, recording: Recording, block: bytes, inputs: Sequence[Any], arrays: Sequence[Storage], scratch: Any
+    ) -> None:
+        if recording.program.touches_gradients:
+            self._note_gradients(recording, arrays)
+        foreign = [array for array in arrays if array.foreign]
+        self._log(
+            "launch", (recording, block, inputs, arrays, scratch), self._demand.add_launch(recording, arrays), foreign
+        )
+        super().launch(recording, block, inputs, arrays, scratch)
+        for array in foreign:
+            if id(array.values) in self._demand.state and not self._foreign[array][0].is_current():
+                self._foreign[array] = Saved([array.values]), True
+
+    def write(self, storage: Storage, index: tuple[int, ...] | None, apply: Callable[[], object]) -> None:
+        self._log("write", (storage, index, apply), write_weight(storage, index, self._duals))
+        apply()
+
+    def on_rewind(self, callback: Callable[[], object]) -> None:
+        self._log("on_rewind", (callback,), 0)
+
+    def custom_backward(self, callback: Callable[[], object], foreign: Sequence[Storage]) -> None:
+        weight = self._demand.add_step(sum(array.values.nbytes for array in foreign))
+        self._log("custom_backward", (callback, foreign), weight, foreign)
+
+    def _note_gradients(self, recording: Recording, arrays: Sequence[Storage]) -> None:
+        """A kernel that uses `x.grad` as data must not meet, or spoil, the gradients of the way back."""
+        for buffer, storage in zip(recording.buffers, recording.storages(arrays), strict=True):
+            if storage and buffer in recording.program.touches_gradients:
+                gradient = self._gradients_in_use[id(storage.channel(GRAD))] = storage.channel(GRAD)
+                self._demand.add_array(gradient)
+
+    def _log(self, method: str, args: tuple[Any, ...], weight: int, foreign: Sequence[Storage] = ()) -> None:
+        contents = [saved for array in foreign if (saved := self._contents_given(array))]
+        if len(self._first) < len(self._demand.state):
+            self._keep_originals()
+        if self._budget.is_strict and self._demand.least_limit > self._budget.limit:
+            return  # the tape will fail at its end, when it knows how much it needs
+        if self._run_weight + weight > self._longest_run() and self._run_weight:
+            self._schedule.reach(len(self._runs), self._slots(), self._capture)
+            self._runs.append([])
+            self._run_weight = 0
+        self._run_weight += weight
+        self._heaviest_run = max(self._heaviest_run, self._run_weight)
+        self._runs[-1].append((method, args, contents))
+
+    def _contents_given(self, array: Storage) -> Saved | None:
+        """What the host has put in a foreign array, unless recomputation will put the same there."""
+        latest, is_computed = self._foreign.get(array, (None, False))
+        if latest is not None and latest.is_current():
+            return None if is_computed else latest
+        self._foreign[array] = Saved([array.values]), False
+        self._demand.given_bytes += array.values.nbytes
+        if latest is not None:
+            self._demand.add_array(array.values)
+        return self._foreign[array][0]
+
+    def _keep_originals(self) -> None:
+        """An array that is about to change for the first time is as it was at every checkpoint."""
+        for key, array in self._demand.state.items():
+            if key not in self._first:
+                original = Saved([array])
+                for checkpoint in self._schedule.checkpoints:
+                    checkpoint.state[key] = original
+
+    def _capture(self) -> _Snapshot:
+        return {key: Saved([array]) for key, array in self._demand.state.items()}
+
+    def _room(self) -> int:
+        return self._budget.limit - self._earlier.meter.bytes - self._demand.given_bytes
+
+    def _longest_run(self) -> int:
+        return min(self._room() // 3, self._room() - 8 * self._demand.state_bytes)
+
+    def _slots(self) -> int:
+        """One state's worth is set aside for the final values."""
+        run = max(self._longest_run(), self._heaviest_run, self._demand.largest_step)
+        return (self._room() - run) // max(self._demand.state_bytes, 1) - 1
+
+    # Backward
+
+    def rewind(self) -> None:
+        for array in self._foreign:
+            if not self._foreign[array][0].is_current():
+                self._demand.add_array(array.values)
+        self._keep_originals()
+        final = [Saved([array]) for key, array in self._demand.state.items() if key not in self._gradients_in_use]
+        try:
+            for number in reversed(range(len(self._runs))):
+                undo = UndoLog(self._duals)
+                with self._recomputing():
+                    self._advance_to(number)
+                    self._repeat(number, undo)
+                undo.rewind_only()
+            with self._recomputing():
+                self._advance_to(0)
+            self._earlier.rewind()
+        finally:
+            for saved in final:
+                saved.restore()
+
+    @contextmanager
+    def _recomputing(self) -> Iterator[None]:
+        gradients = Saved(list(self._gradients_in_use.values()))
+        yield
+        gradients.restore()
+
+    def _advance_to(self, number: int) -> None:
+        start, _, snapshot = self._schedule.return_to(number)
+        for saved in snapshot.values():
+            saved.restore()
+        for passed in range(start, number):
+            self._repeat(passed, Forward())
+            if passed + 1 < number:
+                self._schedule.reach(passed + 1, self._slots(), self._capture)
+
+    def _repeat(self, number: int, track: Forward) -> None:
+        launches = [args for method, args, _ in self._runs[number] if method == "launch"]
+        with reports.silenced(block for recording, block, *_ in launches if recording.program.prints):
+            for method, args, contents in self._runs[number]:
+                for saved in contents:
+                    saved.restore()
+                getattr(track, method)(*args)

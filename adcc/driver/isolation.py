@@ -47,6 +47,8 @@ class _Link:
             return False
         with self._lock:
             self._connection.send((kind, content))
+            if kind == "warning":
+                self._connection.recv_bytes()  # once it is shown, so that it precedes the script's next print
         return True
 
 
@@ -70,15 +72,15 @@ def run_isolated(
 ) -> Outcome[T]:
     """The job's result must pickle. The callbacks run in this process. Raises only KeyboardInterrupt."""
     _flush_standard_streams()
-    reader, writer = Pipe(duplex=False)
+    parents_end, childs_end = Pipe()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # about NumPy's idle threads, which are safe to fork
         pid = os.fork()
     if pid == 0:
-        reader.close()
-        _be_child(job, writer, stdout_to_stderr)
-    writer.close()
-    child = _Child(pid, reader, {"warning": on_warning, "progress": on_progress})
+        parents_end.close()
+        _be_child(job, childs_end, stdout_to_stderr)
+    childs_end.close()
+    child = _Child(pid, parents_end, {"warning": on_warning, "progress": on_progress})
     try:
         has_ended = child.wait(timeout)
     except KeyboardInterrupt:
@@ -93,8 +95,8 @@ def run_isolated(
 
 
 class _Child:
-    def __init__(self, pid: int, reader: Connection, handlers: dict[str, Callable[[Any], None] | None]) -> None:
-        self._pid, self._reader, self._handlers = pid, reader, handlers
+    def __init__(self, pid: int, pipe: Connection, handlers: dict[str, Callable[[Any], None] | None]) -> None:
+        self._pid, self._pipe, self._handlers = pid, pipe, handlers
         self.outcome: Outcome[Any] | None = None
         self.status: int | None = None
 
@@ -111,9 +113,9 @@ class _Child:
 
     def _receive(self, seconds: float) -> bool:
         try:
-            if not self._reader.poll(seconds):
+            if not self._pipe.poll(seconds):
                 return False
-            kind, content = self._reader.recv()
+            kind, content = self._pipe.recv()
         except (EOFError, OSError):
             time.sleep(min(seconds, 0.001))
             return False
@@ -121,6 +123,9 @@ class _Child:
             self.outcome = content
         elif handler := self._handlers[kind]:
             handler(content)
+        if kind == "warning":
+            with contextlib.suppress(OSError):
+                self._pipe.send_bytes(b"shown")
         return True
 
     def interrupt(self) -> None:
@@ -130,7 +135,7 @@ class _Child:
             self.wait(_GRACE_SECONDS)
 
     def close(self) -> None:
-        self._reader.close()
+        self._pipe.close()
         if self.status is None:
             with contextlib.suppress(ProcessLookupError, ChildProcessError):
                 os.kill(self._pid, signal.SIGKILL)
@@ -172,10 +177,10 @@ def _exited(label: str, status: int) -> Failure:
     return Failure(Diagnostic("exited", message, help=remedy), script_status=status)
 
 
-def _be_child(job: Callable[[], object], writer: Connection, stdout_to_stderr: bool) -> NoReturn:
+def _be_child(job: Callable[[], object], childs_end: Connection, stdout_to_stderr: bool) -> NoReturn:
     global _link
     try:
-        _link = link = _Link(writer)
+        _link = link = _Link(childs_end)
         _prepare_child(link, stdout_to_stderr)
         try:
             outcome = Outcome(job())

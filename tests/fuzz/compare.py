@@ -2,6 +2,7 @@
 
 import linecache
 import random
+import re
 import warnings
 
 import numpy as np
@@ -67,10 +68,11 @@ class Loaded:
     def values(self):
         return {name: item.to_numpy() for name, item in self.data.items()}
 
-    def gradients(self, weights):
+    def gradients(self, weights, repeats=1, memory_limit=None):
         self.reset()
-        with ti.ad.Tape(self.loss):
-            self.run()
+        with ti.ad.Tape(self.loss, memory_limit=memory_limit):
+            for _ in range(repeats):
+                self.run()
             for name in self.inputs:
                 self.data[name].grad.from_numpy(weights[name])
         return {name: self.data[name].grad.to_numpy() for name in self.inputs}
@@ -83,7 +85,7 @@ class Loaded:
 
 
 def compare(source, seed, *, thorough=False):
-    """Raises AssertionError on a disagreement. `thorough` adds second order and the interpreter at each step."""
+    """Raises AssertionError on a disagreement. `thorough` adds second order, memory limits and the interpreter at each step."""
     choices = random.Random(seed)
     bounds = choices.choice(["error"] * 9 + ["warn"])
     settings.overrides["chunk_work"] = choices.choice([8, 60, 60_000])  # small chunks reach every strategy
@@ -123,6 +125,24 @@ def _compare(program, oracle, thorough):
         _agree(f"the interpreter after {step}", program.values(), compiled)
     if thorough:
         _compare_second_order(program, oracle, direction, weights)
+        _compare_under_limit(program, weights)
+
+
+def least_limit(differentiate):
+    """What a tape says it needs, or 1 if it saves nothing."""
+    try:
+        differentiate(1)
+    except ti.AdccError as error:
+        return int(re.search(r"at least (\d+) bytes", error.diagnostic.message)[1])
+    return 1
+
+
+def _compare_under_limit(program, weights):
+    def differentiate(limit):
+        return _bits(program.gradients(weights, 12, limit), program.values())
+
+    least = least_limit(differentiate)
+    assert differentiate(least) == differentiate(2 * least) == differentiate(None), "the bits depend on the limit"
 
 
 def _compare_second_order(program, oracle, u, v):

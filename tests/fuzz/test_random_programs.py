@@ -14,7 +14,7 @@ def test_every_way_of_running_a_program_agrees_with_the_oracle(first_seed):
     compared = 0
     for seed in range(first_seed, first_seed + 10):
         with contextlib.suppress(Unsuitable):
-            compare(generate(seed), seed, thorough=seed == first_seed)
+            compare(generate(seed), seed, thorough=seed % 4 == 0)
             compared += 1
     assert compared >= 7
 

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from adcc.ir.nodes import GRAD
-from adcc.runtime import memory, reports
+from adcc.runtime import reports
 from adcc.runtime.storage import Storage
-from adcc.runtime.tape.budget import Budget, Demand, write_weight
+from adcc.runtime.tape.budget import Budget
+from adcc.runtime.tape.demand import Demand, write_weight
 from adcc.runtime.tape.recording import Recording
 from adcc.runtime.tape.schedule import Schedule
 from adcc.runtime.tape.undo import Forward, UndoLog
@@ -35,24 +35,16 @@ class Checkpoints(Forward):
         self._run_weight = self._heaviest_run = 0
         self._schedule: Schedule[_Snapshot] = Schedule({})
         self._first: _Snapshot = self._schedule.checkpoints[0].state
-        self._foreign: dict[Storage, tuple[Saved, bool]] = {}  # the latest contents, and whether a kernel made them
-        self._gradients_in_use: dict[int, memory.Array] = {}
 
     # Forward
 
     def launch(
         self, recording: Recording, block: bytes, inputs: Sequence[Any], arrays: Sequence[Storage], scratch: Any
     ) -> None:
-        if recording.program.touches_gradients:
-            self._note_gradients(recording, arrays)
-        foreign = [array for array in arrays if array.foreign]
-        self._log(
-            "launch", (recording, block, inputs, arrays, scratch), self._demand.add_launch(recording, arrays), foreign
-        )
-        super().launch(recording, block, inputs, arrays, scratch)
-        for array in foreign:
-            if id(array.values) in self._demand.state and not self._foreign[array][0].is_current():
-                self._foreign[array] = Saved([array.values]), True
+        weight = self._demand.add_launch(recording, arrays)
+        with self._demand.lending(arrays) as contents:
+            self._log("launch", (recording, block, inputs, arrays, scratch), weight, contents)
+            super().launch(recording, block, inputs, arrays, scratch)
 
     def write(self, storage: Storage, index: tuple[int, ...] | None, apply: Callable[[], object]) -> None:
         self._log("write", (storage, index, apply), write_weight(storage, index, self._duals))
@@ -62,18 +54,10 @@ class Checkpoints(Forward):
         self._log("on_rewind", (callback,), 0)
 
     def custom_backward(self, callback: Callable[[], object], foreign: Sequence[Storage]) -> None:
-        weight = self._demand.add_step(sum(array.values.nbytes for array in foreign))
-        self._log("custom_backward", (callback, foreign), weight, foreign)
+        with self._demand.lending(foreign) as contents:
+            self._log("custom_backward", (callback, foreign), sum(array.values.nbytes for array in foreign), contents)
 
-    def _note_gradients(self, recording: Recording, arrays: Sequence[Storage]) -> None:
-        """A kernel that uses `x.grad` as data must not meet, or spoil, the gradients of the way back."""
-        for buffer, storage in zip(recording.buffers, recording.storages(arrays), strict=True):
-            if storage and buffer in recording.program.touches_gradients:
-                gradient = self._gradients_in_use[id(storage.channel(GRAD))] = storage.channel(GRAD)
-                self._demand.add_array(gradient)
-
-    def _log(self, method: str, args: tuple[Any, ...], weight: int, foreign: Sequence[Storage] = ()) -> None:
-        contents = [saved for array in foreign if (saved := self._contents_given(array))]
+    def _log(self, method: str, args: tuple[Any, ...], weight: int, contents: Sequence[Saved] = ()) -> None:
         if len(self._first) < len(self._demand.state):
             self._keep_originals()
         if self._budget.is_strict and self._demand.least_limit > self._budget.limit:
@@ -85,17 +69,6 @@ class Checkpoints(Forward):
         self._run_weight += weight
         self._heaviest_run = max(self._heaviest_run, self._run_weight)
         self._runs[-1].append((method, args, contents))
-
-    def _contents_given(self, array: Storage) -> Saved | None:
-        """What the host has put in a foreign array, unless recomputation will put the same there."""
-        latest, is_computed = self._foreign.get(array, (None, False))
-        if latest is not None and latest.is_current():
-            return None if is_computed else latest
-        self._foreign[array] = Saved([array.values]), False
-        self._demand.given_bytes += array.values.nbytes
-        if latest is not None:
-            self._demand.add_array(array.values)
-        return self._foreign[array][0]
 
     def _keep_originals(self) -> None:
         """An array that is about to change for the first time is as it was at every checkpoint."""
@@ -122,11 +95,8 @@ class Checkpoints(Forward):
     # Backward
 
     def rewind(self) -> None:
-        for array in self._foreign:
-            if not self._foreign[array][0].is_current():
-                self._demand.add_array(array.values)
-        self._keep_originals()
-        final = [Saved([array]) for key, array in self._demand.state.items() if key not in self._gradients_in_use]
+        final = [Saved([array]) for key, array in self._demand.state.items() if key not in self._demand.gradients]
+        final += [Saved([array]) for array in self._demand.changed_since_lent()]
         try:
             for number in reversed(range(len(self._runs))):
                 undo = UndoLog(self._duals)
@@ -143,7 +113,8 @@ class Checkpoints(Forward):
 
     @contextmanager
     def _recomputing(self) -> Iterator[None]:
-        gradients = Saved(list(self._gradients_in_use.values()))
+        """A kernel that uses `x.grad` as data must not meet, or spoil, the gradients of the way back."""
+        gradients = Saved(list(self._demand.gradients.values()))
         yield
         gradients.restore()
 

@@ -13,9 +13,10 @@ from adcc.ir.nodes import DUAL, GRAD, Buffer
 from adcc.runtime.context import Context, write
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
-from adcc.runtime.tape.budget import Budget, Demand
+from adcc.runtime.tape.budget import Budget
 from adcc.runtime.tape.checkpoints import Checkpoints
 from adcc.runtime.tape.cuts import CutFinder
+from adcc.runtime.tape.demand import Demand
 from adcc.runtime.tape.recording import Recording
 from adcc.runtime.tape.taped_float import TapedFloat
 from adcc.runtime.tape.undo import Forward, UndoLog
@@ -89,7 +90,12 @@ class Tape(Context):
         self.launches.append((recording, inputs, arrays, scratch))
         if recording.takes_floats or arrays or recording.cuts_version != self.cut_finder.version:
             self._look_for_cuts(recording, scalars, arrays)
-        self.track.launch(recording, block, inputs, arrays, scratch)
+        if arrays and self._budget.is_strict and self.track is self._undo:
+            # Counted now as checkpointing would count it, so that an error can name a limit that will do.
+            with self._demand_so_far().lending(arrays):
+                self.track.launch(recording, block, inputs, arrays, scratch)
+        else:
+            self.track.launch(recording, block, inputs, arrays, scratch)
         return () if scratch is None else self._results(recording.program, scratch)
 
     def _prepare(self, program: Program) -> Recording:

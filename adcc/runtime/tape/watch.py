@@ -11,6 +11,7 @@ from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime import memory
 from adcc.runtime.boxes import Box, empty_box, intersection, is_empty, slices, union, whole_box
 from adcc.runtime.storage import Storage
+from adcc.runtime.tape.spares import spares
 
 
 def state_of(storage: Storage, duals: bool) -> list[memory.Array]:
@@ -86,8 +87,14 @@ class Watch:
 
 
 class Saved:
+    _pairs: Sequence[tuple[memory.Array, memory.Array]] = ()
+
     def __init__(self, views: Sequence[memory.Array]) -> None:
-        self._pairs = [(view, view.copy(order="K")) for view in views]
+        self._pairs = [(view, spares.copy_of(view)) for view in views]
+
+    def __del__(self) -> None:
+        for pair in self._pairs:
+            spares.give_back(*pair)
 
     @property
     def nbytes(self) -> int:

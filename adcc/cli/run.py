@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from adcc.driver.launch import Launched, LaunchRequest
     from adcc.driver.profile import Row
 
+_PHASES = ("compile", "forward", "backward", "recompute")
 _FOR_ONE_KERNEL = ("backward", "seed_grad", "output", "inputs", "args")
 
 
@@ -120,13 +121,15 @@ def _summary(launched: Launched, backward: bool) -> str:
 
 def _profile_table(rows: Sequence[Row]) -> str:
     cells = [_profile_line(row.name, [row]) for row in rows] + [_profile_line("total", rows)]
-    return "\n" + table(["kernel", "launches", "compile ms", "forward ms", "backward ms", "tape memory"], cells)
+    heading = ["kernel", "launches", "recomputed", *(f"{phase} ms" for phase in _PHASES), "tape memory"]
+    return "\n" + table(heading, cells)
 
 
 def _profile_line(name: str, rows: Sequence[Row]) -> list[str]:
-    times = [sum(getattr(row, phase) for row in rows) for phase in ("compile", "forward", "backward")]
-    launches, size = sum(row.launches for row in rows), sum(row.tape_bytes for row in rows)
-    return [name, f"{launches:,}", *(f"{seconds * 1e3:,.2f}" for seconds in times), _size(size)]
+    times = [sum(getattr(row, phase) for row in rows) for phase in _PHASES]
+    launches, repeats = sum(row.launches for row in rows), sum(row.repeats for row in rows)
+    size = sum(row.tape_bytes for row in rows)
+    return [name, f"{launches:,}", f"{repeats:,}", *(f"{seconds * 1e3:,.2f}" for seconds in times), _size(size)]
 
 
 def _size(count: float) -> str:

@@ -1,6 +1,6 @@
 """Time and tape memory by kernel.
 
-The profiler wraps three functions of the runtime for the rest of the process, so that unprofiled launches pay nothing.
+The profiler wraps a few functions of the runtime for the rest of the process, so that unprofiled launches pay nothing.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from adcc.runtime import native
 from adcc.runtime.context import current
 from adcc.runtime.pipeline import Variant
 from adcc.runtime.program import Program
+from adcc.runtime.tape.recording import Recording
+from adcc.runtime.tape.undo import Forward, UndoLog
 from adcc.runtime.tape.watch import Saved
 
 _HOST = "(host)"
@@ -31,6 +33,8 @@ class Row:
     compile: float = 0.0
     forward: float = 0.0
     backward: float = 0.0
+    repeats: int = 0  # launches that a tape ran again, to stay within its memory limit
+    recompute: float = 0.0
     tape_bytes: int = 0
     held_bytes: int = 0
 
@@ -62,6 +66,7 @@ class Profiler:
             ),
             (native, "replay", lambda functions, blocks: self._replay(replay, functions, blocks)),
             (Saved, "__init__", counted_save),
+            *((track, "launch", self._counting_repeats(track.launch)) for track in (Forward, UndoLog)),
         ]
         for owner, name, wrapper in wrappers:
             setattr(owner, name, wrapper)
@@ -69,7 +74,7 @@ class Profiler:
 
     def rows(self) -> list[Row]:
         """The slowest first."""
-        return sorted(self._rows.values(), key=lambda row: -(row.forward + row.backward))
+        return sorted(self._rows.values(), key=lambda row: -(row.forward + row.backward + row.recompute))
 
     def _row(self, name: str, place: object = None) -> Row:
         if (name, place) not in self._rows:
@@ -92,6 +97,25 @@ class Profiler:
         else:
             row.backward += perf_counter() - start
         return result
+
+    def _counting_repeats(self, launch: Any) -> Any:
+        """A launch that reaches a tape's track from outside `Program.launch` is a recomputation."""
+
+        def wrapper(track: Forward, recording: Recording, *args: Any) -> None:
+            if self._launching.row:
+                launch(track, recording, *args)
+                return
+            kernel = recording.program.kernel
+            row = self._launching.row = self._row(kernel.name, kernel.span)
+            start = perf_counter()
+            try:
+                launch(track, recording, *args)
+            finally:
+                self._launching.row = None
+            row.recompute += perf_counter() - start
+            row.repeats += 1
+
+        return wrapper
 
     def _prepare(self, row: Row, program: Program, direction: str) -> None:
         """Compiles now what the launch would compile, to keep that out of its time."""

@@ -143,7 +143,13 @@ def test_profile_counts_launches_and_saved_memory_and_changes_no_result(adcc_cli
         value, slope = np.sin(value), slope * np.cos(value)
     assert float(gradient) == pytest.approx(slope, rel=1e-12)
     step = next(row.split() for row in rows if row.startswith("step"))
-    assert (step[1], step[-2:]) == ("10", ["40.0", "kB"])
+    assert (step[1:3], step[-2:]) == (["10", "0"], ["40.0", "kB"])
+    write("s.py", HEAD, script.replace("range(5)", "range(50)"))
+    rows = adcc_cli("run", "s.py", "--profile", "--memory-limit", "150kB").stdout.splitlines()
+    step = next(row.split() for row in rows if row.startswith("step"))
+    assert step[1] == "100"
+    assert int(step[2]) > 0
+    assert float(step[-2]) <= 150
 
 
 def test_kernel_forward_and_backward(adcc_cli, write, tmp_path):

@@ -23,6 +23,7 @@ from adcc.driver.session import Session
 from adcc.ir.diagnostics import Span
 from adcc.lang import registry
 from adcc.lang.kernel import Kernel
+from adcc.runtime.backend import backend_for
 from adcc.runtime.config import settings
 from adcc.runtime.program import Program
 
@@ -60,15 +61,18 @@ class Script:
         resolve_taichi_to_adcc()
         settings.overrides = self.session.overrides
         settings.configure()
+        backend_for(settings.options.arch)  # refuses `--arch cuda` where it cannot run
         sys.argv = [str(self.path), *self.session.script_args]
         self.namespace = vars(self._make_module(as_main))
         registry.compile_observers.extend([self._note] * keep_compilations)
         try:
             exec(code, self.namespace)
+            adcc.lang.session.sync()
         except StopScript as stop:
             self.stopped_by = stop
         except SystemExit as request:
             self.exit_status = _status_of(request)
+            adcc.lang.session.sync()
         finally:
             if keep_compilations:
                 registry.compile_observers.remove(self._note)

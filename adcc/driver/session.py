@@ -23,10 +23,6 @@ class Session:
     verbose: bool = False
     script_args: tuple[str, ...] = ()
 
-    def __post_init__(self) -> None:
-        if self.arch == "cuda":
-            raise no_cuda("`--arch cuda`", "pass `--arch cpu`")
-
     @property
     def overrides(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in ("arch", "threads", "deterministic", "bounds", "memory_limit")}

@@ -5,6 +5,7 @@ Any other loop runs in index order, so that even a program with a race has one r
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from adcc.ir.builder import Builder
@@ -15,29 +16,35 @@ from adcc.ir.rewrite import Recomputer, Rewriter, loop_bounds, nest_loops
 from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Site, Survey
 
+# Picks the possible conflicts that a back end has its own way to deal with.
+Excuse = Callable[[Survey, Site, Site], bool]
 
-def serialise(stage: Block) -> Block:
+
+def serialise(stage: Block, excused: Excuse | None = None) -> Block:
     loop = parallel_loop(stage)
-    conflict = next(Dependence(Survey(stage)).conflicts(loop), None) if loop else None
-    if loop is None or conflict is None:
-        return stage
+    conflict = next(_conflicts(Survey(stage), loop, excused), None) if loop else None
+    return stage if conflict is None else in_order(stage, _reason(*conflict))
+
+
+def in_order(stage: Block, reason: str) -> Block:
+    """The stage, with its parallel loop made serial."""
     copier = Rewriter()
     copier.block(Block(stmts=stage.stmts[:-1]))
-    _run_in_order(copier, loop, _reason(*conflict))
+    _run_in_order(copier, stage.stmts[-1], reason)
     return copier.b.finish()
 
 
-def split_on_arguments(stage: Block) -> list[Block]:
+def split_on_arguments(stage: Block, excused: Excuse | None = None) -> list[Block]:
     """For a loop such as `x[new, i] = f(x[old, i - 1])`: one stage for `new != old` and a serial one for the rest."""
     loop = parallel_loop(stage)
     if loop is None:
         return [stage]
     survey = Survey(stage)
     pairs: dict[tuple[Value, Value], None] = {}
-    for conflict in Dependence(survey).conflicts(loop):
+    for conflict in _conflicts(survey, loop, excused):
         pair = _separating_arguments(survey, *conflict)
         if pair is None:
-            return [serialise(stage)]
+            return [serialise(stage, excused)]
         pairs[pair] = None
     if not pairs:
         return [stage]
@@ -56,7 +63,11 @@ def split_on_arguments(stage: Block) -> list[Block]:
         [index.name for index in loop.body.params],
     )
     slow.b.branch(slow.b.op("not", apart(slow.b)), partial(_run_in_order, slow, loop, "the slices coincide"))
-    return [serialise(prune(fast.b.finish())), prune(slow.b.finish())]
+    return [serialise(prune(fast.b.finish()), excused), prune(slow.b.finish())]
+
+
+def _conflicts(survey: Survey, loop: Stmt, excused: Excuse | None) -> Iterator[tuple[Site, Site]]:
+    return (pair for pair in Dependence(survey).conflicts(loop) if not (excused and excused(survey, *pair)))
 
 
 def _separating_arguments(survey: Survey, a: Site, b: Site) -> tuple[Value, Value] | None:

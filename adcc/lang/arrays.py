@@ -9,11 +9,14 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from adcc.ir.diagnostics import AdccError
 from adcc.ir.types import FROM_NUMPY
 from adcc.lang.container import MAX_EXTENT, Container
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
 from adcc.parse.values import describe
+from adcc.runtime.backend import backend_for
+from adcc.runtime.config import settings
 from adcc.runtime.memory import address
 from adcc.runtime.storage import Storage
 
@@ -22,9 +25,13 @@ _foreign: WeakValueDictionary[tuple[Any, ...], Storage] = WeakValueDictionary()
 
 
 def is_array(value: Any) -> bool:
-    """Whether this is a NumPy array or a tensor."""
+    """Whether this is a NumPy array, a tensor, or a GPU array such as CuPy's."""
+    return isinstance(value, np.ndarray) or _is_tensor(value) or hasattr(type(value), "__cuda_array_interface__")
+
+
+def _is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
-    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def as_storage(obj: Any) -> Storage:
@@ -57,7 +64,10 @@ def foreign_storage(values: np.ndarray, grad: np.ndarray | None) -> Storage:
 
 def memory_of(array: Any, label: str) -> tuple[np.ndarray, np.ndarray | None]:
     """The values of a NumPy array or a tensor, and its gradient if it has one, without a copy."""
-    values, grad = (np.asarray(array), None) if isinstance(array, np.ndarray) else _tensor_memory(array, label)
+    if isinstance(array, np.ndarray):
+        values, grad = np.asarray(array), None
+    else:
+        values, grad = _tensor_memory(array, label) if _is_tensor(array) else (_borrowed(array, label), None)
     if values.dtype not in FROM_NUMPY and values.dtype.newbyteorder("=") not in FROM_NUMPY:
         message = f"{label} holds {values.dtype}, which kernels cannot use"
         raise error("bad-array", message, "convert it to booleans, integers or floats of up to 64 bits", ArgumentError)
@@ -67,12 +77,30 @@ def memory_of(array: Any, label: str) -> tuple[np.ndarray, np.ndarray | None]:
     return values, grad
 
 
+def _borrowed(array: Any, label: str) -> Any:
+    try:
+        values = backend_for(settings.options.arch).borrow(array)
+    except ValueError as failure:
+        remedy = "copy it to the host, or to the GPU that `ti.init(arch=ti.cuda)` uses"
+        raise error("bad-array", f"{label} cannot be used: {failure}", remedy, ArgumentError) from None
+    if not is_direct(values):
+        remedy = "pass a copy made by `tensor.contiguous()` or `cupy.ascontiguousarray`"
+        raise error("bad-array", f"{label} is on the GPU, but is not contiguous in C order", remedy, ArgumentError)
+    return values
+
+
+def _view(tensor: Any, label: str) -> np.ndarray:
+    return _borrowed(tensor.detach(), label) if tensor.is_cuda else tensor.detach().numpy()
+
+
 def _tensor_memory(tensor: Any, label: str) -> tuple[np.ndarray, np.ndarray | None]:
     try:
-        values = tensor.detach().numpy()
-    except (TypeError, RuntimeError) as failure:
+        values = _view(tensor, label)
+    except AdccError:
+        raise
+    except (KeyError, TypeError, RuntimeError) as failure:
         message = f"{label} is a tensor ({tensor.dtype}, on {tensor.device}) that kernels cannot use: {failure}"
-        raise error("bad-array", message, "pass a dense CPU tensor of a type that NumPy has", ArgumentError) from None
+        raise error("bad-array", message, "pass a dense tensor of a type that NumPy has", ArgumentError) from None
     if not tensor.requires_grad:
         return values, None
     if not tensor.is_contiguous():
@@ -83,4 +111,4 @@ def _tensor_memory(tensor: Any, label: str) -> tuple[np.ndarray, np.ndarray | No
         grad = tensor.grad
     if grad is None or not grad.is_contiguous():
         grad = tensor.grad = tensor.new_zeros(tensor.shape) if grad is None else grad.contiguous()
-    return values, grad.detach().numpy()
+    return values, _view(grad, label)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import enum
 from typing import Any
 
-from adcc.ir.diagnostics import Diagnostic, warn
+from adcc.ir.diagnostics import AdccError, Diagnostic, warn
 from adcc.ir.types import F32, I32, DType
 from adcc.lang import registry
 from adcc.lang.dtypes import ArgumentError, defaults
 from adcc.parse.trace import caller_span, error, suggest
+from adcc.runtime.backend import backend_for
 from adcc.runtime.config import settings
 
 
@@ -66,12 +67,33 @@ def init(arch: Any = None, default_fp: Any = None, default_ip: Any = None, **opt
     _check_options(options)
     fp, ip = _default("default_fp", default_fp, F32), _default("default_ip", default_ip, I32)
     wanted = _archs(arch)
+    sync()
+    chosen, obstacle = _choose(wanted)
     registry.clear()
     defaults.fp, defaults.ip = fp, ip
-    settings.configure(**{_OPTIONS[name]: v for name, v in options.items() if name in _OPTIONS and v is not None})
-    if not {x64, arm64} & set(wanted) and settings.overrides.get("arch") != "cpu":
-        message = "this program asks for a GPU, but runs on the CPU"
+    requested = {_OPTIONS[name]: v for name, v in options.items() if name in _OPTIONS and v is not None}
+    settings.configure(arch=chosen, **requested)
+    if obstacle:
+        message = f"this program asks for a GPU, but runs on the CPU: {obstacle}"
         warn(Diagnostic("no-gpu", message, caller_span(), "pass `arch=ti.cpu` to silence this", "warning"))
+
+
+def _choose(wanted: list[Arch]) -> tuple[str, str]:
+    """The first arch that can be used, or else the CPU and the reason. The command line overrides the list."""
+    if "arch" in settings.overrides:
+        return settings.overrides["arch"], ""
+    obstacle = "the only GPUs that adcc can use are CUDA's"
+    for arch in wanted:
+        if arch in (x64, arm64):
+            return "cpu", ""
+        if arch is cuda:
+            try:
+                backend_for("cuda")
+                return "cuda", ""
+            except AdccError as failure:
+                obstacle = failure.diagnostic.message
+                obstacle += f" ({failure.diagnostic.help})" * ("pip" in failure.diagnostic.help)
+    return "cpu", obstacle
 
 
 def _archs(arch: Any) -> list[Arch]:
@@ -113,4 +135,5 @@ def reset() -> None:
 
 
 def sync() -> None:
-    """Waits for launched kernels. On the CPU a launch returns only when it is done, so there are none."""
+    """Waits for the kernels launched on a GPU, and raises any error in them. On the CPU there are none to wait for."""
+    backend_for(settings.options.arch).synchronise()

@@ -46,6 +46,10 @@ class Backend:
         message = f"`{storage.name or 'the array'}` is in a GPU's memory, but this kernel runs on the CPU"
         raise error("bad-array", message, "copy it to the host, or call `ti.init(arch=ti.cuda)` first")
 
+    def borrow(self, array: Any) -> memory.Array:
+        """Another library's GPU array, without a copy. Raises ValueError with the reason if it cannot be used."""
+        raise ValueError("it is in a GPU's memory, but kernels run on the CPU")
+
     def synchronise(self) -> None:
         """Waits for all launches, and raises what went wrong in them."""
 

@@ -44,9 +44,8 @@ class Build:
         parsed, options = pipeline.parsed, pipeline.options
         self._uses_cache = options.offline_cache
         if self._uses_cache:
-            self._key = (
-                f"{_compiler()} {options.bounds} {options.deterministic} {options.chunk_work} {fingerprint(parsed)}"
-            )
+            self._key = f"{_compiler()} {options.arch} {options.bounds} {options.deterministic} {options.chunk_work}"
+            self._key += f" {fingerprint(parsed)}"
         outline = self._cached(
             "outline", lambda: b"[%d, %d]" % (len(pipeline.staged.buffers), len(pipeline.staged.stages))
         )

@@ -19,6 +19,7 @@ from adcc.ir.simplify import simplify
 from adcc.ir.stages import split_stages
 from adcc.offload.bounds import skip_bad_accesses
 from adcc.offload.cpu import offload
+from adcc.offload.cuda.scattered_stores import is_scattered_store
 from adcc.offload.plan import Machine
 from adcc.runtime.config import Options
 
@@ -67,7 +68,9 @@ class Pipeline:
     def staged(self) -> Kernel:
         kernel = map_stages(self.parsed, skip_bad_accesses) if self.options.bounds == "warn" else self.parsed
         kernel = split_stages(map_stages(kernel, simplify))
-        return replace(kernel, stages=tuple(part for stage in kernel.stages for part in split_on_arguments(stage)))
+        excused = is_scattered_store if self.options.arch == "cuda" and not self.options.deterministic else None
+        parts = (part for stage in kernel.stages for part in split_on_arguments(stage, excused))
+        return replace(kernel, stages=tuple(parts))
 
     @cached_property
     def stage_adjoints(self) -> list[StageAdjoint]:

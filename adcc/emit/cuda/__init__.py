@@ -1,0 +1,1 @@
+"""Offloaded IR as CUDA C++."""

@@ -1,0 +1,258 @@
+"""The statements of one task."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from adcc.emit.abi import ReportSite
+from adcc.emit.cuda.expressions import ATOM, PRODUCT, SUM, Expression, call, infix, literal, operation, type_name
+from adcc.emit.cuda.lines import Lines
+from adcc.emit.cuda.names import Names
+from adcc.ir.nodes import Block, Buffer, Const, Message, Role, Stmt, Value
+from adcc.ir.ops import OPS, identity
+from adcc.ir.rewrite import loop_bounds, loop_initials
+from adcc.ir.types import BOOL, F32, F64, I32, I64
+from adcc.offload.cuda import Task
+from adcc.offload.vectorise import element_strides, static_trips
+
+_LONGEST_INLINED = 72
+_NARROW = 2**30
+_STACKS_ARE_FULL = Message(
+    "error",
+    "out-of-memory",
+    "the GPU has no room for this loop's intermediate values",
+    "make the loop shorter, split it over several launches, or free some of the GPU's memory",
+)
+
+
+class Statements:
+    """`sites` is the module's list of places that report, `sums` its order-free temporaries."""
+
+    def __init__(self, task: Task, out: Lines, names: Names, sites: list[ReportSite], sums: set[Buffer]) -> None:
+        self.task, self.out, self.names, self.sites, self.sums = task, out, names, sites, sums
+        self.known: dict[Value, Expression] = {}
+        self.iteration, self.leave = "-1", "return;"
+        blocks = [block for stmt in task.body.walk() for block in stmt.blocks]
+        self.uses = Counter(value for block in (task.body, *blocks) for value in _direct_uses(block))
+
+    def __getitem__(self, value: Value) -> Expression:
+        if isinstance(value, Const):
+            return literal(value.value, value.dtype)
+        return self.known.get(value) or Expression(self.names[value])
+
+    def body(self) -> None:
+        for stack in dict.fromkeys(stmt.target for stmt in self.task.body.walk() if stmt.op in ("save", "fetch")):
+            element, name = type_name(stack.dtype), self.names[stack]
+            self.out.put(f"{element} {name}[{stack.static_size}];" if stack.shape else f"Stack<{element}> {name};")
+        self.block(self.task.body)
+
+    def block(self, block: Block) -> None:
+        used_here = set(_direct_uses(block))
+        for stmt in block.stmts:
+            self.out.span = stmt.span or self.out.span
+            if stmt.op in OPS:
+                self.operation(stmt, stmt.result in used_here)
+            else:
+                self.out.remark(stmt.note)
+                getattr(self, f"emit_{stmt.op}")(stmt)
+
+    def operation(self, stmt: Stmt, is_used_here: bool) -> None:
+        result = stmt.result
+        expression = operation(stmt.op, [self[arg] for arg in stmt.args], stmt.args[-1].dtype, result.dtype)
+        if is_used_here and self.uses[result] == 1 and not result.name and len(expression.text) <= _LONGEST_INLINED:
+            self.known[result] = expression
+        else:
+            self.define(result, expression)
+
+    def define(self, value: Value, expression: Expression) -> None:
+        self.out.put(f"const {type_name(value.dtype)} {self.names[value]} = {expression};")
+        self.known[value] = Expression(self.names[value], ATOM, expression.span)
+
+    def effect(self, stmt: Stmt, expression: Expression) -> None:
+        if stmt.results:
+            self.define(stmt.result, expression)
+        else:
+            self.out.put(f"{expression};")
+
+    # Memory
+
+    def element(self, access: Stmt) -> str:
+        buffer, strides = access.target, element_strides(access.target)
+        pairs = zip(buffer.shape, strides, strict=True)
+        is_narrow = buffer.static_size is not None and sum(self[n].span[1] * s for n, s in pairs) < _NARROW  # type: ignore[index,operator,misc]
+        terms, fixed = [], 0
+        for axis, (index, stride) in enumerate(zip(access.indices, strides, strict=True)):
+            if isinstance(index, Const) and stride is not None:
+                fixed += index.value * stride
+            elif stride == 1:
+                is_wide_enough = is_narrow or len(strides) == 1 or index.dtype is I64
+                terms.append((self[index] if is_wide_enough else call("i64", self[index])).within(PRODUCT))
+            else:
+                factors = [str(stride)] if stride is not None else [str(self[n]) for n in buffer.shape[axis + 1 :]]
+                first = self[index] if is_narrow or index.dtype is I64 else call("i64", self[index])
+                terms.append(" * ".join([first.within(PRODUCT), *factors]))
+        return f"{self.names[buffer]}[{' + '.join(terms + [str(fixed)] * bool(fixed or not terms))}]"
+
+    def emit_load(self, stmt: Stmt) -> None:
+        self.define(stmt.result, Expression(self.element(stmt) + ".total()" * (stmt.buffer in self.sums)))
+
+    def emit_store(self, stmt: Stmt) -> None:
+        self.out.put(f"{self.element(stmt)} = {self[stmt.args[-1]]};")
+
+    def emit_accumulate(self, stmt: Stmt) -> None:
+        if stmt.attr == "add" and stmt.target.dtype in (F32, F64) and not stmt.results:
+            self.out.put(f"{self.element(stmt)} += {self[stmt.args[-1]]};")
+        else:
+            self.effect(stmt, call("update", _operator(stmt.attr), self.element(stmt), self[stmt.args[-1]]))
+
+    def emit_atomic(self, stmt: Stmt) -> None:
+        if stmt.buffer in self.sums:
+            self.out.put(f"{self.element(stmt)} += {self[stmt.args[-1]]};")
+        else:
+            self.effect(stmt, call("atomic", _operator(stmt.attr), self.element(stmt), self[stmt.args[-1]]))
+
+    def emit_allocate(self, stmt: Stmt) -> None:
+        own, element = stmt.target, self.names.new("copy")
+        assert own.role is Role.PER_LANE
+        kind, name, start = type_name(own.dtype), self.names[own], literal(identity(stmt.attr, own.dtype), own.dtype)
+        self.out.put(f"{kind} {name}[{own.static_size}];")
+        self.out.put(f"for ({kind}& {element} : {name}) {element} = {start};")
+
+    def emit_save(self, stmt: Stmt) -> None:
+        name, (position, value) = self.names[stmt.target], map(self.__getitem__, stmt.args)
+        if stmt.target.shape:
+            self.out.put(f"{name}[{position}] = {value};")
+        else:
+            self.report_if(f"!{name}.save(args.launch, {position}, {value})", _STACKS_ARE_FULL, stmt, ())
+
+    def emit_fetch(self, stmt: Stmt) -> None:
+        self.define(stmt.result, Expression(f"{self.names[stmt.target]}[{self[stmt.args[0]]}]"))
+
+    # Reports
+
+    def report(self, message: Message, stmt: Stmt, values: Sequence[Value]) -> Expression:
+        self.sites.append(ReportSite.of(message, stmt.span, values))
+        function = "fail" if message.level == "error" else "say"
+        return call(function, "args.launch", len(self.sites) - 1, self.iteration, *map(self.__getitem__, values))
+
+    def report_if(self, bad: str, message: Message, stmt: Stmt, values: Sequence[Value]) -> None:
+        report = self.report(message, stmt, values)
+        if message.level == "error":
+            self.out.put(f"if ({bad}) {{ {report}; {self.leave} }}")
+        else:
+            self.out.put(f"if ({bad}) {{ static u32 warned; if (first_time(warned)) {report}; }}")
+
+    def emit_check(self, stmt: Stmt) -> None:
+        self.report_if(operation("not", [self[stmt.args[0]]], BOOL, BOOL).text, stmt.attr, stmt, stmt.args[1:])
+
+    def emit_print(self, stmt: Stmt) -> None:
+        self.out.put(f"{self.report(stmt.attr, stmt, stmt.args)};")
+
+    # Control flow
+
+    def assign(self, variables: Sequence[Value], values: Sequence[Value], *, at_once: bool = False) -> None:
+        """`at_once` is for values that may read the variables."""
+        changed = [(variable, self[value]) for variable, value in zip(variables, values, strict=True)]
+        changed = [(variable, value) for variable, value in changed if value.text != self.names[variable]]
+        for position, (variable, value) in enumerate(changed):
+            if at_once and position and any(self.names[earlier] in value.text for earlier, _ in changed[:position]):
+                held = Value(variable.dtype)
+                self.define(held, value)
+                changed[position] = variable, self[held]
+        for variable, value in changed:
+            self.out.put(f"{self.names[variable]} = {value};")
+
+    def emit_if(self, stmt: Stmt) -> None:
+        for result in stmt.results:
+            self.out.plain(f"{type_name(result.dtype)} {self.names[result]};")
+        has_else = bool(stmt.results or stmt.blocks[1].stmts)
+        braces = [(f"if ({self[stmt.args[0]]})", "} else {" if has_else else "}"), ("", "}")]
+        for side, ends in list(zip(stmt.blocks, braces, strict=True))[: 1 + has_else]:
+            with self.out.braces(*ends):
+                self.block(side)
+                self.assign(stmt.results, side.yields)
+
+    def start_carrying(self, stmt: Stmt) -> None:
+        """A carried value has one variable before, inside and after the loop."""
+        for result, param, initial in zip(stmt.results, stmt.body.params[1:], loop_initials(stmt), strict=True):
+            result.name = result.name or param.name
+            self.out.put(f"{type_name(result.dtype)} {self.names[result]} = {self[initial]};")
+            self.names.share(param, result)
+
+    def settled(self, value: Value) -> Expression:
+        """The value in a form that costs nothing to repeat."""
+        if not isinstance(value, Const) and not self[value].text.isidentifier():
+            self.define(value, self[value])
+        return self[value]
+
+    def count(self, index: Value, start: Expression, stop: Expression) -> str:
+        """Notes what is known of a loop's index, and returns its name."""
+        least, greatest = index.dtype.limits
+        span = (start.span[0] if start.span else least, (stop.span[1] if stop.span else greatest) - 1)
+        self.known[index] = Expression(self.names[index], ATOM, span)
+        return self.names[index]
+
+    def emit_for(self, stmt: Stmt) -> None:
+        self.start_carrying(stmt)
+        index, (start, stop) = stmt.body.params[0], map(self.settled, stmt.args[:2])
+        name = self.count(index, start, stop)
+        steps = f"{start}; {name} < {stop}; ++{name}"
+        if stmt.attr:
+            steps = f"{stop}; {name} > {start} && (--{name}, true);"
+        with self.out.braces(f"for ({index.dtype} {name} = {steps})"):
+            self.block(stmt.body)
+            self.assign(stmt.results, stmt.body.yields, at_once=True)
+
+    def emit_while(self, stmt: Stmt) -> None:
+        self.start_carrying(stmt)
+        go, trip = Value(BOOL, "go"), self.names[stmt.body.params[0]]
+        self.out.put(f"bool {self.names[go]} = {self[stmt.args[0]]};")
+        with self.out.braces(f"for (i32 {trip} = 0; {self.names[go]}; {trip} = add({trip}, 1))"):
+            self.block(stmt.body)
+            self.assign((go, *stmt.results), stmt.body.yields, at_once=True)
+
+    def emit_parallel(self, stmt: Stmt) -> None:
+        """Neighbouring threads take neighbouring indices of the last axis."""
+        axes = loop_bounds(stmt)
+        static = [static_trips(start, stop) for _, start, stop in axes]
+        is_narrow = None not in static and math.prod(trips or 1 for trips in static) < _NARROW
+        counter = I32 if is_narrow else I64
+        extents = [self.extent(*ends, trips, is_narrow) for (_, *ends), trips in zip(axes, static, strict=True)]
+        total = " * ".join(map(str, extents))
+        kind = "u32" if is_narrow else "i64"
+        steps = f"iteration = first_iteration<{kind}>(); iteration < {total}; iteration += grid_size<{kind}>()"
+        self.iteration, self.leave = "iteration", "goto finish;" if self.task.reductions else "return;"
+        with self.out.braces(f"for ({kind} {steps})"):
+            for axis, (index, start, stop) in enumerate(axes):
+                offset = Expression(" / ".join(["iteration", *map(str, extents[axis + 1 :])]), PRODUCT)
+                offset = Expression(f"{offset} % {extents[axis]}", PRODUCT) if axis else offset
+                if self[start].span != (0, 0):
+                    offset = infix("add", call(counter.name, offset), self[start])
+                self.out.put(
+                    f"const {index.dtype} {self.count(index, self[start], self[stop])} = {offset.within(SUM)};"
+                )
+            self.block(stmt.body)
+        self.reduce()
+
+    def extent(self, start: Value, stop: Value, trips: int | None, is_narrow: bool) -> Expression:
+        if trips:
+            return Expression(f"{trips}{'u' if is_narrow else 'll'}")
+        extent = Value(I64, "extent")
+        self.define(extent, call("trips", self.settled(start), self.settled(stop)))
+        return self[extent]
+
+    def reduce(self) -> None:
+        if any("goto finish;" in line for line in self.out.lines):
+            self.out.plain("finish:  // a thread that failed must still meet the others")
+        for own, partials, operator in self.task.reductions:
+            self.out.put(f"{call('reduce_block', _operator(operator), self.names[own], self.names[partials])};")
+
+
+def _direct_uses(block: Block) -> list[Value]:
+    return [*(arg for stmt in block.stmts for arg in stmt.args), *block.yields]
+
+
+def _operator(name: str) -> str:
+    return f"{name.capitalize()}()"

@@ -1,0 +1,119 @@
+"""What offload makes for a GPU: tasks, each of which is one launch of one device function.
+
+A task's body is serial code for one thread, or a few statements that every thread repeats and then a `parallel` loop.
+These statements have a meaning of their own in it:
+
+    allocate, of a PER_LANE buffer    each thread has a copy, which starts at the operator's identity
+    atomic                            on a TEMPORARY, a sum that does not depend on the order; attr "exchange" swaps
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from adcc.ir.builder import Builder
+from adcc.ir.nodes import Block, Buffer, Const, Kernel, Role, Stmt, Value, const
+from adcc.ir.ops import OPS
+from adcc.ir.rewrite import Recomputer, loop_bounds
+from adcc.ir.survey import Survey
+from adcc.ir.types import I64
+from adcc.offload.cost import trip_count
+
+WARP, BLOCK = 32, 256
+_BLOCKS_FOR_UNKNOWN_SIZE = 256
+
+
+class Reduction(NamedTuple):
+    """After the loop, each block combines its threads' copies of `own` into its row of `partials`."""
+
+    own: Buffer
+    partials: Buffer
+    operator: str
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """`blocks`, `serial_trips` and the sizes of temporaries follow from the kernel's parameters alone.
+
+    `sums` are temporaries that must be cleared first. A temporary lives until the end of the stage.
+    """
+
+    body: Block
+    blocks: Value
+    threads: int
+    reductions: tuple[Reduction, ...] = ()
+    sums: tuple[Buffer, ...] = ()
+    serial_loop: Stmt | None = None
+    serial_trips: Value | None = None
+
+    @property
+    def temporaries(self) -> list[Buffer]:
+        used = [stmt.target for stmt in self.body.walk() if stmt.buffer and stmt.buffer.role is Role.TEMPORARY]
+        return list(dict.fromkeys([*used, *(reduction.partials for reduction in self.reductions)]))
+
+    @property
+    def has_growing_stack(self) -> bool:
+        return has_growing_stack(self.body)
+
+
+@dataclass(frozen=True)
+class DeviceKernel:
+    kernel: Kernel
+    stages: tuple[tuple[Task, ...], ...]
+
+    def tasks(self) -> Iterator[Task]:
+        return (task for stage in self.stages for task in stage)
+
+    @property
+    def flattened(self) -> Kernel:
+        """With a stage for each task, for dumps."""
+        return replace(self.kernel, stages=tuple(task.body for task in self.tasks()))
+
+    def float_atomics(self) -> list[Stmt]:
+        """The updates whose rounding depends on the order in which threads arrive."""
+        atomics = (stmt for stmt in self.flattened.walk() if stmt.op == "atomic" and stmt.attr in ("add", "mul"))
+        return [stmt for stmt in atomics if stmt.target.dtype.is_float and stmt.target.role is not Role.TEMPORARY]
+
+
+def has_growing_stack(block: Block) -> bool:
+    return any(stmt.op == "save" and not stmt.target.shape for stmt in block.walk())
+
+
+def iterations(b: Builder, loop: Stmt, survey: Survey) -> Value | None:
+    """The number of them, if the host can tell it."""
+    bounds = [(start, stop) for _, start, stop in loop_bounds(loop)]
+    if not all(survey.from_launch(end) for ends in bounds for end in ends):
+        return None
+    rebuilt = Recomputer(b)
+    return b.reduce("mul", (trip_count(b, rebuilt[start], rebuilt[stop]) for start, stop in bounds), const(1, I64))
+
+
+def grid(b: Builder, count: Value | None, most_blocks: int) -> tuple[Value, int]:
+    """Blocks and threads. They depend on the problem's size alone, never on the device, so neither do the results."""
+    if count is None:
+        return const(min(most_blocks, _BLOCKS_FOR_UNKNOWN_SIZE), I64), BLOCK
+    threads = min(BLOCK, max(-(-count.value // WARP), 1) * WARP) if isinstance(count, Const) else BLOCK
+    # An empty loop still gets a block, since the checks before it may fail.
+    return b.op("min", b.op("max", b.op("floordiv", b.op("add", count, threads - 1), threads), 1), most_blocks), threads
+
+
+def serial_task(stage: Block) -> Task:
+    """It is not launched at all if the kernel's arguments rule out everything that it does."""
+    b, survey = Builder(), Survey(stage)
+    effects = [stmt for stmt in stage.stmts if stmt.op not in OPS and stmt.op != "load"]
+    blocks: Value = const(bool(effects), I64)
+    if len(effects) == 1 and effects[0].op == "if" and not effects[0].blocks[1].stmts:
+        condition = effects[0].args[0]
+        blocks = b.cast(Recomputer(b)[condition], I64) if survey.from_launch(condition) else blocks
+    loop = next((stmt for stmt in stage.walk() if stmt.note.startswith("serial:")), None)
+    return Task(stage, blocks, 1, serial_loop=loop, serial_trips=loop and _nested_trips(b, loop, survey))
+
+
+def _nested_trips(b: Builder, loop: Stmt, survey: Survey) -> Value | None:
+    trips = iterations(b, loop, survey)
+    inner = [stmt for stmt in loop.body.stmts if stmt.op not in OPS]
+    if trips is not None and len(inner) == 1 and inner[0].op == "for":
+        return b.op("mul", trips, _nested_trips(b, inner[0], survey) or 1)
+    return trips

@@ -1,0 +1,93 @@
+"""The GPU as a back end."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from adcc.emit.abi import CHANNELS, SLOT
+from adcc.ir.diagnostics import AdccError
+from adcc.runtime.backend import Backend
+from adcc.runtime.cuda import compiler, driver
+from adcc.runtime.cuda.arrays import DeviceArray
+from adcc.runtime.cuda.device import Device
+from adcc.runtime.cuda.executable import DeviceExecutable, host_token
+
+if TYPE_CHECKING:
+    from adcc.runtime.pipeline import Variant
+    from adcc.runtime.program import Program
+    from adcc.runtime.storage import Storage
+
+_LEGACY_DEFAULT_STREAM = 1  # how the array interface spells stream 0
+
+
+class CudaBackend(Backend):
+    on_device = True
+
+    def __init__(self) -> None:
+        self.device = Device(driver.Driver())
+        atexit.register(self._finish, os.getpid())
+
+    def zeros(self, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> DeviceArray:
+        return self.device.zeros(dtype, shape, strides)
+
+    def executable(self, program: Program, variant: Variant) -> Any:
+        kernel, options = compiler.offloaded(program.pipeline, variant), program.pipeline.options
+        name = ("forward" if variant.direction == "forward" else "adjoint") + "_tangent" * (variant.duals is not None)
+        return DeviceExecutable(self.device, kernel, name, use_cache=options.offline_cache)
+
+    def scratch(self, slots: int) -> tuple[DeviceArray, int]:
+        scratch = self.device.zeros(np.dtype(np.uint64), (slots,), (SLOT,))
+        return scratch, scratch.address
+
+    def scratch_array(self, scratch: DeviceArray) -> DeviceArray:
+        return scratch
+
+    def scratch_bytes(self, scratch: DeviceArray) -> np.ndarray:
+        return scratch.download()
+
+    def addresses_from_elsewhere(self, storage: Storage) -> Sequence[int]:
+        return [host_token(storage)] * CHANNELS
+
+    def synchronise(self) -> None:
+        self.device.synchronise()
+
+    def borrow(self, array: Any) -> DeviceArray:
+        """Later launches are in order with that library's work."""
+        interface = array.__cuda_array_interface__
+        address, is_read_only = interface["data"]
+        if interface.get("mask") is not None:
+            raise ValueError("it has a mask")
+        ours = self.device.driver.device
+        if address and (theirs := self.device.driver.device_of(address)) != ours:
+            raise ValueError(f"it is on GPU {theirs}, but the fields are on GPU {ours}")
+        stream, owner = _stream_of(array, interface)
+        if stream is not None:
+            self.device.follow(0 if stream == _LEGACY_DEFAULT_STREAM else stream, owner)
+        layout = np.dtype(interface["typestr"]), interface["shape"], interface.get("strides")
+        return DeviceArray(self.device, array, address, *layout, writeable=not is_read_only)
+
+    def _finish(self, process: int) -> None:
+        """An error in a program's last launches would otherwise go unseen."""
+        try:
+            if os.getpid() == process:
+                self.synchronise()
+        except AdccError as error:
+            print(error, file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(1)  # nothing else sets the status from an exit handler
+
+
+def _stream_of(array: Any, interface: dict[str, Any]) -> tuple[int | None, object]:
+    """The stream on which the array's library is working, and what keeps that stream alive."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and isinstance(array, torch.Tensor):  # its interface names no stream
+        stream = torch.cuda.current_stream(array.device)
+        return stream.cuda_stream, stream
+    is_cupy = cupy is not None and isinstance(array, cupy.ndarray)
+    return interface.get("stream"), cupy.cuda.get_current_stream() if cupy and is_cupy else array

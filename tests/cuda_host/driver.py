@@ -1,0 +1,148 @@
+"""Stands in for `adcc.runtime.cuda.driver.Driver`. As on a GPU, work is only queued until someone waits for it."""
+
+import collections
+import ctypes
+import functools
+import weakref
+from ctypes import c_bool, c_char_p, c_size_t, c_uint, c_ulonglong, c_void_p
+
+from tests.cuda_host import toolchain
+
+_ADDRESS_SPACE, _RED_ZONE, _PAGE = 16 << 30, 256, 1 << 16
+
+
+class DeviceFault(Exception):
+    """Something that a GPU would crash on, hang on, or get wrong."""
+
+
+class _Owner:
+    pass
+
+
+class _Function:
+    entry = None
+
+
+@functools.cache
+def _runner():
+    runner = toolchain.grid_runner()
+    for name, result, *arguments in (
+        ("host_start", c_void_p, c_size_t),
+        ("host_open_memory", None, c_size_t, c_bool),
+        ("host_allocate", None, c_void_p, c_size_t),
+        ("host_free", None, c_void_p),
+        ("host_is_allocated", c_bool, c_void_p, c_size_t),
+        ("host_launch", c_char_p, c_void_p, c_void_p, c_void_p, c_char_p, c_uint, c_uint, c_ulonglong),
+    ):
+        getattr(runner, name).restype, getattr(runner, name).argtypes = result, arguments
+    return runner
+
+
+class HostDriver:
+    """One for each process. `order` is 0 (blocks and threads count up), 1 (down), or a seed that shuffles them."""
+
+    device = 0
+
+    def __init__(self, order=2, capacity=2 << 30):
+        self.order_of_threads, self.capacity = order, capacity
+        self.counts = collections.Counter()
+        self.edit = lambda text: text  # tests plant faults here
+        self._runner = _runner()
+        self._start = self._runner.host_start(_ADDRESS_SPACE)
+        self._used, self._taken, self._free = _RED_ZONE, 0, collections.defaultdict(list)
+        self._queue, self._uncompiled = collections.deque(), []
+        self._caught_up = None  # the streams that are ordered after the latest work; None for all
+
+    def allocate(self, size):
+        if size > self.free_bytes():
+            raise MemoryError
+        room = 1 << (size + _RED_ZONE).bit_length()
+        if self._free[room]:
+            address = self._free[room].pop()
+        else:
+            address, self._used = self._start + self._used, self._used + room
+        self._taken += size
+        self._queue.append((self._runner.host_allocate, address, size))
+        owner = _Owner()
+        weakref.finalize(owner, self._release, address, size, room).atexit = False
+        return owner, address
+
+    def _release(self, address, size, room):
+        self._queue.append((self._runner.host_free, address))
+        self._free[room].append(address)
+        self._taken -= size
+
+    def free_bytes(self):
+        return self.capacity - self._taken
+
+    def clear(self, address, size, stream):
+        self._send(stream, self._checked, [address], size, ctypes.memset, address, 0)
+
+    def copy(self, destination, source, size, stream):
+        self._send(stream, self._checked, [destination, source], size, ctypes.memmove, destination, source)
+
+    def upload(self, destination, source, size, stream):
+        self.counts["uploads"] += 1
+        contents = ctypes.string_at(source, size)
+        self._send(stream, self._checked, [destination], size, ctypes.memmove, destination, contents)
+
+    def download(self, destination, source, size, stream):
+        self._send(stream, self._checked, [source], size, ctypes.memmove, destination, source)
+        self.synchronise(stream)
+
+    def load(self, text, names, *, use_cache):
+        functions = [_Function() for _ in names]
+        self._uncompiled.append((self.edit(text), names, functions))
+        return functions
+
+    def launch(self, function, blocks, threads, arguments, stream):
+        if not (0 < blocks < 2**31 and 0 < threads <= 1024):
+            raise DeviceFault(f"a launch of {blocks} blocks of {threads} threads")
+        self.counts["launches"] += 1
+        self._send(stream, self._run, function, arguments, blocks, threads, self.order_of_threads)
+
+    def order(self, first, then):
+        if self._caught_up is not None and first in self._caught_up:
+            self._caught_up.add(then)
+
+    def synchronise(self, stream):
+        self._send(stream, int)
+        self.counts["waits"] += 1
+        self._compile()
+        used = -(-self._used // _PAGE) * _PAGE
+        self._runner.host_open_memory(used, True)
+        try:
+            while self._queue:
+                action, *arguments = self._queue.popleft()
+                action(*arguments)
+        finally:
+            self._runner.host_open_memory(used, False)
+        self._caught_up = None
+
+    def sees_results(self, stream):
+        return self._caught_up is None or stream in self._caught_up
+
+    def device_of(self, address):
+        return 0 if self._start <= address < self._start + self._used else -1
+
+    def _send(self, stream, *work):
+        if not self.sees_results(stream):
+            raise DeviceFault(f"stream {stream} is not ordered after the work before it")
+        self._caught_up = {stream}
+        self._queue.append(work)
+
+    def _compile(self):
+        waiting, self._uncompiled = self._uncompiled, []
+        built = toolchain.compile_together([module[:2] for module in waiting]) if waiting else []
+        for (_, _, functions), entries in zip(waiting, built, strict=True):
+            for function, entry in zip(functions, entries, strict=True):
+                function.entry = entry
+
+    def _checked(self, addresses, size, action, *arguments):
+        if not all(self._runner.host_is_allocated(address, size) for address in addresses):
+            raise DeviceFault("a copy reaches unallocated memory")
+        action(*arguments, size)
+
+    def _run(self, function, *launch):
+        if fault := self._runner.host_launch(*function.entry, *launch):
+            raise DeviceFault(fault.decode())

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,10 @@ from adcc.check.history import History
 from adcc.check.options import CheckOptions
 from adcc.check.report import Check, GradcheckError, Report
 from adcc.check.verify import bounds_finding, verify
+from adcc.driver.failures import is_users_file
+from adcc.driver.inventory import Inventory
+from adcc.driver.script import Script
+from adcc.driver.session import Session
 from adcc.ir.diagnostics import KernelError, display_path
 from adcc.ir.nodes import GRAD
 from adcc.lang.ad import tape as taping
@@ -79,7 +86,16 @@ def _check_run(
         return Check(display_path(place.file) if place else "", target, "fail", [bounds_finding(failure, history)])
     if not loss.channel(GRAD).any() and loss not in history.seeded:
         loss.channel(GRAD).fill(1)
+    history.name_of = _namer()
     return verify(history, loss, wrt, options, target=target, place=place)
+
+
+def _namer() -> Callable[[Storage], str]:
+    """Names come from the variables of the functions that are running."""
+    script = Script(Path(), Session())
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_users_file(frame.f_code.co_filename))
+    script.namespace = next((frame.f_globals for frame in frames), {})
+    return Inventory(script).name_of
 
 
 def _storages(operands: Any) -> Iterator[Storage]:
@@ -126,6 +142,7 @@ class CheckingHooks(taping.Hooks):
     def end(self, tape: taping.Tape, recorder: Tape) -> None:
         __tracebackhide__ = True
         assert isinstance(recorder, History)
+        recorder.name_of = _namer()
         target = f"tape at line {self._place.line}" if self._place else "tape"
         report = Report([verify(recorder, tape._loss, self._wrt, CheckOptions(), target=target, place=self._place)])
         if not report.ok:

@@ -79,6 +79,8 @@ class Bench:
             np.copyto(copy, original, where=original != copy.astype(original.dtype))
 
     def _mirrored_arrays(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        if not self._mirrored:
+            return []
         return [
             (storage.channel(channel), twin.channel(channel))
             for storage, twin in self._mirrored.items()

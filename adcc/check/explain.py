@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from adcc.check.coverage import Coverage
 from adcc.check.differences import sharpest, window_at
@@ -52,7 +53,7 @@ def wrong_gradient(coverage: Coverage, progress: Progress) -> Finding:
     history = verdict.objective.history
     position = Localiser(verdict, coverage.analytic, progress).faulty_step()
     step, symptom = history.steps[position], _symptom(verdict)
-    details = {
+    details: dict[str, Any] = {
         "input": coverage.input.name,
         "entry": subject(verdict),
         "analytic": verdict.analytic,

@@ -100,9 +100,10 @@ class Machine:
             action()
 
     def _plan(self, steps: Sequence[Step]) -> list[Callable[[], object]]:
-        flat = [s for step in steps for s in (step.steps if isinstance(step, Custom) and not step.is_live else [step])]
+        flat: list[Any] = [
+            s for step in steps for s in (step.steps if isinstance(step, Custom) and not step.is_live else [step])
+        ]
         actions: list[Callable[[], object]] = []
-        group: Iterable[Any]
         for kind, group in groupby(flat, type):
             if kind is Launch:
                 actions.append(self._native_run(list(group)))

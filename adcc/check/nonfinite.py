@@ -13,7 +13,7 @@ from adcc.check.machine import Machine, ReplayTape
 from adcc.check.origins import Origin, Origins
 from adcc.check.report import Finding, finding
 from adcc.check.steps import Custom
-from adcc.ir.diagnostics import Span
+from adcc.ir.diagnostics import AdccError, Span
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime.storage import Storage
 
@@ -48,7 +48,10 @@ def check_finite(bench: Bench, inputs: Sequence[Input], gradients: Gradients, pl
 def forward_origin(bench: Bench, moved: AbstractContextManager[None]) -> Origin | None:
     """What makes a result non-finite once the inputs are moved."""
     origins = Origins()
-    _run(Machine(bench, origins), moved)
+    try:
+        _run(Machine(bench, origins), moved)
+    except AdccError:
+        return None
     numbers = (bench.twin(storage).channel(DUAL)[seed != 0].max() for storage, seed in bench.history.seeds.items())
     return origins.numbered(max(numbers))
 

@@ -86,7 +86,7 @@ class Objective:
         plain = {launch.program for launch in self.history.distinct_launches if not launch.in_custom}
         self.has_cuts = any(requested_cuts(program.kernel) for program in plain)
         self.log = Log(lost, decisions=decisions) if self.has_cuts or lost or decisions else None
-        self.machine = Machine(bench, self.log and Freezer(self.log, logs=False))
+        self.machine = Machine(bench, Freezer(self.log, logs=False) if self.log else None)
         if self.log:
             logger = Machine(bench, Freezer(self.log, logs=True))
             logger.reset()

@@ -72,9 +72,8 @@ class _Tracer(_Tangent):
     def __init__(self, stage: Block, number: Callable[[Stmt], int]) -> None:
         super().__init__(stage, _is_float)
         self.number = number
-        self.active = {
-            item for stmt in stage.walk() for item in (*stmt.results, *filter(None, [stmt.buffer])) if _is_float(item)
-        }
+        self.active = {result for stmt in stage.walk() for result in stmt.results if _is_float(result)}
+        self.active |= {stmt.buffer for stmt in stage.walk() if stmt.buffer and _is_float(stmt.buffer)}
 
     def stmt(self, stmt: Stmt) -> None:
         Rewriter.stmt(self, stmt)

@@ -44,6 +44,8 @@ class RaceDetector(Instrument):
         super().__init__()
         self.watched: list[_Watched] = []
         self.sites: list[Stmt] = []
+        self.races: dict[object, Finding] = {}
+        self.spoils_gradients = False
         self.clock = Storage.allocate(I64, ())
 
     def rewrite(self, fitting: Fitting) -> Block | None:
@@ -55,14 +57,14 @@ class RaceDetector(Instrument):
         self.watched += watched.values()
         return _Shadower(self, fitting, watched).run(body) if watched else None
 
-    @property
-    def spoils_gradients(self) -> bool:
-        """adcc differentiates a racy loop in the order that it runs in, but a custom gradient cannot."""
-        return any(watched.record.values[0] and watched.scope is not Scope.PLAIN for watched in self.watched)
-
-    def findings(self) -> list[Finding]:
-        races = [self._describe(watched) for watched in self.watched if watched.record.values[0]]
-        return list({(race.file, race.line): race for race in reversed(races)}.values())[::-1]
+    def collect(self) -> None:
+        """Call it after a pass, and after each custom backward function: the tape undoes what those write."""
+        for watched in self.watched:
+            if watched.record.values[0]:
+                race = self._describe(watched)
+                self.races.setdefault((race.file, race.line), race)
+                # adcc differentiates a racy loop in the order that it runs in, but a custom gradient cannot.
+                self.spoils_gradients |= watched.scope is not Scope.PLAIN
 
     def _describe(self, watched: _Watched) -> Finding:
         loop, buffer, (first, second, *rest) = watched.loop, watched.buffer, watched.record.values.tolist()

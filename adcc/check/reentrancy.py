@@ -109,7 +109,7 @@ class Reentrancy:
     def check(self, inputs: Sequence[Input], options: CheckOptions) -> Finding | None:
         self._inputs, self._tolerance = inputs, options.nondet_tol
         for run in range(2, options.repeats + 1):
-            leaks = [_Leak(**vars(leak) | {"values": leak.values.copy()}) for leak in self._leaks.values()]
+            leaks = [*self._leaks.values()]
             try:
                 again = run_backward(self._machine.bench, self._spy_on, leaks)
             except Exception as failure:

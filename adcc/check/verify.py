@@ -24,6 +24,7 @@ from adcc.check.ordering import Ordering, using_threads
 from adcc.check.races import RaceDetector
 from adcc.check.reentrancy import Reentrancy, run_backward
 from adcc.check.report import Check, Finding, from_diagnostic
+from adcc.check.steps import Custom
 from adcc.ir.diagnostics import AdccError, KernelError, Span, display_path
 from adcc.ir.nodes import DUAL, GRAD, Block, Buffer, Kernel
 from adcc.lang.dtypes import ArgumentError
@@ -71,7 +72,7 @@ def verify(
 def bounds_finding(failure: AdccError, history: History | None) -> Finding:
     program = history.last_program if history and isinstance(failure, KernelError) else None
     diagnostic = replace(failure.diagnostic, help="guard or clamp the index, or shorten the loop")
-    return from_diagnostic(diagnostic, program and program.kernel.name)
+    return from_diagnostic(diagnostic, program.kernel.name if program else None)
 
 
 class _Verifier:
@@ -107,7 +108,7 @@ class _Verifier:
             self._give_up(f"there is no gradient to check: the work {lack}")
         elif self._prepare_wide_bench(inputs):
             self.progress("trying other orders", 0, 1)
-            if detector.findings() or self._is_repeatable(inputs):
+            if detector.races or self._is_repeatable(inputs):
                 comparison = Comparison(self.wide, inputs, self.options, check, self.progress)
                 comparison.first_order(gradients)
                 if self.options.order == 2:
@@ -139,9 +140,15 @@ class _Verifier:
         machine = Machine(self.declared, detector)
         machine.reset()
         machine.forward()
+        detector.collect()
+
+        def call_backward(custom: Custom) -> None:
+            machine.call_backward(custom)
+            detector.collect()
+
         if runs_backward and self.reentrancy.programs:
-            run_backward(self.declared, machine.call_backward)
-        self.check.findings += detector.findings()
+            run_backward(self.declared, call_backward)
+        self.check.findings += detector.races.values()
         return detector
 
     def _prepare_wide_bench(self, inputs: Sequence[Input]) -> bool:

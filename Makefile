@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: check test lint clean
+.PHONY: check test lint bench clean
 
 check: .venv/.base
 	$(BIN)/adcc gradcheck --eps 1e-8 kernels
@@ -21,6 +21,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: .venv/.base
+	$(INSTALL) taichi==1.7.4 jax
+	$(BIN)/python benchmarks/run.py
+
 clean:
 	rm -rf .venv build
 
@@ -30,7 +34,7 @@ clean:
 	@touch $@
 
 .venv/.dev: .venv/.base
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --editable '.[dev,nvrtc]'
 	@touch $@
 
 .venv/.torch: | .venv/.dev

@@ -75,3 +75,8 @@ class ReportSite(NamedTuple):
     @property
     def size(self) -> int:
         return struct.calcsize(self.format)
+
+
+def can_warn(code: bytes) -> bool:
+    """Whether compiled code holds the site of a warning."""
+    return b'[["warning", ' in code

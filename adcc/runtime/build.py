@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from adcc.emit.abi import can_warn
 from adcc.emit.llvm.module import stage_symbol
 from adcc.emit.llvm.target import host_target
 from adcc.ir.fingerprint import fingerprint
@@ -18,6 +19,9 @@ from adcc.runtime import cache, footprint, jit, native
 from adcc.runtime.pipeline import Pipeline, Variant
 
 _SYMBOL = "kernel"
+
+# LLVM keeps some memory for each load, even after unloading, and programs that reset often load the same code again.
+_load_once = functools.lru_cache(maxsize=256)(jit.load_object)
 
 
 class Executable:
@@ -60,7 +64,9 @@ class Build:
 
         duals = None if variant.duals is None else [buffer in variant.duals for buffer in self.interface.buffers]
         code = self._cached(f"{variant.direction} {duals}", compile_)
-        return Executable(jit.load_object(code, cache=self._uses_cache), self._stages)
+        # Whether a warning has been given is kept in the loaded code, so code that can warn is loaded afresh.
+        load = jit.load_object if can_warn(code) else _load_once
+        return Executable(load(code, cache=self._uses_cache), self._stages)
 
     def footprint(self, *, with_adjoint: bool) -> footprint.Footprint:
         def describe() -> bytes:

@@ -85,7 +85,7 @@ class Loaded:
 
 
 def compare(source, seed, *, thorough=False):
-    """Raises AssertionError on a disagreement. `thorough` adds second order, memory limits and the interpreter at each step."""
+    """Raises AssertionError on a disagreement. `thorough` adds second order, limits and each step's IR."""
     choices = random.Random(seed)
     bounds = choices.choice(["error"] * 9 + ["warn"])
     settings.overrides["chunk_work"] = choices.choice([8, 60, 60_000])  # small chunks reach every strategy

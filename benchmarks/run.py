@@ -1,0 +1,74 @@
+"""python benchmarks/run.py [SECTION ...]: reproduces the figures of docs/performance.md. Needs taichi, jax and gcc."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import race
+
+HERE = Path(__file__).resolve().parent
+WITH_TWINS = sorted(path.stem for path in (HERE / "jax_twins").glob("*.py"))
+OTHERS = sorted(path.stem for path in (HERE / "programs").glob("*.py") if path.stem not in WITH_TWINS)
+
+
+def output_of(script, *args, **env):
+    """The JSON on a script's last line."""
+    environment = os.environ | {"TI_SKIP_VERSION_CHECK": "ON"} | env
+    done = subprocess.run([sys.executable, HERE / script, *args], env=environment, stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def gradients():
+    for workloads, engines in ((WITH_TWINS, ["adcc", "taichi", "jax", "c"]), (OTHERS, ["adcc", "taichi"])):
+        races = race.table(HERE, workloads, engines, rounds=3).values()
+        ratios = [rows["taichi"]["compile"] / rows["adcc"]["compile"] for rows in races if "taichi" in rows]
+        print(f"adcc compiles {race.geomean(ratios):.1f}x as fast as taichi (geometric mean of {len(ratios)})\n")
+
+
+def threads():
+    for workload in WITH_TWINS + OTHERS:
+        results = [race.run(HERE, workload, "adcc", threads=count)["result"] for count in (1, 2, 5)]
+        distinct = {b"".join(array.tobytes() for array in result.values()) for result in results}
+        print(f"{workload:16}{'the same bits' if len(distinct) == 1 else 'DIFFERENT BITS'} on 1, 2 and 5 threads")
+
+
+def scaling():
+    for workload in WITH_TWINS:
+        small, large = (race.race(HERE, workload, ["adcc"], 2, scale)["adcc"] for scale in (1, 10))
+        growth = {key: large[key] / small[key] for key in ("gradient", "rss")}
+        print(f"{workload:16}10x the work takes {growth['gradient']:.1f}x the time and {growth['rss']:.1f}x the memory")
+
+
+def launches():
+    ours, theirs = (output_of("launches.py", engine) for engine in ("adcc", "taichi"))
+    for argument, figures in ours.items():
+        for where, mine, other in zip(("off a tape", "on a tape"), figures, theirs[argument], strict=False):
+            print(f"{argument:13}{where:12}adcc {mine:5.2f} us   taichi {other:6.1f} us   {other / mine:5.1f}x")
+
+
+def cache():
+    pairs = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            pairs.append([output_of("first_gradient.py", "mpm2d", XDG_CACHE_HOME=folder) for _ in ("cold", "warm")])
+    cold, warm = map(min, zip(*pairs, strict=True))
+    print(f"mpm2d's first gradient: {cold:.2f} s cold, {warm:.2f} s warm, {cold / warm:.1f}x")
+
+
+def checkpoints():
+    for limit in ([], ["64MB"], ["8MB"]):
+        figures = output_of("long_rollout.py", *limit)
+        print(
+            f"limit {''.join(limit) or 'none':6}{figures['seconds']:6.2f} s{figures['peak_mb']:7.0f} MB  {figures['digest'][:12]}"
+        )
+
+
+SECTIONS = {section.__name__: section for section in (gradients, threads, scaling, launches, cache, checkpoints)}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or SECTIONS:
+        print(f"\n== {name}", flush=True)
+        SECTIONS[name]()

@@ -9,7 +9,9 @@ from adcc.runtime.config import settings
 
 
 class _Configuration:
-    arch = session.cpu
+    @property
+    def arch(self) -> session.Arch:
+        return session.cuda if settings.options.arch == "cuda" else session.cpu
 
     @property
     def default_fp(self) -> DType:

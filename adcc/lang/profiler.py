@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ from adcc.ir.diagnostics import Diagnostic, warn
 from adcc.lang import registry
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import caller_span, error
+from adcc.runtime.pipeline import Variant
+from adcc.runtime.program import Program
 
 
 @dataclass
@@ -23,11 +25,18 @@ class Stopwatch:
         self.is_on = is_on
         self.launches.clear()
 
-    @contextlib.contextmanager
-    def timing(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.launches.append((name, (time.perf_counter() - start) * 1e3))
+    def timed(self, name: str, program: Program) -> Callable[..., Any]:
+        """The program's `launch`, with its time noted. Compiling does not count."""
+        program.executable(Variant())
+
+        def launch(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            results = program.launch(*arguments)
+            program.backend.synchronise()
+            self.launches.append((name, (time.perf_counter() - start) * 1e3))
+            return results
+
+        return launch
 
 
 stopwatch = Stopwatch()

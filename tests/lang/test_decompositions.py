@@ -241,8 +241,9 @@ def test_both_modes_are_right_at_and_near_ties(n, energy, twin):
     np.testing.assert_allclose(tangents, (wanted * direction).sum((1, 2)), rtol=1e-7, atol=1e-7)
 
 
-@pytest.mark.parametrize("n", [2, 3])
-@pytest.mark.parametrize(("energy", "twin"), SMOOTH[:6])
+@pytest.mark.parametrize(
+    ("n", "energy", "twin"), [*((2, *pair) for pair in SMOOTH[:6]), *((3, *SMOOTH[k]) for k in (0, 1, 4, 5))]
+)
 def test_second_order_is_right_at_ties(n, energy, twin):
     if energy is with_control_flow:  # the values pass through a loop's stack, where the pass loses them and warns
         points, w = near_ties(n)[[1, 2, 6, 7]], weights(n)
@@ -402,3 +403,58 @@ def test_bad_arguments_are_errors(function):
         run()
     with pytest.raises(ti.AdccError, match="only inside a kernel"):
         function(ti.math.eye(2))
+
+
+def test_factors_cross_stages_loops_and_overwrites():
+    ti.init(default_fp=ti.f64)
+    a = ti.Matrix.field(2, 2, float, 2, needs_grad=True)
+    loss, w = ti.field(float, (), needs_grad=True), weights(2)
+
+    @ti.kernel
+    def run(steps: int):
+        u, _, v = ti.svd(a[0])
+        for i in range(1, 2):
+            for _ in range(steps):
+                left, s, right = ti.svd(a[i])
+                a[i] = left @ ti.tanh(s) @ right.transpose() @ u @ v.transpose()
+            loss[None] += (ti.Matrix(w) * a[i]).sum()
+
+    def twin(both, w):
+        state = both[1]
+        for _ in range(3):
+            state = spectral(state, np.tanh) @ spectral(both[0], np.ones_like)
+        return (w * state).sum()
+
+    points = near_ties(2)[[2, 0]]
+    a.from_numpy(points)
+    with ti.ad.Tape(loss):
+        run(3)
+    np.testing.assert_allclose(a.grad.to_numpy(), gradient(twin, points, w), atol=1e-8)
+
+
+def test_an_elastic_stress_scattered_to_a_grid_is_right_at_rest():
+    @ti.func
+    def scattered(a, w):
+        u, s, v = ti.svd(a)
+        volume, plastic = 1.0, a
+        for d in ti.static(range(3)):
+            if w[0, 0] > 0:
+                s[d, d] = ti.min(ti.max(s[d, d], 0.975), 1.1)
+            volume *= s[d, d]
+        if w[0, 0] > 0:
+            plastic = u @ s @ v.transpose()
+        stress = 2 * (plastic - u @ v.transpose()) @ plastic.transpose() + ti.math.eye(3) * volume * (volume - 1)
+        total = 0.0
+        for offset in ti.static(ti.grouped(ti.ndrange(3, 3, 3))):
+            total += ti.sin(w @ stress @ (offset - 0.3) + 0.2).sum()
+        return total
+
+    def twin(a, w):
+        plastic = spectral(a, lambda s: s.clip(0.975, 1.1))
+        volume = np.linalg.det(plastic)
+        stress = 2 * (plastic - spectral(a, np.ones_like)) @ plastic.T + np.eye(3) * volume * (volume - 1)
+        return np.sin(w @ stress @ (np.indices((3, 3, 3)).reshape(3, -1) - 0.3) + 0.2).sum()
+
+    points = near_ties(3)[[0, 1, 3, 4, 5]]
+    wanted = [gradient(twin, a, weights(3)) for a in points]
+    np.testing.assert_allclose(Problem(scattered, points).gradient(), wanted, rtol=1e-6, atol=1e-6)

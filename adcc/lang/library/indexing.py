@@ -23,6 +23,7 @@ from adcc.parse.annotations import Template
 from adcc.parse.memory import Memory
 from adcc.parse.trace import Trace, active, caller_span, current, error
 from adcc.parse.values import Scalar, describe, to_value
+from adcc.runtime.memory import overlap
 
 _BAD_INDEX = Message(
     "error",
@@ -53,7 +54,7 @@ class _Numbers(Memory):
         return element[tuple(map(Scalar, component))] if component else element
 
 
-def _addressed(whole: Any, indices: Any, index_axis: int, position: Any) -> list[Any]:
+def _addressed(whole: Any, indices: Any, index_axis: Any, position: Any) -> list[Any]:
     """Where in `whole` this position of the gathered array lies."""
     lead, rest = list(position)[: len(indices.shape) - 1], list(position)[len(indices.shape) - 1 :]
     trace, address = current(), []
@@ -105,7 +106,7 @@ def _launch(move: Kernel, operands: dict[str, Any], whole: str, slices: str, ind
     _check_types({name: FROM_NUMPY[values.dtype.newbyteorder("=")] for name, values in memory.items()})
     axis = _check_shapes({name: values.shape for name, values in memory.items()}, whole, slices, index_axis)
     for name, values in memory.items():
-        if name != "out" and np.shares_memory(values, memory["out"]):
+        if name != "out" and overlap(values, memory["out"]):
             raise error("bad-array", f"`out` shares memory with `{name}`", "use another array", ArgumentError)
     try:
         move(*operands.values(), axis)

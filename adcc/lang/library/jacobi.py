@@ -19,13 +19,15 @@ _SWEEPS = {F32: 4, F64: 5}  # convergence is quadratic
 _PLANES = ((0, 1), (1, 2), (2, 0))
 
 
-def _rotation(pp: Any, qq: Any, pq: Any, negligible: Any) -> tuple[Any, Any, Any]:
+def _rotation(pp: Any, qq: Any, pq: Any) -> tuple[Any, Any, Any]:
     """The cosine, sine and tangent of the smaller angle that makes [[pp, pq], [pq, qq]] diagonal.
 
-    It is zero if the square of `pq` is no more than `negligible`.
+    It is zero if `pq` is mere rounding, or too small to square.
     """
     half = (pp - qq) * like(pp, 0.5)
-    skip = pq * pq <= negligible + like(pq, np.finfo(pq.dtype.numpy).tiny / epsilon(pq))
+    least = like(pq, np.finfo(pq.dtype.numpy).tiny / epsilon(pq))
+    smaller = min(abs(pp), abs(qq))  # tested by adding, which stays apt when gradcheck widens the floats
+    skip = (smaller + abs(pq) * like(pq, 0.25) == smaller) | (pq * pq <= least)
     pq = select(skip, 0, pq)
     run = select(skip, 1, abs(half) + sqrt(half * half + pq * pq))
     tangent = select(half < 0, -pq, pq) / run
@@ -56,7 +58,7 @@ def polar_2x2(a: Any) -> tuple[Any, Any]:
 
 def _principal_axis(pp: Any, qq: Any, pq: Any) -> tuple[Any, Any, Any, Any]:
     """The larger and the smaller eigenvalue of [[pp, pq], [pq, qq]], and the vector of the larger."""
-    cosine, sine, tangent = _rotation(pp, qq, pq, 0)
+    cosine, sine, tangent = _rotation(pp, qq, pq)
     first, second = pp + tangent * pq, qq - tangent * pq
     swapped = (pp < qq) | ((pp == qq) & (sine != 0))
     x = select(swapped, select(pp == qq, -sine, sine), cosine)
@@ -87,7 +89,7 @@ def svd_3x3(a: Any) -> tuple[list[Any], Any, Any]:
         columns, v = list(state[:3]), list(state[3:])
         for p, q in _PLANES:
             pp, qq = columns[p].norm_sqr(), columns[q].norm_sqr()
-            cosine, sine, _ = _rotation(pp, qq, columns[p].dot(columns[q]), pp * qq * like(pp, epsilon(pp) ** 2))
+            cosine, sine, _ = _rotation(pp, qq, columns[p].dot(columns[q]))
             _turn(columns, p, q, cosine, sine)
             _turn(v, p, q, cosine, sine)
         return columns + v
@@ -117,9 +119,7 @@ def sym_eig_3x3(a: Any) -> tuple[list[Any], Any]:
         d, off, vectors = list(diagonal), list(opposite), list(state)
         for p, q in _PLANES:
             other = 3 - p - q
-            cosine, sine, tangent = _rotation(
-                d[p], d[q], off[other], abs(d[p] * d[q]) * like(model, epsilon(model) ** 2)
-            )
+            cosine, sine, tangent = _rotation(d[p], d[q], off[other])
             d[p], d[q], off[other] = d[p] + tangent * off[other], d[q] - tangent * off[other], like(model, 0)
             _turn(off, q, p, cosine, sine)
             _turn(vectors, p, q, cosine, sine)

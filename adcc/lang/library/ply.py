@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from adcc.ir.diagnostics import Diagnostic, warn
 from adcc.lang.dtypes import ArgumentError
-from adcc.parse.trace import error
+from adcc.parse.trace import caller_span, error
 
 _TYPES = {
     "char": "i1", "uchar": "u1", "short": "<i2", "ushort": "<u2", "int": "<i4", "uint": "<u4",
@@ -25,8 +26,6 @@ class _Table:
         self.properties: dict[str, tuple[str, list[np.ndarray]]] = {}
 
     def columns(self, key: str, data_type: str, data: Any) -> list[np.ndarray]:
-        if data_type not in _TYPES:
-            raise error("bad-type", f"PLY has no type {data_type!r}", f"use one of {', '.join(_TYPES)}", ArgumentError)
         array = np.asarray(data).astype(_TYPES[data_type])
         if not self.count or not array.size or array.size % self.count:
             message = f"`{key}` has {array.size} numbers, but the {self.name} count is {self.count}"
@@ -34,6 +33,10 @@ class _Table:
         return list(array.reshape(self.count, -1).T)
 
     def add(self, key: str, data_type: str, data: Any) -> None:
+        if data_type not in _TYPES:
+            message = f"PLY has no type {data_type!r}, so `{key}` is left out"
+            warn(Diagnostic("bad-type", message, caller_span(), f"use one of {', '.join(_TYPES)}", "warning"))
+            return
         columns = self.columns(key, data_type, data)
         for number, column in enumerate(columns, 1):
             name = key if len(columns) == 1 else f"{key}_{number}"

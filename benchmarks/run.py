@@ -60,10 +60,8 @@ def cache():
 
 def checkpoints():
     for limit in ([], ["64MB"], ["8MB"]):
-        figures = output_of("long_rollout.py", *limit)
-        print(
-            f"limit {''.join(limit) or 'none':6}{figures['seconds']:6.2f} s{figures['peak_mb']:7.0f} MB  {figures['digest'][:12]}"
-        )
+        seconds, peak, _, digest = output_of("long_rollout.py", *limit).values()
+        print(f"limit {''.join(limit) or 'none':6}{seconds:6.2f} s{peak:7.0f} MB  gradient's digest {digest[:12]}")
 
 
 SECTIONS = {section.__name__: section for section in (gradients, threads, scaling, launches, cache, checkpoints)}

@@ -113,7 +113,7 @@ class Command(click.Command):
 def _shared_parameters() -> list[click.Parameter]:
     option, seconds = click.Option, click.FloatRange(0, min_open=True)
     return [
-        click.Argument(["paths"], nargs=-1, metavar="[PATH]..."),
+        click.Argument(["paths"], nargs=-1, type=click.Path(readable=False), metavar="[PATH]..."),
         option(["--arch"], type=click.Choice(["cpu", "cuda"]), help="Overrides the file's ti.init."),
         option(["--threads"], type=click.IntRange(1), metavar="N", help="CPU threads.  [default: one per core]"),
         option(["--deterministic/--no-deterministic"], default=None, help="Same bits on every run, or float atomics."),

@@ -27,7 +27,7 @@ from adcc.parse.trace import Dialect, Trace, active, error
 from adcc.parse.values import map_leaves
 from adcc.runtime.config import settings
 from adcc.runtime.memory import overlap
-from adcc.runtime.program import Program
+from adcc.runtime.program import Program, SameArrays
 from adcc.runtime.storage import Storage
 
 _MISFITS = (struct.error, TypeError, OverflowError)  # what packing the scalars can raise
@@ -253,7 +253,7 @@ class Kernel:
             shortcuts, key = self._array_shortcuts, tuple([id(args[k]) for k in others])
             watchers = [weakref.ref(args[k], lambda _: shortcuts.pop(key, None)) for k in others]
             self._arity, self._scalars_of, self._templates_of = len(args), _getter(scalars), _getter(others)
-            shortcuts[key] = compiled, arguments.arrays, tuple(arguments.extents), watchers
+            shortcuts[key] = compiled, SameArrays(arguments.arrays), tuple(arguments.extents), watchers
 
 
 def _has_identity(value: Any) -> bool:

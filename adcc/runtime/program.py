@@ -19,9 +19,8 @@ from adcc.runtime.footprint import BoxOf, BoxSource, Footprint, box_source
 from adcc.runtime.hazards import HazardCheck
 from adcc.runtime.pipeline import Pipeline, Variant
 from adcc.runtime.reports import deferred, raise_failure
+from adcc.runtime.seeds import Seeds
 from adcc.runtime.storage import Storage
-
-_REMEMBERED_SEEDS = 1 << 16
 
 
 class Interceptor(Protocol):
@@ -37,6 +36,12 @@ class _PerThread(threading.local):
 
 
 this_thread = _PerThread()
+
+
+class SameArrays(list[Storage]):
+    """Arrays that are launched together again and again, so that their addresses are worth remembering."""
+
+    header: tuple[Binding | None, bytes] = (None, b"")
 
 
 class Binding:
@@ -66,7 +71,12 @@ class Binding:
     def block(self, inputs: Sequence[Any], arrays: Sequence[Storage]) -> tuple[bytes, Any]:
         """The block of arguments, and the scratch memory that it points to."""
         layout, header, scratch = self.program.layout, self.header, None
-        if layout.arrays:
+        if type(arrays) is SameArrays:
+            known = arrays.header
+            if known[0] is not self:
+                known = arrays.header = self, header + self._addresses(layout.arrays, arrays)
+            header = known[1]
+        elif layout.arrays:
             header += self._addresses(layout.arrays, arrays)
         if layout.cells:
             scratch, address = self.program.backend.scratch(len(layout.cells) * CHANNELS)
@@ -78,7 +88,7 @@ class Binding:
         status = self.call(block)
         if status or deferred:
             raise_failure(status, block)
-        return self.program.results(scratch)
+        return () if scratch is None else self.program.results(scratch)
 
 
 class Program:
@@ -91,7 +101,7 @@ class Program:
         self.backend = backend_for(self.pipeline.options.arch)
         self._executables: dict[Variant, Executable] = {}
         self._forward: Binding | None = None
-        self._seeds: dict[tuple[Any, ...], int] = {}
+        self._seeds = Seeds(kernel.name)
 
     def launch(self, scalars: Sequence[Any] = (), arrays: Sequence[Storage] = ()) -> Sequence[Any]:
         """Runs the kernel, on this thread's tape if one is open, and returns the values of `kernel.results`.
@@ -122,19 +132,14 @@ class Program:
             context.launch_adjoint(self, scalars, arrays)
 
     def run_adjoint(self, bound: Binding, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
-        inputs = (*scalars, self._seeds.get(tuple(scalars), 0)) if self.kernel.seed else scalars
+        inputs = (*scalars, self._seeds.for_adjoint(scalars)) if self.kernel.seed else scalars
         bound.pack(b"", *inputs)  # refuses a wrong argument before the ranges are worked out from it
         self._hazards.check(inputs)
         bound.run(inputs, arrays)
 
     def inputs(self, scalars: Sequence[Any]) -> Sequence[Any]:
         """The scalars, and a new seed if the kernel draws random numbers. `kernel.grad` will reuse that seed."""
-        if self.kernel.seed is None:
-            return scalars
-        if len(self._seeds) >= _REMEMBERED_SEEDS:
-            del self._seeds[next(iter(self._seeds))]
-        seed = self._seeds[tuple(scalars)] = settings.next_seed()
-        return (*scalars, seed)
+        return scalars if self.kernel.seed is None else (*scalars, self._seeds.for_launch(scalars))
 
     def results(self, scratch: Any) -> Sequence[Any]:
         slots = self.backend.scratch_bytes(scratch) if self._result_readers else b""

@@ -122,3 +122,18 @@ def test_it_draws_the_random_numbers_of_the_launch_with_the_same_arguments():
     shake.grad(1)
     shake.grad(0)
     close(x.grad, y.to_numpy())
+
+
+def test_it_warns_when_it_cannot_tell_whose_random_numbers_to_draw():
+    x, y = field(np.ones(8)), field(np.zeros(8))
+
+    @ti.kernel
+    def shake():
+        for i in x:
+            y[i] += x[i] * ti.random()
+
+    shake()
+    shake()
+    shake.grad()
+    with pytest.warns(ti.AdccWarning, match="several launches"):
+        shake.grad()

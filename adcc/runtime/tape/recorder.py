@@ -83,7 +83,9 @@ class Tape(Context):
         if bound.is_plain:
             inputs, block = scalars, bound.pack(bound.header, *scalars)
         else:
-            inputs, arrays = recording.program.inputs(scalars), [self.use(array) for array in arrays]
+            inputs = recording.program.inputs(scalars)
+            for array in arrays:
+                self.use(array)
             block, scratch = bound.block(inputs, arrays)
         if self._meter.is_high:
             self._consider_checkpoints()

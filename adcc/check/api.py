@@ -58,6 +58,9 @@ def gradcheck(
     if not callable(run):
         raise error("bad-arguments", "`run` is not a function", "pass one that launches the kernels", ArgumentError)
     refuse_nesting("a gradient check")
+    if settings.options.arch == "cuda":
+        remedy = "call `ti.init(arch=ti.cpu)` for it; `adcc gradcheck --arch cuda` also compares with the GPU"
+        raise error("unsupported", "`gradcheck` needs the fields on the CPU", remedy)
     total, inputs = scalar_loss(loss), None if wrt is None else list(_storages(wrt))
     with Keepsake() as keepsake:
         check = _check_run(History(keepsake.add), run, total, inputs, options)

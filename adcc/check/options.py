@@ -26,6 +26,7 @@ class CheckOptions:
     order: int = 1
     full: bool = False
     plots: bool = False
+    on_gpu: bool = False
 
     def __post_init__(self) -> None:
         self._require("eps", "a positive number", lambda value: 0 < value < math.inf)

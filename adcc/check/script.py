@@ -28,6 +28,7 @@ from adcc.lang import registry
 from adcc.lang.ad import tape as taping
 from adcc.lang.kernel import Kernel
 from adcc.parse.trace import caller_span
+from adcc.runtime.backend import backend_for
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.runtime.tape import Tape
@@ -59,7 +60,7 @@ class FileChecker(taping.Hooks):
     def __init__(
         self, path: Path, session: Session, request: Request, deliver: Callable[[Check], None], progress: Progress
     ) -> None:
-        self._script, self._request, self._progress = Script(path, session), request, progress
+        self._script, self._request, self._progress = Script(path, replace(session, arch="cpu")), request, progress
         self._deliver = lambda check: deliver(replace(check, file=str(path)))
         self._tapes_checked = 0
         self._open: tuple[History, Span | None] | None = None
@@ -67,6 +68,7 @@ class FileChecker(taping.Hooks):
         self._failure: Exception | None = None
 
     def run(self) -> None:
+        backend_for("cuda" if self._request.options.on_gpu else "cpu")  # refuses a GPU that is not there
         registry.compile_observers.append(self._note_first_call)
         if not self._request.kernels:
             taping.hooks = self

@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from adcc.check.bench import Bench
+from adcc.check.device import DeviceComparison
 from adcc.check.gradients import Comparison, limit_loops
 from adcc.check.history import History
 from adcc.check.inputs import Input, find_inputs
@@ -113,6 +114,9 @@ class _Verifier:
                 comparison.first_order(gradients)
                 if self.options.order == 2:
                     comparison.second_order()
+            if self.options.on_gpu and not detector.races:
+                self.progress("comparing with the GPU", 0, 1)
+                DeviceComparison(self.declared, self.wide, inputs, self.options).add_to(check, self.place)
 
     def _reports(self, found: Finding | None) -> bool:
         self.check.findings += [found] if found else []

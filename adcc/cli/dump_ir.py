@@ -5,18 +5,20 @@ from __future__ import annotations
 import click
 
 from adcc.cli.base import Command, Invocation
-from adcc.cli.selecting import each_file, selection_options
-from adcc.driver.stages import CPU_STAGES, CUDA_STAGES, stages_named
+from adcc.cli.selecting import each_file, selection_options, sm_option
+from adcc.driver.stages import STAGES, stages_named
 
 
 @click.command("dump-ir", cls=Command, short_help="Print kernels at one stage of the compiler.")
-@click.option("--stage", type=click.Choice([*CPU_STAGES, *CUDA_STAGES, "all"]), default="ir", show_default=True)
+@click.option("--stage", type=click.Choice([*STAGES, "all"]), default="ir", show_default=True)
 @click.option("--cpu", default="native", show_default=True, metavar="NAME", help="Or portable, or x86-64-v3, say.")
+@sm_option
 @selection_options
 def dump_ir(
     run: Invocation,
     stage: str,
     cpu: str,
+    sm: int,
     kernels: tuple[str, ...],
     trace: bool,
     inputs: str | None,
@@ -31,7 +33,8 @@ def dump_ir(
     from adcc.driver.selection import Request
     from adcc.driver.targets import target_named
 
-    stages, target = stages_named(stage), target_named(cpu)
+    stages, arch = stages_named(stage, run.session.arch)
+    target = sm if arch == "cuda" else target_named(cpu)
     request = Request(run.session, kernels, read_given(inputs, args), trace)
     for sections in each_file(run, request, lambda file: dump_file(file, request, stages, target)):
         for section in sections:

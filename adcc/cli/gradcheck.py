@@ -92,7 +92,7 @@ def gradcheck(
     from adcc.check.script import Request
     from adcc.driver.given import read_given
 
-    options = CheckOptions(plots=bool(report), **numerics)
+    options = CheckOptions(plots=bool(report), on_gpu=run.session.arch == "cuda", **numerics)
     request = Request(options, read_given(inputs, args, options.seed), kernels, wrt, tapes)
     result, began = Report([], strict), time.perf_counter()
     for file in files:

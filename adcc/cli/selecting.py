@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -23,6 +24,19 @@ def selection_options(callback: Callable[..., Any]) -> Callable[..., Any]:
     purpose = "Run the script to the end of its first tape, to learn templates and shapes."
     trace = click.option("--trace", is_flag=True, help=purpose)
     return kernel_option("Only this kernel; may be repeated.")(trace(input_options(callback)))
+
+
+def sm_option(callback: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives `sm`, a number."""
+
+    def read(ctx: click.Context, param: click.Parameter, text: str) -> int:
+        match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", text, re.ASCII)
+        if not match:
+            raise click.BadParameter("give a compute capability, such as 80 or 90")
+        return int(match[1] + match[2])
+
+    purpose = "The GPU's compute capability, for CUDA."
+    return click.option("--sm", default="80", callback=read, show_default=True, metavar="NN", help=purpose)(callback)
 
 
 def each_file(run: Invocation, request: Request, job: Callable[[Path], tuple[Census, T]]) -> Iterator[T]:

@@ -7,28 +7,32 @@ from pathlib import Path
 
 from adcc.driver.export.interface import identifier
 from adcc.driver.selection import Census, Compiled, Request, Selection
+from adcc.emit.cuda.module import prelude
 from adcc.emit.llvm.target import Target
 from adcc.ir.nodes import Kernel
 from adcc.ir.printer import format_kernel
 from adcc.runtime import jit
+from adcc.runtime.cuda import compiler
 from adcc.runtime.pipeline import Variant
 from adcc.runtime.program import Program
 
-_COMMENT = {"llvm": ";"}
+_COMMENT = {"llvm": ";", "cuda": "//", "ptx": "//"}
 
 
-def dump_file(path: Path, request: Request, stages: Sequence[str], target: Target) -> tuple[Census, list[str]]:
-    """One text for each kernel and stage."""
+def dump_file(path: Path, request: Request, stages: Sequence[str], target: Target | int) -> tuple[Census, list[str]]:
+    """One text for each kernel and stage. The target is a CPU, or a GPU's compute capability."""
     selection, sections = Selection(path, request), list[str]()
     for compiled in selection.compiled:
         with selection.noting_errors():
             for stage in stages:
                 for label, text in _texts(compiled, stage, target):
                     sections.append(f"{_COMMENT.get(stage, '#')} === {stage}: {label} ({path}) ===\n{text.rstrip()}\n")
+    if "cuda" in stages and sections:
+        sections.insert(0, prelude())
     return selection.census, sections
 
 
-def _texts(compiled: Compiled, stage: str, target: Target) -> Iterator[tuple[str, str]]:
+def _texts(compiled: Compiled, stage: str, target: Target | int) -> Iterator[tuple[str, str]]:
     program = compiled.program
     if stage == "tangent":
         variants = [Variant("forward", program.buffers_with_duals())]
@@ -37,12 +41,21 @@ def _texts(compiled: Compiled, stage: str, target: Target) -> Iterator[tuple[str
         variants = [Variant(direction) for direction in directions.get(stage, ["forward", "adjoint"])]
     for variant in variants:
         label = compiled.name + ".grad" * (variant.direction == "adjoint")
-        steps = program.pipeline.steps(variant, target, identifier(label))
-        product = next(product for name, product in steps if name == ("llvm" if stage == "asm" else stage))
-        if not isinstance(product, str):
-            yield label, _legend(program, product, variant) + format_kernel(product, quote=True)
+        steps = _steps(program, variant, target, identifier(label))
+        product = next(product for name, product in steps if name == stage)
+        if isinstance(product, str):
+            yield label, product
         else:
-            yield label, jit.assembly(product, target) if stage == "asm" else product
+            yield label, _legend(program, product, variant) + format_kernel(product, quote=True)
+
+
+def _steps(program: Program, variant: Variant, target: Target | int, symbol: str) -> Iterator[tuple[str, Kernel | str]]:
+    if isinstance(target, int):
+        yield from compiler.steps(compiler.pipeline_for_cuda(program.pipeline), variant, target, symbol)
+        return
+    for name, product in program.pipeline.steps(variant, target, symbol):
+        yield name, product
+    yield "asm", jit.assembly(str(product), target)
 
 
 def _legend(program: Program, kernel: Kernel, variant: Variant) -> str:

@@ -165,7 +165,7 @@ def _address(array: Any) -> int:
     if isinstance(array, np.ndarray):
         return int(array.ctypes.data)
     try:
-        return int(array.data_ptr())
+        return int(array.data_ptr() if hasattr(array, "data_ptr") else array.__cuda_array_interface__["data"][0])
     except RuntimeError:  # a sparse tensor
         return -1
 

@@ -17,10 +17,11 @@ from adcc.driver.outputs import atomic_file
 from adcc.driver.profile import Profiler, Row
 from adcc.driver.script import Script
 from adcc.driver.selection import Census, Request
+from adcc.emit.abi import SLOT
 from adcc.ir.diagnostics import KernelError
 from adcc.ir.nodes import GRAD, WRITES
 from adcc.ir.types import FROM_NUMPY
-from adcc.runtime import native
+from adcc.runtime import memory, native
 from adcc.runtime import tape as recording
 
 RETURNED = "return"
@@ -86,6 +87,7 @@ def launch_in_file(path: Path, request: LaunchRequest) -> tuple[Census, Launched
     profiler = Profiler().start() if request.profile else None
     try:
         returned = _forward_and_backward(call, request.seeds) if request.backward else _forward(call)
+        call.program.backend.synchronise()
     except KernelError as error:
         remedy = "inputs that you did not give were generated; `--arg NAME=VALUE` and `--inputs FILE.npz` set them"
         guesses = "".join(f" (`{name}` was {value})" for name, value in call.guessed.items() if type(value) is int)
@@ -133,13 +135,14 @@ def _seed(call: Call, seeds: dict[str, Any], scratch: Any) -> None:
         gradient[...] = fitted(f"{name}.grad", seeds.get(name, 1), FROM_NUMPY[gradient.dtype], gradient.shape)
     for cell, seed in zip(kernel.results, outputs.get(RETURNED, ()), strict=False):
         if cell.needs_grad:
-            np.frombuffer(scratch, cell.dtype.numpy, 1, call.program.layout.offset(cell.grad))[0] = seed
+            bits = np.array(seed, cell.dtype.numpy).view(f"u{cell.dtype.numpy.itemsize}")
+            call.program.backend.scratch_array(scratch)[call.program.layout.offset(cell.grad) // SLOT] = bits
 
 
 def _contents(call: Call, with_gradients: bool) -> dict[str, np.ndarray]:
     arrays = {}
     for name, storage in call.memory.items():
-        arrays[name] = storage.values.copy(order="C")
+        arrays[name] = memory.to_host(storage.values)
         if with_gradients and (gradient := storage.channels[GRAD]) is not None:
-            arrays[f"{name}.grad"] = gradient.copy(order="C")
+            arrays[f"{name}.grad"] = memory.to_host(gradient)
     return arrays

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
+from adcc.lang.session import sync
 from adcc.runtime import native
 from adcc.runtime.context import current
 from adcc.runtime.pipeline import Variant
@@ -89,6 +90,7 @@ class Profiler:
         start = perf_counter()
         try:
             result = launch(program, *args)
+            program.backend.synchronise()
         finally:
             self._launching.row = outer
         if direction == "forward":
@@ -110,6 +112,7 @@ class Profiler:
             start = perf_counter()
             try:
                 launch(track, recording, *args)
+                sync()
             finally:
                 self._launching.row = None
             row.recompute += perf_counter() - start
@@ -137,6 +140,7 @@ class Profiler:
         for row, run in itertools.groupby(functions, self._by_address.get):
             stop, start = done + len(list(run)), perf_counter()
             status, index = replay(functions[done:stop], blocks[done:stop])
+            sync()
             (row or self._row(_HOST)).backward += perf_counter() - start
             if status:
                 return status, done + index

@@ -5,9 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from adcc.driver.failures import bad_input
-from adcc.ir.diagnostics import AdccError
-
 
 @dataclass(frozen=True)
 class Session:
@@ -27,7 +24,3 @@ class Session:
     def overrides(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in ("arch", "threads", "deterministic", "bounds", "memory_limit")}
         return {name: value for name, value in values.items() if value is not None}
-
-
-def no_cuda(what: str, help: str) -> AdccError:
-    return bad_input("no-cuda", f"{what} needs the CUDA back end, which this version of adcc does not have", help)

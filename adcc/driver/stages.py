@@ -5,29 +5,32 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from adcc.driver.failures import bad_input
-from adcc.driver.session import no_cuda
 
-CPU_STAGES = ("parse", "ir", "adjoint", "tangent", "offload", "llvm", "asm")
-CUDA_STAGES = ("cuda", "ptx")
-DEFAULT_KINDS = ("ll", "o", "h")
+PORTABLE_STAGES = ("parse", "ir", "adjoint", "tangent", "offload")
+OWN_STAGES = {"cpu": ("llvm", "asm"), "cuda": ("cuda", "ptx")}
+STAGES = (*PORTABLE_STAGES, *OWN_STAGES["cpu"], *OWN_STAGES["cuda"])
 
-_KINDS = {"ll": "ll", "llvm": "ll", "o": "o", "obj": "o", "h": "h", "header": "h", "s": "s", "asm": "s"}
-_CUDA_KINDS = ("cu", "cuda", "ptx", "cubin")
-
-
-def stages_named(stage: str) -> Sequence[str]:
-    if stage in CUDA_STAGES:
-        raise no_cuda(f"`--stage {stage}`", "use `--stage llvm` or `--stage asm`")
-    return CPU_STAGES if stage == "all" else [stage]
+_DEFAULT_KINDS = {"cpu": ("ll", "o", "h"), "cuda": ("cu", "ptx", "cubin")}
+_KINDS = {
+    "cpu": {"ll": "ll", "llvm": "ll", "o": "o", "obj": "o", "h": "h", "header": "h", "s": "s", "asm": "s"},
+    "cuda": {"cu": "cu", "cuda": "cu", "ptx": "ptx", "cubin": "cubin"},
+}
+_CHOICES = {"cpu": "ll, o, h and s, as in `--emit o,h`", "cuda": "cu, ptx and cubin, as in `--emit cu,ptx`"}
 
 
-def kinds_named(lists: Sequence[str]) -> list[str]:
+def stages_named(stage: str, arch: str | None) -> tuple[Sequence[str], str]:
+    """The stages and the arch. A stage that only one arch has implies it."""
+    arch = next((owner for owner, stages in OWN_STAGES.items() if stage in stages), arch or "cpu")
+    return (*PORTABLE_STAGES, *OWN_STAGES[arch]) if stage == "all" else [stage], arch
+
+
+def kinds_named(lists: Sequence[str], arch: str) -> list[str]:
     """The file suffixes that `--emit` asks for."""
     names = [name.lstrip(".").lower() for text in lists for name in text.replace(",", " ").split()]
-    remedy = "choose among ll, o, h and s, as in `--emit o,h`"
     for name in names:
-        if name in _CUDA_KINDS:
-            raise no_cuda(f"`--emit {name}`", remedy)
-        if name not in _KINDS:
-            raise bad_input("bad-value", f"`--emit` cannot be `{name}`", remedy)
-    return list(dict.fromkeys(_KINDS[name] for name in names or DEFAULT_KINDS))
+        if name not in _KINDS[arch]:
+            owners = [f", or pass `--arch {other}`" for other, kinds in _KINDS.items() if name in kinds]
+            raise bad_input(
+                "bad-value", f"`--emit` cannot be `{name}`", f"choose among {_CHOICES[arch]}{''.join(owners)}"
+            )
+    return list(dict.fromkeys(_KINDS[arch][name] for name in names or _DEFAULT_KINDS[arch]))

@@ -11,6 +11,7 @@ import numpy as np
 
 from adcc.parse.trace import error
 from adcc.runtime import memory
+from adcc.runtime.native import limits
 
 if TYPE_CHECKING:
     from adcc.runtime.build import Executable
@@ -24,6 +25,9 @@ class Backend:
 
     def zeros(self, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> memory.Array:
         return memory.host_zeros(dtype, shape, strides)
+
+    def available_memory(self) -> int:
+        return limits.available_memory()
 
     def executable(self, program: Program, variant: Variant) -> Executable:
         return program.build.executable(variant)

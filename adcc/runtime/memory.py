@@ -67,9 +67,11 @@ def known_equal(a: Array, b: Array) -> bool:
 
 
 def overlap(a: Array, b: Array) -> bool:
-    """Arrays on a device must be contiguous."""
+    """On a device, whether the stretches of memory that the arrays span do."""
     if on_device(a) or on_device(b):
-        return on_device(a) and on_device(b) and a.address < b.address + b.nbytes and b.address < a.address + a.nbytes
+        if not (on_device(a) and on_device(b) and a.size and b.size):
+            return False
+        return all(x.address < y.address + reach(y.shape, y.strides, y.itemsize) for x, y in ((a, b), (b, a)))
     try:
         return np.shares_memory(a, b, max_work=100_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -125,11 +125,11 @@ def test_defaults_yield_to_the_commands_table_and_to_the_command_line(adcc_cli, 
         (["compile"], "no path was given"),
         (["compile", "empty.py"], "no kernels were found"),
         (["compile", "emtpy.py"], "did you mean `empty.py`?"),
-        (["compile", "empty.py", "--arch", "cuda"], "CUDA back end"),
+        (["compile", "empty.py", "--arch", "cuda", "--emit", "o"], "or pass `--arch cpu`"),
         (["compile", "empty.py", "--emit", "exe"], "choose among ll, o, h and s"),
         (["compile", "empty.py", "--cpu", "z80"], "choose one of portable, native"),
         (["compile", "empty.py", "-o", "empty.py"], "empty.py is not a folder"),
-        (["dump-ir", "empty.py", "--stage", "ptx"], "CUDA back end"),
+        (["dump-ir", "empty.py", "--sm", "hopper"], "such as 80 or 90"),
     ],
 )
 def test_bad_usage(adcc_cli, write, tmp_path, args, expected):

@@ -194,7 +194,6 @@ def test_backward_through_an_overwrite_and_a_return_value(adcc_cli, write, tmp_p
         (["--backward", "--seed-grad", "x=1"], "its outputs with a gradient are y"),
         (["--seed-grad", "y=1"], "add `--backward`"),
         (["-o", "k.py/out.npz"], "cannot write k.py/out.npz: k.py is not a folder"),
-        (["--arch", "cuda"], "CUDA back end"),
     ],
 )
 def test_bad_requests(adcc_cli, write, options, expected):

@@ -1,4 +1,4 @@
-"""python -m tests.cuda_host SCRIPT [ARGS]: runs a kernel script through the CUDA back end, whatever arch it asks for."""
+"""python -m tests.cuda_host SCRIPT [ARGS]: runs a script through the CUDA back end, whatever arch it asks for."""
 
 import argparse
 import os

@@ -1,4 +1,5 @@
 // What CUDA gives to device code, for g++. grid.cpp has the other half.
+#define __CUDA_ARCH__ 800
 #define __global__
 #define __device__
 #define __shared__ static
@@ -12,6 +13,9 @@ extern "C" {
 HostDim host_thread(), host_block(), host_block_size(), host_grid_size();
 void host_barrier(int line);
 unsigned long long host_shuffle_down(unsigned mask, unsigned long long value, int distance);
+unsigned __activemask();
+unsigned __match_all_sync(unsigned mask, unsigned long long value, int* agree);
+int __reduce_add_sync(unsigned mask, int value);
 void host_before_atomic(void* address, int size);
 
 #define HOST_UNARY(name) double name(double) noexcept; float name##f(float) noexcept;

@@ -23,11 +23,11 @@
 
 namespace {
 using u64 = unsigned long long;
-constexpr size_t STACK = 256 << 10, MOST_THREADS = 1024, WARP = 32;
+constexpr size_t STACK = 256 << 10, MOST_THREADS = 1024, WARP = 32, WARPS = MOST_THREADS / WARP;
 constexpr int64_t NOBODY = -1, SEVERAL = -2;
 
 struct Fiber { ucontext_t context; };
-struct Thread { Fiber* fiber = nullptr; u64 offered[2] = {}; int shuffles = 0; };
+struct Thread { Fiber* fiber = nullptr; u64 offered[2] = {}; int shuffles = 0; unsigned active = 0; u64 vote = 0; };
 struct Users { int64_t reader = NOBODY, writer = NOBODY; };
 
 char *memory, *stacks;
@@ -49,7 +49,7 @@ size_t fibers_made;
 std::vector<Fiber*> idle;
 std::vector<Thread> threads;
 std::deque<unsigned> ready;
-std::vector<unsigned> at_barrier, at_shuffle[MOST_THREADS / WARP];
+std::vector<unsigned> at_barrier, at_shuffle[WARPS], at_vote[WARPS], converging;
 int barrier_line;
 size_t finished;
 
@@ -102,12 +102,32 @@ void wait_with(std::vector<unsigned>& group, size_t size) {
   suspend();
 }
 
+// When nothing else can run, the lanes that asked for the active mask go on together.
+bool converge() {
+  unsigned masks[WARPS] = {};
+  for (unsigned waiting : converging) masks[waiting / WARP] |= 1u << waiting % WARP;
+  for (unsigned waiting : converging) threads[waiting].active = masks[waiting / WARP], ready.push_back(waiting);
+  converging.clear();
+  return !ready.empty();
+}
+
+// Combines the values of the lanes in the mask.
+template <class Combine> u64 vote(unsigned mask, u64 value, u64 outcome, Combine combine) {
+  if (mask != threads[thread].active) stop("a vote names lanes that are not active");
+  threads[thread].vote = value;
+  wait_with(at_vote[thread / WARP], __builtin_popcount(mask));
+  for (unsigned lane = 0; lane < WARP; ++lane)
+    if (mask >> lane & 1) outcome = combine(outcome, threads[thread / WARP * WARP + lane].vote);
+  wait_with(at_vote[thread / WARP], __builtin_popcount(mask));
+  return outcome;
+}
+
 void run_block(unsigned size) {
   threads.assign(size, Thread());
   ready.resize(size), finished = 0;
   std::iota(ready.begin(), ready.end(), 0);
   arrange(ready, order);
-  while (!ready.empty() && !fault) {
+  while (!fault && (!ready.empty() || converge())) {
     thread = ready.front(), ready.pop_front();
     if (!threads[thread].fiber) threads[thread].fiber = take_fiber();
     swapcontext(&scheduler, &threads[thread].fiber->context);
@@ -161,6 +181,19 @@ u64 host_shuffle_down(unsigned mask, u64 value, int distance) {
   wait_with(at_shuffle[thread / WARP], WARP);
   return thread % WARP + distance < WARP ? threads[thread + distance].offered[turn] : value;
 }
+
+unsigned __activemask() {
+  converging.push_back(thread);
+  suspend();
+  return threads[thread].active;
+}
+
+unsigned __match_all_sync(unsigned mask, u64 value, int* agree) {
+  *agree = vote(mask, value, true, [=](u64 so_far, u64 other) { return so_far && other == value; });
+  return *agree ? mask : 0;
+}
+
+int __reduce_add_sync(unsigned mask, int value) { return int(vote(mask, value, 0, std::plus<u64>())); }
 
 void host_before_atomic(void* address, int size) {
   touch(address, size, ATOMIC);
@@ -231,7 +264,8 @@ const char* host_launch(void (*entry)(const void*), char* start, char* end, cons
   arrange(sequence, order);
   for (size_t k = 0; k < grid && !fault; ++k) block = sequence[k], run_block(size);
   if (fault) {
-    fibers_made = 0, idle.clear(), at_barrier.clear();
+    fibers_made = 0, idle.clear(), at_barrier.clear(), converging.clear();
+    for (auto& group : at_vote) group.clear();
     for (auto& group : at_shuffle) group.clear();
   }
   return fault;

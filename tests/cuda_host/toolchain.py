@@ -81,7 +81,7 @@ def _wrapped(number, names):
     yield from (f"#define {name} module{number}_{name}" for name in names)
     yield f'namespace module{number} {{\n#include "{number}.cu"\n}}'
     for name in names:
-        yield f"HOST_ENTRY void entry_{number}_{name}(const void* bytes) {{ host_call(module{number}::{name}, bytes); }}"
+        yield f"HOST_ENTRY void entry_{number}_{name}(const void* at) {{ host_call(module{number}::{name}, at); }}"
         yield f"#undef {name}"
 
 

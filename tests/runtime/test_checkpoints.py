@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import adcc as ti
+from adcc.runtime.native import limits
 from adcc.runtime.native.limits import available_memory
 from adcc.runtime.sizes import parse_size
 from adcc.runtime.tape import budget
@@ -88,7 +89,7 @@ def test_the_limit_that_the_error_names_gives_the_same_bits_and_one_byte_less_do
 def test_a_default_limit_follows_the_available_memory(monkeypatch):
     expected, reached = outcome(None), []
     monkeypatch.setattr(budget, "_NEGLIGIBLE", 1000)
-    monkeypatch.setattr(budget, "available_memory", lambda: 60_000)
+    monkeypatch.setattr(limits, "available_memory", lambda: 60_000)
     monkeypatch.setattr(Schedule, "reach", lambda *args, reach=Schedule.reach: reached.append(reach(*args)))
     assert outcome(None) == expected
     assert reached

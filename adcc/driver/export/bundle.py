@@ -67,9 +67,12 @@ def compile_file(
     return selection.census, Bundle(contents, _entry(path, interface, dict(zip(kinds, contents, strict=True))))
 
 
-def write_manifest(folder: Path, bundles: Sequence[Bundle], target: Target) -> Path:
-    machine = {"triple": target.triple, "cpu": target.cpu, "features": target.features}
-    manifest = {"version": MANIFEST_VERSION, "adcc": __version__, "arch": "cpu", "target": machine}
+def described(target: Target) -> dict[str, Any]:
+    return {"triple": target.triple, "cpu": target.cpu, "features": target.features}
+
+
+def write_manifest(folder: Path, bundles: Sequence[Bundle], arch: str, machine: dict[str, Any]) -> Path:
+    manifest = {"version": MANIFEST_VERSION, "adcc": __version__, "arch": arch, "target": machine}
     write_atomically(folder / MANIFEST, json.dumps(manifest | {"files": [b.entry for b in bundles]}, indent=2) + "\n")
     return folder / MANIFEST
 

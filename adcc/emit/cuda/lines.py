@@ -25,7 +25,7 @@ class Lines:
         self.plain(text)
 
     def plain(self, text: str) -> None:
-        """A line that makes no code."""
+        """A line that stands for nothing of the user's."""
         self.lines.append("  " * self._depth + text if text else "")
         self._number += 1
 

@@ -100,7 +100,7 @@ class _Writer:
         head = f'extern "C" __global__ void __launch_bounds__({task.threads}) {symbol}(const {self.struct} args)'
         with out.braces(head):
             self.unpack(task, out, names)
-            out.put("if (is_cancelled(args.launch)) return;")
+            out.plain("if (is_cancelled(args.launch)) return;")
             Statements(task, out, names, self.sites, self.sums).body()
         self.lines += out.lines
 

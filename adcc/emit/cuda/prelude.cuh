@@ -262,6 +262,14 @@ template <class T> struct Sum {
   }
 
   ADCC_INLINE static void send(u64& to, u64 tag, i64 digit) {
+#if __CUDA_ARCH__ >= 800
+    // Lanes that send to one word under one tag, as when all of them sum along an axis, need only one atomic.
+    const u32 lanes = __activemask();
+    if (int agree; __match_all_sync(lanes, u64(&to) ^ tag << tag_shift, &agree)) {
+      digit = __reduce_add_sync(lanes, i32(digit));
+      if (lanes & ((1u << threadIdx.x % 32) - 1)) return;
+    }
+#endif
     u64 seen = *(volatile u64*)&to;
     while (seen >> tag_shift < tag) {
       const u64 fresh = tag << tag_shift | zero, found = atomicCAS(&to, seen, fresh);

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 
 from adcc.emit.abi import ReportSite
 from adcc.emit.cuda.expressions import ATOM, PRODUCT, SUM, Expression, call, infix, literal, operation, type_name
+from adcc.emit.cuda.inlining import count_uses, inlined_values
 from adcc.emit.cuda.lines import Lines
 from adcc.emit.cuda.names import Names
 from adcc.ir.nodes import Block, Buffer, Const, Message, Role, Stmt, Value
@@ -17,7 +17,7 @@ from adcc.ir.types import BOOL, F32, F64, I32, I64
 from adcc.offload.cuda import Task
 from adcc.offload.vectorise import element_strides, static_trips
 
-_LONGEST_INLINED = 72
+_LONGEST_INLINED = 90
 _NARROW = 2**30
 _STACKS_ARE_FULL = Message(
     "error",
@@ -34,8 +34,8 @@ class Statements:
         self.task, self.out, self.names, self.sites, self.sums = task, out, names, sites, sums
         self.known: dict[Value, Expression] = {}
         self.iteration, self.leave = "-1", "return;"
-        blocks = [block for stmt in task.body.walk() for block in stmt.blocks]
-        self.uses = Counter(value for block in (task.body, *blocks) for value in _direct_uses(block))
+        self.uses = count_uses(task.body)
+        self.inlined: set[Value] = set()
 
     def __getitem__(self, value: Value) -> Expression:
         if isinstance(value, Const):
@@ -49,19 +49,18 @@ class Statements:
         self.block(self.task.body)
 
     def block(self, block: Block) -> None:
-        used_here = set(_direct_uses(block))
+        self.inlined |= inlined_values(block, self.uses)
         for stmt in block.stmts:
             self.out.span = stmt.span or self.out.span
             if stmt.op in OPS:
-                self.operation(stmt, stmt.result in used_here)
+                args = [self[arg] for arg in stmt.args]
+                self.compute(stmt.result, operation(stmt.op, args, stmt.args[-1].dtype, stmt.result.dtype))
             else:
                 self.out.remark(stmt.note)
                 getattr(self, f"emit_{stmt.op}")(stmt)
 
-    def operation(self, stmt: Stmt, is_used_here: bool) -> None:
-        result = stmt.result
-        expression = operation(stmt.op, [self[arg] for arg in stmt.args], stmt.args[-1].dtype, result.dtype)
-        if is_used_here and self.uses[result] == 1 and not result.name and len(expression.text) <= _LONGEST_INLINED:
+    def compute(self, result: Value, expression: Expression) -> None:
+        if result in self.inlined and len(expression.text) <= _LONGEST_INLINED:
             self.known[result] = expression
         else:
             self.define(result, expression)
@@ -80,8 +79,7 @@ class Statements:
 
     def element(self, access: Stmt) -> str:
         buffer, strides = access.target, element_strides(access.target)
-        pairs = zip(buffer.shape, strides, strict=True)
-        is_narrow = buffer.static_size is not None and sum(self[n].span[1] * s for n, s in pairs) < _NARROW  # type: ignore[index,operator,misc]
+        is_narrow = _reach(buffer) < _NARROW
         terms, fixed = [], 0
         for axis, (index, stride) in enumerate(zip(access.indices, strides, strict=True)):
             if isinstance(index, Const) and stride is not None:
@@ -96,7 +94,7 @@ class Statements:
         return f"{self.names[buffer]}[{' + '.join(terms + [str(fixed)] * bool(fixed or not terms))}]"
 
     def emit_load(self, stmt: Stmt) -> None:
-        self.define(stmt.result, Expression(self.element(stmt) + ".total()" * (stmt.buffer in self.sums)))
+        self.compute(stmt.result, Expression(self.element(stmt) + ".total()" * (stmt.buffer in self.sums)))
 
     def emit_store(self, stmt: Stmt) -> None:
         self.out.put(f"{self.element(stmt)} = {self[stmt.args[-1]]};")
@@ -230,7 +228,7 @@ class Statements:
                 offset = Expression(f"{offset} % {extents[axis]}", PRODUCT) if axis else offset
                 if self[start].span != (0, 0):
                     offset = infix("add", call(counter.name, offset), self[start])
-                self.out.put(
+                self.out.plain(
                     f"const {index.dtype} {self.count(index, self[start], self[stop])} = {offset.within(SUM)};"
                 )
             self.block(stmt.body)
@@ -250,8 +248,10 @@ class Statements:
             self.out.put(f"{call('reduce_block', _operator(operator), self.names[own], self.names[partials])};")
 
 
-def _direct_uses(block: Block) -> list[Value]:
-    return [*(arg for stmt in block.stmts for arg in stmt.args), *block.yields]
+def _reach(buffer: Buffer) -> float:
+    """A bound on any element's offset."""
+    extents = [extent.value if isinstance(extent, Const) else math.inf for extent in buffer.shape]
+    return sum(extent * (stride or 1) for extent, stride in zip(extents, element_strides(buffer), strict=True))
 
 
 def _operator(name: str) -> str:

@@ -36,6 +36,9 @@ class CudaBackend(Backend):
     def zeros(self, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> DeviceArray:
         return self.device.zeros(dtype, shape, strides)
 
+    def available_memory(self) -> int:
+        return self.device.driver.free_bytes()
+
     def executable(self, program: Program, variant: Variant) -> Any:
         kernel, options = compiler.offloaded(program.pipeline, variant), program.pipeline.options
         name = ("forward" if variant.direction == "forward" else "adjoint") + "_tangent" * (variant.duals is not None)

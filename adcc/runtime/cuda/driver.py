@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adcc.ir.diagnostics import AdccError, Diagnostic
+from adcc.ir.diagnostics import AdccError, Diagnostic, KernelError
+from adcc.parse.trace import caller_span
 from adcc.runtime.cuda import compiler, nvrtc
 
 
@@ -66,13 +67,19 @@ class Driver:
         """The functions, which keep their module alive. `RawModule` would flush subnormal numbers to zero."""
         self._select()
         module = self._cuda.Module()
-        module.load(compiler.cubin(text, self._sm, use_cache=use_cache))
-        return [module.get_function(name) for name in names]
+        try:
+            module.load(compiler.cubin(text, self._sm, use_cache=use_cache))
+            return [module.get_function(name) for name in names]
+        except self._cuda.driver.CUDADriverError as failure:
+            raise _refused("load", failure) from None
 
     def launch(self, function: Any, blocks: int, threads: int, arguments: bytes, stream: int) -> None:
         """CuPy passes a NumPy array of one item by value."""
         self._select()
-        function((blocks,), (threads,), (np.frombuffer(arguments, f"V{len(arguments)}"),), stream=_Stream(stream))
+        try:
+            function((blocks,), (threads,), (np.frombuffer(arguments, f"V{len(arguments)}"),), stream=_Stream(stream))
+        except self._cuda.driver.CUDADriverError as failure:
+            raise _refused("launch", failure) from None
 
     def order(self, first: int, then: int) -> None:
         """Makes what is later sent to one stream wait for what has been sent to another."""
@@ -95,6 +102,11 @@ class Driver:
 
 def no_device(reason: str, remedy: str) -> AdccError:
     return AdccError(Diagnostic("no-gpu", reason, None, remedy))
+
+
+def _refused(action: str, failure: Exception) -> KernelError:
+    remedy = f"check that the GPU has free memory, and that `nvidia-smi` shows a driver for CUDA {nvrtc.version()}"
+    return KernelError(Diagnostic("cuda", f"CUDA cannot {action} a kernel: {failure}", caller_span(), remedy))
 
 
 def _cupy() -> Any:

@@ -6,7 +6,8 @@ import math
 
 from adcc.ir.diagnostics import AdccError
 from adcc.parse.trace import error
-from adcc.runtime.native.limits import available_memory
+from adcc.runtime.backend import backend_for
+from adcc.runtime.config import settings
 from adcc.runtime.tape.watch import Meter
 
 PLAIN_SHARE = 8  # of a given limit, one part in this many is spent before checkpointing starts
@@ -24,7 +25,7 @@ class Budget:
     def calls_for_checkpoints(self) -> bool:
         """Ask when the meter is high."""
         if not (self.is_strict or self.limit):
-            self.limit = (available_memory() + self.meter.bytes) // 2
+            self.limit = (backend_for(settings.options.arch).available_memory() + self.meter.bytes) // 2
             self.meter.set_mark(self.limit // 2)
         return self.meter.is_high
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import zlib
 from collections.abc import Sequence
 
@@ -18,13 +17,13 @@ from adcc.check.objective import Arrays, Objective, reverse_mode
 from adcc.check.options import CheckOptions, Progress
 from adcc.check.plots import summarise
 from adcc.check.report import Check, Finding, counted, finding
-from adcc.check.steps import Launch
+from adcc.check.steps import Launch, flattened
 from adcc.check.widen import has_narrow_floats
 from adcc.ir.diagnostics import KernelError
 from adcc.ir.types import I32
 
-# An input is checked entry by entry up to the first size, and up to the second if that takes no longer than this.
-_ALWAYS_SMALL, _SOMETIMES_SMALL, _SECONDS = 64, 1024, 2.0
+# An input is checked entry by entry up to the first size, and up to the second if the tape is short.
+_ALWAYS_SMALL, _SOMETIMES_SMALL, _MOST_WORK = 64, 512, 500_000
 # The share of the largest gradient that the declared precision may lose without a warning.
 _TOLERABLE_LOSS = 0.02
 
@@ -157,20 +156,17 @@ class Comparison:
         return not abs(verdict.ladder.central(self._options.eps) - slope) <= 1e-5 * max(abs(slope), typical)
 
     def _cover(self, objective: Objective, item: Input, gradient: np.ndarray, largest: float) -> Coverage:
-        judge, count = Judge(objective, gradient, largest, self._tolerance, self._options.eps), len(item.positions)
-        if (
-            self._options.full
-            or count <= _ALWAYS_SMALL
-            or (count <= _SOMETIMES_SMALL and self._is_cheap(objective, count))
-        ):
+        judge = Judge(objective, gradient, largest, self._tolerance, self._options.eps)
+        if self._options.full or self._is_small(len(item.positions), objective):
             return cover_entries(judge, item, self._progress)
         return cover_directions(judge, item, self._generator(item, 1), self._progress)
 
-    def _is_cheap(self, objective: Objective, count: int) -> bool:
-        objective.machine.reset()
-        start = time.process_time()
-        objective.machine.forward()
-        return objective.probe is None and 2 * count * (time.process_time() - start) <= _SECONDS
+    def _is_small(self, count: int, objective: Objective) -> bool:
+        """Goes by size, not by the clock, so that a check does the same on every run."""
+        history = self._history
+        work = sum(1 for _ in flattened(history.steps)) + sum(s.values.size for s in history.storages) / 100
+        is_native = objective.probe is None and not any(custom.is_live for custom in history.customs)
+        return count <= _ALWAYS_SMALL or (is_native and count <= _SOMETIMES_SMALL and count * work <= _MOST_WORK)
 
     def _explain(self, coverage: Coverage, objective: Objective) -> None:
         if coverage.outcome is Outcome.WRONG:

@@ -65,7 +65,7 @@ class Direction:
         """How far the direction has to go to change its entries by about their own size."""
         sizes = abs(self.start / self.weights)
         sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-        return float(np.median(sizes)) if sizes.size else 1.0
+        return float(np.partition(sizes, sizes.size // 2)[sizes.size // 2]) if sizes.size else 1.0
 
     @property
     def rungs(self) -> range:

@@ -18,6 +18,8 @@ from adcc import ui as ui
 from adcc._version import __version__ as __version__
 from adcc.check.api import gradcheck as gradcheck
 from adcc.check.report import GradcheckError as GradcheckError
+from adcc.interop.api import to_jax as to_jax
+from adcc.interop.api import to_torch as to_torch
 from adcc.ir.diagnostics import AdccError as AdccError
 from adcc.ir.diagnostics import AdccWarning as AdccWarning
 from adcc.ir.diagnostics import CompileError as CompileError

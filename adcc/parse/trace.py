@@ -136,12 +136,15 @@ def is_internal(module: str | None) -> bool:
     return (module or "").partition(".")[0] == "adcc"
 
 
+_GO_BETWEENS = ("contextlib", "copy", "functools", "jax", "torch")
+
+
 def caller_span() -> Span | None:
     """The innermost line on the stack that is not adcc's own."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__")
-        if not is_internal(module) and module not in ("contextlib", "copy", "functools"):
+        if not is_internal(module) and str(module).partition(".")[0] not in _GO_BETWEENS:
             return Span(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None

@@ -13,8 +13,9 @@ PROGRAMS = sorted(path for path in HERE.glob("*.py") if path.name not in ("oracl
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.stem)
 def test_program(program, monkeypatch):
-    if "import torch" in program.read_text():
-        pytest.importorskip("torch")
+    for package in ("torch", "jax"):
+        if f"import {package}" in program.read_text():
+            pytest.importorskip(package)
     monkeypatch.syspath_prepend(HERE)
     try:
         runpy.run_path(str(program), run_name="__main__")

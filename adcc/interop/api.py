@@ -1,0 +1,34 @@
+"""`ti.to_torch` and `ti.to_jax`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+from adcc.interop.functions import Function, make_function
+from adcc.ir.diagnostics import Diagnostic
+from adcc.parse.trace import caller_span
+
+
+def to_torch(run: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> Callable[..., Any]:
+    """Makes a differentiable PyTorch function, which leaves every field as it found it.
+
+    With fields as `inputs` and `outputs`, it takes a tensor for each input, calls `run()`, and returns the outputs.
+    With a kernel, and the names of the arrays that it writes as `outputs`, it takes the kernel's arguments and
+    returns new tensors for those arrays. Several outputs come as a tuple.
+    """
+    return _wrap("torch", make_function(run, inputs, outputs))
+
+
+def to_jax(run: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> Callable[..., Any]:
+    """Like `to_torch`, for JAX's `jit`, `grad` and `vmap`."""
+    return _wrap("jax", make_function(run, inputs, outputs))
+
+
+def _wrap(package: str, function: Function) -> Callable[..., Any]:
+    if importlib.util.find_spec(package) is None:
+        message, remedy = f"`to_{package}` needs the package `{package}`", f"pip install 'adcc[{package}]'"
+        raise ModuleNotFoundError(Diagnostic("missing-package", message, caller_span(), remedy), name=package)
+    return importlib.import_module(f"{__package__}.{package}_function").wrap(function)

@@ -1,0 +1,36 @@
+"""Between PyTorch's tensors and NumPy's arrays, without copies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from adcc.interop.functions import Spec
+from adcc.ir.types import FROM_NUMPY
+from adcc.lang.dtypes import ArgumentError
+from adcc.parse.trace import error
+
+TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in FROM_NUMPY}
+_NUMPY_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
+
+
+def spec_of(tensor: torch.Tensor) -> Spec:
+    if tensor.device.type != "cpu":
+        message = f"a tensor is on the device `{tensor.device}`, but this function takes CPU tensors"
+        raise error("bad-array", message, "pass `tensor.cpu()`, which carries the gradient", ArgumentError)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise error("bad-array", "a tensor is sparse or nested", "pass a dense one", ArgumentError)
+    if tensor.dtype not in _NUMPY_TYPES:
+        message = f"a tensor holds {tensor.dtype}, which kernels cannot use"
+        raise error("bad-array", message, "convert it, for example with `.float()`", ArgumentError)
+    return Spec(tuple(tensor.shape), _NUMPY_TYPES[tensor.dtype])
+
+
+def to_arrays(tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
+    return [tensor.numpy(force=True) for tensor in tensors]
+
+
+def to_tensors(arrays: Sequence[np.ndarray]) -> tuple[torch.Tensor, ...]:
+    return tuple(map(torch.from_numpy, arrays))

@@ -20,6 +20,7 @@ from adcc.lang.dtypes import ArgumentError, defaults
 from adcc.lang.intrinsics import BUILTINS
 from adcc.lang.matrix import make_matrix
 from adcc.lang.parameters import ANNOTATION_HELP, Arguments, Inputs, Parameter, parameter
+from adcc.lang.profiler import stopwatch
 from adcc.parse.functions import Function, Translation, translate
 from adcc.parse.memory import Memory
 from adcc.parse.source import MISSING, Source, bind_arguments
@@ -149,7 +150,8 @@ class Kernel:
             except _MISFITS:
                 pass
         compiled, arguments = self._prepare(args, kwargs)
-        numbers = compiled.program.launch(arguments.scalars, arguments.arrays)
+        launch = stopwatch.timed(self.__name__, compiled.program) if stopwatch.is_on else compiled.program.launch
+        numbers = launch(arguments.scalars, arguments.arrays)
         for position, original in arguments.copies.items():
             if position in compiled.written:
                 original[...] = arguments.arrays[position].values
@@ -209,12 +211,13 @@ class Kernel:
         compiled = self._compiled.get(key)
         if compiled is None:
             compiled = self._compiled[key] = self._compile(args, key)
-            self._add_shortcut(args, compiled)
+            if not stopwatch.is_on:  # a shortcut would bypass it
+                self._add_shortcut(args, compiled)
             for observer in registry.compile_observers:
                 observer(self, args, compiled.program)
         if arguments.has_foreign:
             compiled.check_writes(arguments)
-        elif arguments.arrays:
+        elif arguments.arrays and not stopwatch.is_on:
             self._add_array_shortcut(tuple(args), compiled, arguments)
         arguments.scalars += arguments.extents
         return compiled, arguments

@@ -9,6 +9,7 @@ from adcc.ir.diagnostics import AdccError, Diagnostic, warn
 from adcc.ir.types import F32, I32, DType
 from adcc.lang import registry
 from adcc.lang.dtypes import ArgumentError, defaults
+from adcc.lang.profiler import stopwatch
 from adcc.parse.trace import caller_span, error, suggest
 from adcc.runtime.backend import backend_for
 from adcc.runtime.config import settings
@@ -70,6 +71,7 @@ def init(arch: Any = None, default_fp: Any = None, default_ip: Any = None, **opt
     sync()
     chosen, obstacle = _choose(wanted)
     registry.clear()
+    stopwatch.restart(bool(options.get("kernel_profiler")))
     defaults.fp, defaults.ip = fp, ip
     requested = {_OPTIONS[name]: v for name, v in options.items() if name in _OPTIONS and v is not None}
     settings.configure(arch=chosen, **requested)

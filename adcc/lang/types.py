@@ -6,6 +6,7 @@ from typing import Any
 
 from adcc.ir.types import DTYPES
 from adcc.lang.dtypes import resolve
+from adcc.lang.library.out_of_scope import quant, rw_texture, sparse_matrix_builder, texture
 from adcc.lang.matrix_types import MatrixType, matrix, vector
 from adcc.lang.parameters import NdarrayType as ndarray
 from adcc.lang.structs import struct
@@ -14,6 +15,7 @@ from adcc.parse.annotations import Template as template
 i8, i16, i32, i64 = int8, int16, int32, int64 = [DTYPES[f"i{bits}"] for bits in (8, 16, 32, 64)]
 u1, u8, u16, u32, u64 = uint1, uint8, uint16, uint32, uint64 = [DTYPES[f"u{bits}"] for bits in (1, 8, 16, 32, 64)]
 f16, f32, f64 = float16, float32, float64 = [DTYPES[f"f{bits}"] for bits in (16, 32, 64)]
+argpack = struct
 
 
 def ref(tp: Any) -> template:
@@ -38,7 +40,8 @@ def is_signed(dtype: Any) -> bool:
 
 
 __all__ = [
-    "f16", "f32", "f64", "float16", "float32", "float64", "i8", "i16", "i32", "i64", "int8", "int16", "int32", "int64",
-    "is_integral", "is_real", "is_signed", "is_tensor", "matrix", "ndarray", "ref", "struct", "template", "u1", "u8",
-    "u16", "u32", "u64", "uint1", "uint8", "uint16", "uint32", "uint64", "vector",
+    "argpack", "f16", "f32", "f64", "float16", "float32", "float64", "i8", "i16", "i32", "i64", "int8", "int16",
+    "int32", "int64", "is_integral", "is_real", "is_signed", "is_tensor", "matrix", "ndarray", "quant", "ref",
+    "rw_texture", "sparse_matrix_builder", "struct", "template", "texture", "u1", "u8", "u16", "u32", "u64", "uint1",
+    "uint8", "uint16", "uint32", "uint64", "vector",
 ]  # fmt: skip

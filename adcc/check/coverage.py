@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from adcc.check.differences import RATIO, Ladder
 from adcc.check.inputs import Input
 from adcc.check.judge import Judge, Outcome, Verdict, changed_decisions
 from adcc.check.objective import Direction, dot
@@ -143,7 +142,8 @@ def _blame(judge: Judge, verdict: Verdict, part: Direction) -> float:
     if verdict.by_forward_mode:
         return abs(verdict.objective.forward_mode(part) - analytic)
     if verdict.outcome is Outcome.WRONG:
-        return _mismatch(verdict.objective.ladder(part, judge.gradient), verdict.estimate.step, analytic)
+        slope = verdict.objective.ladder(part, judge.gradient).refined(verdict.estimate.step)
+        return float(np.nan_to_num(abs(slope - analytic)))
     piece, step = judge.objective.smooth_piece, 1e-7 * verdict.direction.size
     if piece is not None and verdict.objective is piece:
         # Only a decision can set the function apart from its smooth piece.
@@ -151,8 +151,3 @@ def _blame(judge: Judge, verdict: Verdict, part: Direction) -> float:
         return float(np.nan_to_num(sum(gaps), nan=math.inf)) if changed_decisions(piece, part) else -1.0
     ladder = judge.objective.ladder(part, judge.gradient)
     return float(np.nan_to_num(abs(ladder.bend(step)) + abs(ladder.central(step) - analytic), nan=math.inf))
-
-
-def _mismatch(ladder: Ladder, step: float, analytic: float) -> float:
-    slope = (RATIO**2 * ladder.central(step) - ladder.central(RATIO * step)) / (RATIO**2 - 1)
-    return float(np.nan_to_num(abs(slope - analytic)))

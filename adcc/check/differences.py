@@ -66,6 +66,10 @@ class Ladder:
         up, down = self.rises(step)
         return (up - down) / (2 * step)
 
+    def refined(self, step: float) -> float:
+        """The estimate at one rung, without its error."""
+        return (RATIO**2 * self.central(step) - self.central(RATIO * step)) / (RATIO**2 - 1)
+
     def bend(self, step: float) -> float:
         """The slope on the right less the slope on the left."""
         return sum(self.rises(step)) / step

@@ -66,6 +66,9 @@ def wrong_gradient(coverage: Coverage, progress: Progress) -> Finding:
     if isinstance(step, Custom):
         message = f"`{step.backward_name}` is not the derivative of `{step.name}`{when}: {symptom}"
         remedy = "correct the backward function, or remove `grad_replaced` and let adcc derive it"
+        if details["order"] == 2:
+            message = f"`{step.backward_name}` is right to first order only{when}: {symptom}"
+            remedy = "compute it in kernels, from fields that have needs_grad=True, so that tangents can follow it"
         related = [("the forward function", step.forward_span), ("it is called here", step.caller)]
         return finding("wrong-gradient", step.span, message, remedy, kernel=step.name, related=related, **details)
     if not isinstance(step, Launch):

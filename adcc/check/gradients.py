@@ -58,7 +58,7 @@ class Comparison:
     def first_order(self, declared: Arrays) -> None:
         """`declared` has the gradients that the user gets."""
         objective = Objective(self._bench)
-        if not self._is_faithful(objective):
+        if not self._can_replay(objective):
             return
         if objective.has_cuts:
             self._check.notes.append(
@@ -111,18 +111,11 @@ class Comparison:
         primitives = any(stmt.op == "custom" for program in self._history.programs for stmt in program.kernel.walk())
         return self._is_narrow and (bool(customs) or primitives)
 
-    def _is_faithful(self, objective: Objective) -> bool:
-        """Whether a replay gives what the program gave."""
+    def _can_replay(self, objective: Objective) -> bool:
         if not objective.is_usable:
             self._give_up("too many values pass through `no_grad` or `stop_grad` to hold; check a smaller problem")
         elif not all(np.isfinite(result).all() for result in objective.baseline):
             self._give_up("the result is not finite in f64, though it is in the declared precision")
-        elif any(custom.is_live for custom in self._history.customs):
-            recorded = [self._history.final.get(s, s.values)[seed != 0] for s, seed in self._history.seeds.items()]
-            for was, now in zip(recorded, objective.baseline, strict=True):
-                if abs(was - now).max() > (1e-2 if self._is_narrow else 1e-8) * abs(was).max():
-                    self._give_up("a custom gradient's forward function gives another result when it is called again")
-                    break
         return self._check.status != "inconclusive"
 
     def _generator(self, item: Input, purpose: int) -> np.random.Generator:
@@ -133,22 +126,26 @@ class Comparison:
         check, other_steps, probes = self._check, 0, 0
         largest = max(float(abs(item.pick(analytic[item.storage])).max()) for item in self._inputs)
         for item in self._inputs:
-            gradient = item.pick(analytic[item.storage])
-            coverage = shown = self._cover(objective, item, gradient, largest)
-            if coverage.outcome is Outcome.WRONG and (lossy := explain.lossy_buffers(self._history)):
-                held = Objective(self._bench, objective.probe, lossy)
-                if lost := explain.lost_gradients(coverage.worst, held, coverage):
-                    self._add(lost)
-                    coverage = self._cover(held, item, gradient, largest) if held.is_usable else None  # type: ignore[assignment]
-            if coverage is not None:
-                self._explain(coverage, objective)
-            check.inputs.append(summarise(shown, with_plots=self._options.plots))
-            decided = [verdict for verdict in shown.verdicts if verdict.outcome in (Outcome.OK, Outcome.WRONG)]
-            other_steps += sum(self._needed_other_steps(verdict, shown) for verdict in decided)
+            coverage = self._cover(objective, item, item.pick(analytic[item.storage]), largest)
+            if unexplained := self._without_lost_paths(coverage, objective, largest):
+                self._explain(unexplained, objective)
+            check.inputs.append(summarise(coverage, self._affordable_entries(objective) * self._options.plots))
+            decided = [verdict for verdict in coverage.verdicts if verdict.outcome in (Outcome.OK, Outcome.WRONG)]
+            other_steps += sum(self._needed_other_steps(verdict, coverage) for verdict in decided)
             probes += len(decided)
         if other_steps:
             what = f"{other_steps:,} of {counted(probes, 'probe')}"
             check.notes.append(f"a step of {self._options.eps:g} could not resolve {what}, so other steps decided")
+
+    def _without_lost_paths(self, coverage: Coverage, objective: Objective, largest: float) -> Coverage | None:
+        """Reports the fields in which the gradient is lost, if any, and checks what is left of it."""
+        if coverage.outcome is not Outcome.WRONG or not (lossy := explain.lossy_buffers(self._history)):
+            return coverage
+        held = Objective(self._bench, objective.probe, lossy)
+        if not (lost := explain.lost_gradients(coverage.worst, held, coverage)):
+            return coverage
+        self._add(lost)
+        return self._cover(held, coverage.input, coverage.analytic, largest) if held.is_usable else None
 
     def _needed_other_steps(self, verdict: Verdict, coverage: Coverage) -> bool:
         """Other steps also sharpen many a difference that `eps` had right, which is not worth a word."""
@@ -157,16 +154,17 @@ class Comparison:
 
     def _cover(self, objective: Objective, item: Input, gradient: np.ndarray, largest: float) -> Coverage:
         judge = Judge(objective, gradient, largest, self._tolerance, self._options.eps)
-        if self._options.full or self._is_small(len(item.positions), objective):
+        if self._options.full or len(item.positions) <= self._affordable_entries(objective):
             return cover_entries(judge, item, self._progress)
         return cover_directions(judge, item, self._generator(item, 1), self._progress)
 
-    def _is_small(self, count: int, objective: Objective) -> bool:
+    def _affordable_entries(self, objective: Objective) -> int:
         """Goes by size, not by the clock, so that a check does the same on every run."""
         history = self._history
+        if objective.probe is not None or history.calls_python:
+            return _ALWAYS_SMALL
         work = sum(1 for _ in flattened(history.steps)) + sum(s.values.size for s in history.storages) / 100
-        is_native = objective.probe is None and not any(custom.is_live for custom in history.customs)
-        return count <= _ALWAYS_SMALL or (is_native and count <= _SOMETIMES_SMALL and count * work <= _MOST_WORK)
+        return max(_ALWAYS_SMALL, min(int(_MOST_WORK / work), _SOMETIMES_SMALL))
 
     def _explain(self, coverage: Coverage, objective: Objective) -> None:
         if coverage.outcome is Outcome.WRONG:

@@ -85,6 +85,11 @@ class History(QuietTape):
         return (step for step in self.steps if isinstance(step, Custom))
 
     @functools.cached_property
+    def calls_python(self) -> bool:
+        """Whether a forward replay has to."""
+        return any(custom.is_live for custom in self.customs)
+
+    @functools.cached_property
     def distinct_launches(self) -> list[Launch]:
         """One for each way in which a program was bound to memory."""
         launches = [step for step in flattened(self.steps) if isinstance(step, Launch)]

@@ -206,8 +206,7 @@ class Relay(Context):
 
     def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
         fitted = self._machine.fitted(program, None)
-        if program.kernel.seed and tuple(scalars) in program._seeds:
-            fitted.program._seeds[tuple(fitted.scalars(scalars))] = program._seeds[tuple(scalars)]
+        fitted.program.seeds.adopt(fitted.scalars(scalars), program.seeds, scalars)
         self._relay(self._inner.launch_adjoint, fitted, scalars, arrays)
 
     def _relay(self, launch: Callable[..., Any], fitted: _Fitted, scalars: Any, arrays: Sequence[Storage]) -> Any:

@@ -144,7 +144,7 @@ class Objective:
 
     def forward_mode(self, direction: Direction, weights: Arrays | None = None, stop: int | None = None) -> float:
         """The slope by tangents, which go through custom gradients' forward functions. NaN if they cannot."""
-        if self.probe is not None or any(custom.is_live for custom in self.history.customs):
+        if self.probe is not None or self.history.calls_python:
             return math.nan
         self.machine.reset()
         self.machine.clear_tangents()

@@ -156,20 +156,8 @@ class Ordering:
         )
         if self.atomics:
             return [self._report(self.atomics, effect, size)]
-        custom = next((custom for custom in self._history.customs if custom.is_live), None)
-        if custom is None:
-            return [finding("nondeterministic", place, effect, "this is a bug in adcc; please report it", size=size)]
-        return [
-            finding(
-                "nondeterministic",
-                custom.forward_span,
-                f"{effect}; this is logic: Python code in `{custom.name}` does not repeat itself",
-                "make it depend only on its arguments and on fields, and seed its random numbers",
-                kernel=custom.name,
-                cause="logic",
-                size=size,
-            )
-        ]
+        remedy = "unless Python code in a custom gradient depends on the threads, this is a bug in adcc"
+        return [finding("nondeterministic", place, effect, remedy, size=size)]
 
 
 def _returns_old_value(stmt: Stmt) -> bool:

@@ -8,12 +8,14 @@ import numpy as np
 
 from adcc.check.coverage import Coverage
 from adcc.check.explain import subject
+from adcc.check.objective import Direction
 from adcc.check.report import InputResult, Plots, counted
 
-_MOST_ROWS, _MOST_COLUMNS = 64, 64
+_MOST_CELLS, _WIDEST_FOLD = 128 * 128, 32
 
 
-def summarise(coverage: Coverage, *, with_plots: bool) -> InputResult:
+def summarise(coverage: Coverage, plotted_entries: int) -> InputResult:
+    """The heat maps may probe this many entries around the worst. With none, there are no charts."""
     verdict, item = coverage.worst, coverage.input
     is_entry = len(verdict.direction.entries) == 1
     worst = subject(verdict) if is_entry else "a direction"
@@ -27,35 +29,44 @@ def summarise(coverage: Coverage, *, with_plots: bool) -> InputResult:
         verdict.estimate.slope,
         verdict.estimate.step,
         1 if verdict.objective.probe is None else 2,
-        _plots(coverage, worst) if with_plots else Plots(),
+        _plots(coverage, worst, plotted_entries) if plotted_entries else Plots(),
     )
 
 
-def _plots(coverage: Coverage, worst: str) -> Plots:
+def _plots(coverage: Coverage, worst: str, affordable: int) -> Plots:
     verdict, item = coverage.worst, coverage.input
     verdict.ladder.slopes(verdict.direction.rungs)
     curve = [(step, abs(slope - verdict.analytic)) for step, slope in verdict.ladder.curve() if math.isfinite(slope)]
     shape = item.storage.values.shape
     rows, columns = _grid(shape)
-    centre = divmod(int(item.positions[verdict.direction.entries[0]]), columns)
-    top, left = (
-        max(min(middle - most // 2, extent - most), 0)
-        for middle, extent, most in zip(centre, (rows, columns), (_MOST_ROWS, _MOST_COLUMNS), strict=True)
+    entry_at = np.full(rows * columns, -1)
+    entry_at[item.positions] = np.arange(len(item.positions))
+    cells = affordable if coverage.directions else _MOST_CELLS
+    width = min(columns, max(math.isqrt(cells), cells // rows))
+    height = min(rows, cells // width)
+    row, column = divmod(int(item.positions[verdict.direction.entries[0]]), columns)
+    top, left = max(min(row - height // 2, rows - height), 0), max(min(column - width // 2, columns - width), 0)
+    entries = entry_at.reshape(rows, columns)[top : top + height, left : left + width]
+    if coverage.directions:
+        _probe(coverage, entries[entries >= 0])
+    label = f"shape {shape}" + f", in rows of {columns:,}" * (len(shape) != 2 and rows > 1)
+    if entries.shape != (rows, columns):
+        label += f"; {height} by {width} entries from row {top:,} and column {left:,}"
+    maps = (
+        np.where(entries < 0, math.nan, slopes[entries]).tolist() for slopes in (coverage.analytic, coverage.numerical)
     )
+    return Plots(curve, worst, next(maps), next(maps), label)
 
-    def window(entries: np.ndarray) -> list[list[float]]:
-        cells = np.full(rows * columns, math.nan)
-        cells[item.positions] = entries
-        return cells.reshape(rows, columns)[top : top + _MOST_ROWS, left : left + _MOST_COLUMNS].tolist()
 
-    label = f"shape {shape}, in rows of {columns:,}"
-    if rows > _MOST_ROWS or columns > _MOST_COLUMNS:
-        label += f"; from row {top:,} and column {left:,}"
-    return Plots(curve, worst, window(coverage.analytic), window(coverage.numerical), label)
+def _probe(coverage: Coverage, entries: np.ndarray) -> None:
+    objective, estimate = coverage.worst.objective, coverage.worst.estimate
+    for entry in entries[np.isnan(coverage.numerical[entries])] if estimate.step > 0 else ():
+        ladder = objective.ladder(Direction.of_entry(objective.bench, coverage.input, entry), coverage.analytic)
+        coverage.numerical[entry] = ladder.refined(estimate.step)
 
 
 def _grid(shape: tuple[int, ...]) -> tuple[int, int]:
     """The last axis runs across. A long list is folded."""
     size = math.prod(shape)
-    columns = min(size, _MOST_COLUMNS) if len(shape) < 2 else shape[-1]
+    columns = min(size, _WIDEST_FOLD) if len(shape) < 2 else shape[-1]
     return -(-size // columns), columns

@@ -106,7 +106,8 @@ class Reentrancy:
         self.programs: dict[Program, None] = {}  # those that the backward functions launch
         self.first = run_backward(machine.bench, self._spy_on)
 
-    def check(self, inputs: Sequence[Input], options: CheckOptions) -> Finding | None:
+    def check(self, inputs: Callable[[], Sequence[Input]], options: CheckOptions) -> Finding | None:
+        """Finding the `inputs` replays the forward pass, which must not come between runs that may be sound."""
         self._inputs, self._tolerance = inputs, options.nondet_tol
         for run in range(2, options.repeats + 1):
             leaks = [*self._leaks.values()]
@@ -116,7 +117,9 @@ class Reentrancy:
                 if self._running is None:
                     raise
                 return self._report(f"backward run {run} raises {failure!r}", leaks, self._running)
-            size, item, entry = largest_change(inputs, self.first, again)
+            if self._is_same(again):
+                continue
+            size, item, entry = largest_change(inputs(), self.first, again)
             if size > self._tolerance:
                 index = item.index(entry)
                 element = self._machine.history.element(item.storage, index, ".grad")
@@ -144,7 +147,11 @@ class Reentrancy:
             again = run_backward(self._machine.bench, self._machine.call_backward, leaks)
         except Exception:
             return True
-        return largest_change(self._inputs, self.first, again)[0] > self._tolerance
+        return not self._is_same(again) and largest_change(self._inputs(), self.first, again)[0] > self._tolerance
+
+    def _is_same(self, again: Gradients) -> bool:
+        is_equal = all(np.array_equal(first, again[s], equal_nan=True) for s, first in self.first.items())
+        return is_equal or not self._inputs()
 
     def _report(self, symptom: str, leaks: list[_Leak], raised_in: Custom | None = None) -> Finding:
         if not leaks or self._differs([]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import time
 import warnings
@@ -93,10 +94,14 @@ class _Verifier:
     def run(self, loss: Storage | None, wrt: Sequence[Storage] | None) -> None:
         history, check, gradients = self.history, self.check, self.reentrancy.first
         check.findings += history.round_trips.findings(history.steps, set(history.seeds), history.name)
-        self.progress("finding the inputs", 0, 1)
-        inputs = find_inputs(self.declared, loss, wrt)
+        find = functools.cache(lambda: find_inputs(self.declared, loss, wrt))
         self.progress("running backward again", 0, 1)
-        leak = self.reentrancy.check(inputs, self.options) if inputs else None
+        leak = self.reentrancy.check(find, self.options)
+        if not self._python_repeats():
+            self._reports(leak)
+            return
+        self.progress("finding the inputs", 0, 1)
+        inputs = find()
         self.progress("looking for races", 0, 1)
         self._find_ignored_bounds()
         detector = self._find_races(runs_backward=leak is None or leak.details["state"] != "Python")
@@ -109,11 +114,12 @@ class _Verifier:
             self._give_up(f"there is no gradient to check: the work {lack}")
         elif self._prepare_wide_bench(inputs):
             self.progress("trying other orders", 0, 1)
-            if detector.races or self._is_repeatable(inputs):
-                comparison = Comparison(self.wide, inputs, self.options, check, self.progress)
-                comparison.first_order(gradients)
-                if self.options.order == 2:
-                    comparison.second_order()
+            if not detector.races:
+                self._try_other_orders(inputs)
+            comparison = Comparison(self.wide, inputs, self.options, check, self.progress)
+            comparison.first_order(gradients)
+            if self.options.order == 2:
+                comparison.second_order()
             if self.options.on_gpu and not detector.races:
                 self.progress("comparing with the GPU", 0, 1)
                 DeviceComparison(self.declared, self.wide, inputs, self.options).add_to(check, self.place)
@@ -125,6 +131,25 @@ class _Verifier:
     def _give_up(self, reason: str) -> None:
         self.check.status = "inconclusive"
         self.check.notes.append(reason)
+
+    def _python_repeats(self) -> bool:
+        """Whether the forward functions that a replay has to call again do what they did before."""
+        history, machine = self.history, Machine(self.declared)
+        if not history.calls_python:
+            return True
+        machine.reset()
+        try:
+            machine.forward()
+        except Exception:
+            is_same = False
+        else:
+            pairs = [(history.final[s], self.declared.values(s)) for s in history.seeds if s in history.final]
+            slack = 0 if _is_deterministic(history) else 1e-3
+            is_same = all(np.allclose(now, was, rtol=slack, atol=0, equal_nan=True) for was, now in pairs)
+        if not is_same:
+            names = ", ".join(dict.fromkeys(f"`{custom.name}`" for custom in history.customs if custom.is_live))
+            self._give_up(f"differences cannot be taken, because {names} gives another result when it is called again")
+        return is_same
 
     def _find_ignored_bounds(self) -> None:
         """Under `--bounds warn` the program goes on, but the index is wrong all the same."""
@@ -172,14 +197,11 @@ class _Verifier:
             self._give_up(f"the program fails in f64{where}: {failure.diagnostic.message}")
         return self.check.status != "inconclusive"
 
-    def _is_repeatable(self, inputs: Sequence[Input]) -> bool:
-        """Returns whether differences can still be taken: they can, in the one order that adcc uses."""
+    def _try_other_orders(self, inputs: Sequence[Input]) -> None:
         ordering = Ordering(self.declared, self.wide, inputs, self.options)
-        found = ordering.findings(list(self.reentrancy.programs), self.place)
-        self.check.findings += found
+        self.check.findings += ordering.findings(list(self.reentrancy.programs), self.place)
         if places := list(dict.fromkeys(f"{atomic.stmt.span}" for atomic in ordering.atomics)):
             self.check.notes.append(f"float atomics are used at {', '.join(places)}")
-        return not (found and any(custom.is_live for custom in self.history.customs))
 
 
 class _StrictBounds(Instrument):

@@ -36,7 +36,9 @@ def test_failure_reads_as_the_report():
     assert not caught.value.report.ok
 
 
-@pytest.mark.parametrize("arguments", [{"eps": 0}, {"atol": -1}, {"order": 3}, {"repeats": 1.5}, {"wrt": "x"}, {"run": 1}])
+@pytest.mark.parametrize(
+    "arguments", [{"eps": 0}, {"atol": -1}, {"order": 3}, {"repeats": 1.5}, {"wrt": "x"}, {"run": 1}]
+)
 def test_bad_arguments(arguments):
     with pytest.raises(ti.AdccError):
         ti.gradcheck(**{"run": lambda: None, "loss": field(())} | arguments)

@@ -136,7 +136,11 @@ def test_bad_scripts_do_not_spoil_the_others(write, check):
     write("1_exits.py", "import os\nos._exit(0)")
     write("2_raises.py", HEAD, "1 / 0")
     write("3_hangs.py", "import time\ntime.sleep(600)")
-    write("4_catches.py", HEAD, "for _ in range(3):\n    try:\n        with ti.ad.Tape(loss):\n            cubes()\n    except:\n        pass")
+    write(
+        "4_catches.py",
+        HEAD,
+        "for _ in range(3):\n    try:\n        with ti.ad.Tape(loss):\n            cubes()\n    except:\n        pass",
+    )
     write("5_overruns.py", HEAD, "@ti.kernel\ndef far(k: int):\n    y[k] = 1.0\n", tape("far(6)"))
     status, checks, _ = check(".", "--timeout", "8")
     assert status == 2
@@ -158,7 +162,8 @@ def test_shards_cover_each_file_once(write, check):
 
 
 @pytest.mark.parametrize(
-    "flags", [["--eps", "0"], ["--eps", "nan"], ["--shard", "0/2"], ["--tapes", "0"], ["--order", "3"], ["--report", "."]]
+    "flags",
+    [["--eps", "0"], ["--eps", "nan"], ["--shard", "0/2"], ["--tapes", "0"], ["--order", "3"], ["--report", "."]],
 )
 def test_bad_usage(write, adcc_cli, flags):
     write("a.py", HEAD, tape("cubes()"))

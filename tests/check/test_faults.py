@@ -389,3 +389,16 @@ def test_scatter_add_in_a_fixed_order_or_with_a_tolerance(deterministic, toleran
             y[slot[i]] += x[i]
 
     verdict(scatter, output=y, nondet_tol=tolerance)
+
+
+def test_running_sum_from_an_atomic():
+    x, first = ramp(8), field(8)
+    loss = field(())
+
+    @ti.kernel
+    def a():
+        for i in x:
+            old = ti.atomic_add(first[0], x[i])  # expect error: nondeterministic
+            loss[None] += old * old
+
+    verdict(a, loss=loss)

@@ -359,3 +359,94 @@ def test_checkpointing():
 
     step = custom(forward, backward)
     assert verdict(lambda: [step(t) for t in range(4)], total, loss=loss).inputs[0].entries == 2
+
+
+def test_custom_gradient_caches_in_a_field_without_gradient():
+    x, y, h = ramp(8), field(8), field(8, needs_grad=False)
+
+    @ti.kernel
+    def a():
+        for i in x:
+            h[i] = ti.cos(x[i])
+            y[i] = ti.sin(x[i])
+
+    @ti.kernel
+    def b():
+        for i in x:
+            x.grad[i] += h[i] * y.grad[i]
+
+    verdict(custom(a, b), output=y)
+
+
+def test_gradient_that_cancels_to_zero():
+    x, loss = ramp(8), field(())
+
+    @ti.kernel
+    def a():
+        for i in x:
+            loss[None] += ti.sin(x[i]) ** 2 + ti.cos(x[i]) ** 2
+
+    verdict(a, loss=loss)
+
+
+@pytest.mark.parametrize("dt", [ti.f32, ti.f64])
+@pytest.mark.parametrize("n", [8, 3000])
+def test_at_a_minimum(dt, n):
+    ti.init(default_fp=dt)
+    x, loss = field(np.zeros(n)), field(())
+
+    @ti.kernel
+    def a():
+        for i in x:
+            loss[None] += x[i] ** 2 + 1 - ti.cos(x[i]) + x[i] ** 3
+
+    verdict(a, loss=loss)
+
+
+@pytest.mark.parametrize("dt", [ti.f32, ti.f64])
+def test_log_sum_exp(dt):
+    ti.init(default_fp=dt)
+    x, b, m, s, loss = field(np.linspace(-30, 30, 50)), field(np.array(0.3)), field(()), field(()), field(())
+
+    @ti.kernel
+    def a():
+        m[None] = -1e30
+        for i in x:
+            ti.atomic_max(m[None], x[i] + b[None])
+        for i in x:
+            s[None] += ti.exp(x[i] + b[None] - m[None])
+        loss[None] = ti.log(s[None]) + m[None] - x[3] - b[None]
+
+    verdict(a, loss=loss)
+
+
+def test_implicit_gradient_of_a_solver_that_stops_early():
+    n = 32
+    b, u = ramp(n), field(n)
+    t = field(n, needs_grad=False)
+    w = field(n, needs_grad=False)
+
+    @ti.kernel
+    def sweep(r: ti.template(), p: ti.template()):
+        for i in r:
+            t[i] = (r[i] + p[(i + 1) % n] + p[(i - 1) % n]) / 3
+        for i in r:
+            p[i] = t[i]
+
+    @ti.kernel
+    def add():
+        for i in b:
+            b.grad[i] += w[i]
+
+    def f():
+        u.fill(0)
+        for _ in range(45):
+            sweep(b, u)
+
+    def g():
+        w.fill(0)
+        for _ in range(40):
+            sweep(u.grad, w)
+        add()
+
+    verdict(custom(f, g), output=u)

@@ -167,3 +167,47 @@ def test_round_trips_through_the_host():
         y[1] = 4.0
 
     verdict(run, output=y)
+
+
+def test_forward_function_that_cannot_be_repeated():
+    x, y, generator, masks = ramp(8), field(8), np.random.default_rng(0), []
+
+    def dropout():
+        masks.append(generator.random(8))
+        y.from_numpy(masks[-1] * x.to_numpy())
+
+    layer = custom(dropout, lambda: x.grad.from_numpy(masks[-1] * y.grad.to_numpy()))
+    assert "`dropout`" in verdict(layer, output=y, status="inconclusive").notes[0]
+
+
+def test_ties_everywhere():
+    x, y = field(np.ones(300)), field(300)
+
+    @ti.kernel
+    def a():
+        for i in range(299):
+            y[i] = ti.max(x[i], x[i + 1])  # expect warning: nonsmooth
+
+    verdict(a, output=y)
+
+
+def test_many_entries_on_the_edge_of_a_domain():
+    x, y = field(np.resize([0, 1.0, 2], 3000)), field(3000)
+
+    @ti.kernel
+    def a():
+        for i in x:
+            y[i] = 1 + x[i] ** 1.5  # expect warning: nonsmooth
+
+    verdict(a, output=y)
+
+
+def test_branch_cut_and_remainder():
+    x, y = field([0.0, 1.5]), field(2)
+
+    @ti.kernel
+    def a():
+        y[0] = ti.atan2(x[0], -1.0) + 1  # expect warning: nonsmooth
+        y[1] = x[1] % 0.5 + 1  # expect warning: nonsmooth
+
+    verdict(a, output=y)

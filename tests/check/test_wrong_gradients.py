@@ -298,3 +298,19 @@ def test_lost_and_wrong_gradients_are_two_findings():
             y[i] = h[i] + hidden[i]
 
     verdict(custom(double, double_backward), combine, output=y)
+
+
+def test_all_of_the_gradient_is_lost():
+    x, y, h = ramp(8), field(8), field(8, needs_grad=False)
+
+    @ti.kernel
+    def a():
+        for i in x:
+            h[i] = ti.sin(x[i])  # expect error: cut-gradient
+
+    @ti.kernel
+    def b():
+        for i in x:
+            y[i] = h[i]
+
+    verdict(a, b, output=y)

@@ -32,9 +32,12 @@ def dump_ir(
     from adcc.driver.given import read_given
     from adcc.driver.selection import Request
     from adcc.driver.targets import target_named
+    from adcc.runtime.cuda import nvrtc
 
     stages, arch = stages_named(stage, run.session.arch)
     target = sm if arch == "cuda" else target_named(cpu)
+    if "ptx" in stages:
+        nvrtc.check_architecture(sm)
     request = Request(run.session, kernels, read_given(inputs, args), trace)
     for sections in each_file(run, request, lambda file: dump_file(file, request, stages, target)):
         for section in sections:

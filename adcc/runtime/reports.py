@@ -48,6 +48,11 @@ def silenced(blocks: Iterable[bytes]) -> Iterator[None]:
         _silenced.difference_update(addresses)
 
 
+def is_silenced(block: bytes | int) -> bool:
+    """For a block, or its address."""
+    return bool(_silenced) and (block if isinstance(block, int) else _address(block)) in _silenced
+
+
 def _address(block: bytes) -> int:
     return ctypes.cast(ctypes.c_char_p(block), ctypes.c_void_p).value or 0
 

@@ -108,14 +108,15 @@ class HostDriver:
     def synchronise(self, stream):
         self._send(stream, int)
         self.counts["waits"] += 1
-        self._compile()
         used = -(-self._used // _PAGE) * _PAGE
         self._runner.host_open_memory(used, True)
         try:
+            self._compile()
             while self._queue:
                 action, *arguments = self._queue.popleft()
                 action(*arguments)
         finally:
+            self._queue = collections.deque(work for work in self._queue if work[0] not in (self._run, self._checked))
             self._runner.host_open_memory(used, False)
         self._caught_up = None
 

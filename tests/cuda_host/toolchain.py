@@ -8,12 +8,11 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from adcc.emit.cuda.module import prelude
-
 HERE = Path(__file__).parent
 CACHE = HERE.parent.parent / "build" / "cuda_host"
 
-_COMMON = ["-std=c++17", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-pipe"]
+_END_OF_PRELUDE = "using namespace adcc;\n#endif\n"
+_COMMON = ["-std=c++17", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-threadsafe-statics", "-pipe"]
 _SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all", "-g"]
 _HOOKS = ["-fsanitize=thread", "--param=tsan-distinguish-volatile=1", "--param=tsan-instrument-func-entry-exit=0"]
 
@@ -59,9 +58,11 @@ def grid_runner():
 def compile_together(modules):
     """For each (text, names), an (entry, start, end) for each name. The texts are included as they are."""
     lines = [f'#include "{HERE / "device.h"}"', '#include "prelude.cuh"']
+    # All texts start with the same prelude, whose guard then skips the copies.
+    prelude = modules[0][0].partition(_END_OF_PRELUDE)[0] + _END_OF_PRELUDE
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "prelude.cuh").write_text(prelude() if any(prelude() in text for text, _ in modules) else "")
+        (folder / "prelude.cuh").write_text(prelude)
         for number, (text, names) in enumerate(modules):
             (folder / f"{number}.cu").write_text(text)
             lines += _wrapped(number, names)

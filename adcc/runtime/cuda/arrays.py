@@ -96,8 +96,9 @@ class DeviceArray:
 
     def download(self) -> np.ndarray:
         contents, packed = np.empty(self.shape, self.dtype), self if self.flags.c_contiguous else self.copy()
-        self.device.download(contents.ctypes.data, packed.address, self.nbytes)
-        self.device.deliver_reports()
+        if self.size:
+            self.device.download(contents.ctypes.data, packed.address, self.nbytes)
+            self.device.deliver_reports()
         return contents
 
     def _view(self, key: Any) -> DeviceArray:
@@ -119,10 +120,10 @@ class DeviceArray:
         contents = np.empty(np.shape(value), self.dtype)
         contents[...] = value
         strides = np.broadcast_to(contents, self.shape).strides
-        if contents.size == self.size and self.flags.c_contiguous:
-            self.device.upload(self.address, contents.ctypes.data, self.nbytes)
-        elif contents.size == 1:
+        if contents.size == 1:  # as a kernel's argument, since an upload may wait for the device
             self._move(0, strides, int.from_bytes(contents.tobytes(), "little"))
+        elif contents.size == self.size and self.flags.c_contiguous:
+            self.device.upload(self.address, contents.ctypes.data, self.nbytes)
         else:
             staged = self.device.empty(self.dtype, contents.shape)
             self.device.upload(staged.address, contents.ctypes.data, contents.nbytes)

@@ -125,11 +125,11 @@ class Device:
             self._arena = *self.allocate(SLOT + size), size
         self.clear(self._arena[1], SLOT)
 
-    def synchronise(self) -> None:
+    def synchronise(self, *, prints: bool = True) -> None:
         self.driver.synchronise(self._stream)
-        self.deliver_reports()
+        self.deliver_reports(prints=prints)
 
-    def deliver_reports(self) -> None:
+    def deliver_reports(self, *, prints: bool = True) -> None:
         """Prints, warns and raises for all launches so far. Call it when the device has just caught up."""
         with self.lock:
             sites = {number: site for known in self._in_flight.values() for number, site in known.items()}
@@ -137,7 +137,7 @@ class Device:
             self._in_flight.clear()
             if reports and (reports.failures or reports.notes):
                 self.clear(self._reports, HEADER_BYTES)
-                reports.deliver()
+                reports.deliver(prints=prints)
 
     def _read_reports(self, offset: int, size: int) -> bytes:
         contents = ctypes.create_string_buffer(size)

@@ -21,7 +21,7 @@ from adcc.offload.cuda import DeviceKernel, Task
 from adcc.runtime import memory
 from adcc.runtime.config import settings
 from adcc.runtime.cuda.device import Device
-from adcc.runtime.reports import deferred
+from adcc.runtime.reports import deferred, is_silenced
 from adcc.runtime.storage import Storage
 
 _ON_THE_HOST = 1 << 63
@@ -57,7 +57,7 @@ class DeviceExecutable:
         self._entries: dict[int | None, Any] = {}
 
     def call(self, block: bytes) -> int:
-        self._run(self._stages, block)
+        self._run(self._stages, block, is_silenced(block))
         return 0
 
     @functools.cached_property
@@ -72,7 +72,7 @@ class DeviceExecutable:
 
         def run(block: int) -> int:
             try:
-                self._run(stages, ctypes.string_at(block, self._block_bytes))
+                self._run(stages, ctypes.string_at(block, self._block_bytes), is_silenced(block))
             except BaseException as error:
                 deferred[:] = [error]
                 return FAILED
@@ -82,18 +82,19 @@ class DeviceExecutable:
             self._entries[key] = _Entry(run)
         return ctypes.cast(self._entries[key], ctypes.c_void_p).value or 0
 
-    def _run(self, stages: Sequence[_Stage], block: bytes) -> None:
+    def _run(self, stages: Sequence[_Stage], block: bytes, is_repeat: bool) -> None:
         device = self._device
         with device.lock:
             device.expect_reports(self, self._sites)
             addresses = self._first_addresses(block)
-            if addresses and max(addresses) >= _ON_THE_HOST:
+            uses_host_memory = max(addresses, default=0) >= _ON_THE_HOST
+            if uses_host_memory:
                 self._run_on_copies(stages, bytearray(block), addresses)
             else:
                 self._launch(stages, block)
             device.release_lenders()
-            if any(stage.prints for stage in stages):
-                device.synchronise()
+            if uses_host_memory or any(stage.prints for stage in stages):
+                device.synchronise(prints=not is_repeat)
 
     def _launch(self, stages: Sequence[_Stage], block: bytes) -> None:
         device = self._device
@@ -127,7 +128,6 @@ class DeviceExecutable:
         for _, buffer, original, address, size in copies:
             if any(buffer in stage.written for stage in stages):
                 device.download(original, address, size)
-        device.synchronise()
 
 
 class _Stage:

@@ -37,11 +37,12 @@ class Reports:
         self.failures = list(self._records(read(HEADER_BYTES, SLOT * min(failures, FAILURE_SLOTS))))
         self.notes = list(self._records(read(HEADER_BYTES + SLOT * FAILURE_SLOTS, SLOT * min(notes, NOTE_SLOTS))))
 
-    def deliver(self) -> None:
+    def deliver(self, *, prints: bool) -> None:
         """In the order of the iterations, as on one thread of the CPU."""
         for _, records in itertools.groupby(self.notes, lambda record: record.task):
             for record in sorted(records, key=lambda record: record.iteration):
-                deliver(record.site.message, record.site.span, record.numbers)
+                if prints or record.site.message.level != "print":
+                    deliver(record.site.message, record.site.span, record.numbers)
         if self._overflowed:
             message = f"one launch printed over {SLOT * NOTE_SLOTS >> 20} MiB of values, and the rest were dropped"
             warn(Diagnostic("lost-output", message, self.notes[-1].site.span, "print less in each launch", "warning"))

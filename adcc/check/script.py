@@ -33,6 +33,9 @@ from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.runtime.tape import Tape
 
+# The optional packages, each with the extra that installs it. A file that lacks one is skipped, not failed.
+_EXTRAS = {"torch": "torch", "jax": "jax", "matplotlib": "plots", "cupy": "cuda"}
+
 
 @dataclass(frozen=True)
 class Request:
@@ -74,6 +77,12 @@ class FileChecker(taping.Hooks):
             taping.hooks = self
         try:
             self._script.run(as_main=True)
+        except ModuleNotFoundError as failure:
+            if failure.name not in _EXTRAS:
+                raise
+            reason = f"skipped: it needs `{failure.name}`; pip install 'adcc[{_EXTRAS[failure.name]}]'"
+            self._deliver(Check("", "script", "inconclusive", notes=[reason]))
+            return
         except AdccError as failure:
             if failure.diagnostic.code != "out-of-bounds":
                 raise

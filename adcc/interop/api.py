@@ -8,8 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from adcc.interop.functions import Function, make_function
-from adcc.ir.diagnostics import Diagnostic
+from adcc.ir.diagnostics import AdccError, Diagnostic
 from adcc.parse.trace import caller_span
+
+
+class MissingPackage(AdccError, ModuleNotFoundError):
+    pass
 
 
 def to_torch(run: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> Callable[..., Any]:
@@ -30,5 +34,7 @@ def to_jax(run: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> 
 def _wrap(package: str, function: Function) -> Callable[..., Any]:
     if importlib.util.find_spec(package) is None:
         message, remedy = f"`to_{package}` needs the package `{package}`", f"pip install 'adcc[{package}]'"
-        raise ModuleNotFoundError(Diagnostic("missing-package", message, caller_span(), remedy), name=package)
+        failure = MissingPackage(Diagnostic("missing-package", message, caller_span(), remedy))
+        failure.name = package
+        raise failure
     return importlib.import_module(f"{__package__}.{package}_function").wrap(function)

@@ -41,8 +41,8 @@ class Dependence:
             if self._never_equal(here, a, there, b, depth):
                 return None
             here, there = self._without_radix(here, there, gaps, depth)
-            steps = here.only(gaps.__contains__)
-            if steps.terms and steps == there.only(gaps.__contains__):
+            steps = self._steps(here, indices)
+            if steps.terms and steps == self._steps(there, indices):
                 equations.append((steps.terms, self._difference(here - steps, a, there - steps, b, depth)))
         for _ in range(len(indices)):
             for steps_by_index, total in equations:
@@ -87,6 +87,14 @@ class Dependence:
             if modulus == math.inf or max(-low, high) < modulus:
                 equal.append((number, number))
         return equal
+
+    def _steps(self, form: Affine, indices: Sequence[Value]) -> Affine:
+        """The part of the form that follows the loop's indices, looking through a clamp such as `max(i - 1, 0)`."""
+        for _ in range(2):
+            clamp = next(iter(form.terms)).stmt if list(form.terms.values()) == [1] else None
+            if clamp is not None and clamp.op in ("min", "max") and clamp.result.dtype.is_signed:
+                form = self.survey.form(max(clamp.args, key=self.survey.level))
+        return form.only(indices.__contains__)
 
     def _gap(self, here: Affine, a: Site, there: Affine, b: Site) -> Interval:
         """Bounds on `there - here`, for forms whose atoms vary independently at the two sites."""

@@ -53,7 +53,9 @@ class Ranges:
         if depth > _DEEPEST:
             return None
         if (form, guards) not in self._found:
-            self._found[form, guards] = self._eliminate(form, max(moving, key=self.survey.level), guards, depth + 1)
+            survey = self.survey
+            latest = max(moving, key=lambda atom: (survey.level(atom), atom not in survey.counters))
+            self._found[form, guards] = self._eliminate(form, latest, guards, depth + 1)
         return self._found[form, guards]
 
     def _eliminate(self, form: Affine, atom: Value, guards: tuple[Guard, ...], depth: int) -> Affine | None:

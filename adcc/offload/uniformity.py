@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from adcc.ir.nodes import Block, Buffer, Const, Stmt, Value
 from adcc.ir.ops import OPS
 from adcc.ir.rewrite import loop_initials, loop_updates
@@ -13,6 +15,7 @@ class Uniformity:
 
     def __init__(self, body: Block, index: Value) -> None:
         self._strides: dict[Value | Buffer, int | None] = {index: 1}
+        self._usual: dict[Value, int | None] = {}
         self._changed = True
         while self._changed:
             self._changed = False
@@ -24,6 +27,10 @@ class Uniformity:
 
     def varies(self, *values: Value | Buffer) -> bool:
         return any(self._strides.get(value, 0) != 0 for value in values)
+
+    def usual_stride(self, value: Value) -> int | None:
+        """The stride away from the edges, for an index that is clamped or wraps around."""
+        return self._usual.get(value) or self.stride(value)
 
     def diverges(self, loop: Stmt) -> bool:
         """Whether lanes may leave a serial loop on different trips."""
@@ -39,7 +46,8 @@ class Uniformity:
         for stmt in block.stmts:
             if stmt.op in OPS:
                 if self.varies(*stmt.args):
-                    strides[stmt.result] = self._linear(stmt)
+                    strides[stmt.result] = self._linear(stmt, self.stride)
+                    self._usual[stmt.result] = self._usually_linear(stmt)
             elif stmt.op == "if":
                 for side in stmt.blocks:
                     self._block(side)
@@ -62,8 +70,14 @@ class Uniformity:
                 self._vary(param)
                 self._strides[result] = None
 
-    def _linear(self, stmt: Stmt) -> int | None:
-        steps = [step for step in map(self.stride, stmt.args) if step is not None]
+    def _usually_linear(self, stmt: Stmt) -> int | None:
+        if stmt.op not in ("min", "max", "mod", "rem", "and", "abs", "select") or stmt.result.dtype not in (I32, I64):
+            return self._linear(stmt, self.usual_stride)
+        steps = {self.usual_stride(arg) for arg in stmt.args[stmt.op == "select" :]} - {0}
+        return steps.pop() if len(steps) == 1 else None
+
+    def _linear(self, stmt: Stmt, stride: Callable[[Value], int | None]) -> int | None:
+        steps = [step for step in map(stride, stmt.args) if step is not None]
         if len(steps) < len(stmt.args) or stmt.result.dtype not in (I32, I64):
             return None
         step = 0

@@ -63,11 +63,11 @@ def element_strides(buffer: Buffer) -> list[int | None]:
     return strides
 
 
-def memory_stride(access: Stmt, uniformity: Uniformity) -> int | None:
+def memory_stride(access: Stmt, uniformity: Uniformity, *, usual: bool = False) -> int | None:
     """The step in memory from each lane's element to the next, if it is a constant."""
     total = 0
     for index, stride in zip(access.indices, element_strides(access.target), strict=True):
-        step = uniformity.stride(index)
+        step = uniformity.usual_stride(index) if usual else uniformity.stride(index)
         if step is None or (step and stride is None):
             return None
         total += step * (stride or 0)
@@ -76,7 +76,7 @@ def memory_stride(access: Stmt, uniformity: Uniformity) -> int | None:
 
 def _contiguous_accesses(body: Block, index: Value) -> int:
     uniformity = Uniformity(body, index)
-    return sum(stmt.op in ACCESSES and memory_stride(stmt, uniformity) == 1 for stmt in body.walk())
+    return sum(stmt.op in ACCESSES and memory_stride(stmt, uniformity, usual=True) == 1 for stmt in body.walk())
 
 
 def choose_width(loop: Stmt, uniformity: Uniformity, vector_bits: int) -> tuple[int, str]:
@@ -91,7 +91,7 @@ def choose_width(loop: Stmt, uniformity: Uniformity, vector_bits: int) -> tuple[
         return 1, "iterations log different numbers of values"
     if any(stmt.op == "accumulate" and stmt.results for stmt in stmts):
         return 1, "it uses what an atomic returns"
-    scattered = sum(stmt.op in ACCESSES and memory_stride(stmt, uniformity) is None for stmt in stmts)
+    scattered = sum(stmt.op in ACCESSES and memory_stride(stmt, uniformity, usual=True) is None for stmt in stmts)
     arithmetic = sum(statement_cost(stmt) for stmt in stmts if stmt.op in OPS)
     if scattered > arithmetic:
         return 1, "it does little but follow indices"

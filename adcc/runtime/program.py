@@ -101,7 +101,7 @@ class Program:
         self.backend = backend_for(self.pipeline.options.arch)
         self._executables: dict[Variant, Executable] = {}
         self._forward: Binding | None = None
-        self._seeds = Seeds(kernel.name)
+        self.seeds = Seeds(kernel.name)
 
     def launch(self, scalars: Sequence[Any] = (), arrays: Sequence[Storage] = ()) -> Sequence[Any]:
         """Runs the kernel, on this thread's tape if one is open, and returns the values of `kernel.results`.
@@ -132,14 +132,14 @@ class Program:
             context.launch_adjoint(self, scalars, arrays)
 
     def run_adjoint(self, bound: Binding, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
-        inputs = (*scalars, self._seeds.for_adjoint(scalars)) if self.kernel.seed else scalars
+        inputs = (*scalars, self.seeds.for_adjoint(scalars)) if self.kernel.seed else scalars
         bound.pack(b"", *inputs)  # refuses a wrong argument before the ranges are worked out from it
         self._hazards.check(inputs)
         bound.run(inputs, arrays)
 
     def inputs(self, scalars: Sequence[Any]) -> Sequence[Any]:
         """The scalars, and a new seed if the kernel draws random numbers. `kernel.grad` will reuse that seed."""
-        return scalars if self.kernel.seed is None else (*scalars, self._seeds.for_launch(scalars))
+        return scalars if self.kernel.seed is None else (*scalars, self.seeds.for_launch(scalars))
 
     def results(self, scratch: Any) -> Sequence[Any]:
         slots = self.backend.scratch_bytes(scratch) if self._result_readers else b""

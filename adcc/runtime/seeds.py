@@ -35,6 +35,11 @@ class Seeds:
         self._latest[tuple(scalars)] = _Latest(seed, 1 if earlier.adjoints else earlier.launches + 1)
         return seed
 
+    def adopt(self, scalars: Sequence[Any], other: Seeds, its_scalars: Sequence[Any]) -> None:
+        """Lets a rewritten kernel's adjoint draw what the original's launch drew."""
+        if latest := other._latest.get(tuple(its_scalars)):
+            self._latest[tuple(scalars)] = _Latest(latest.seed, launches=1)
+
     def for_adjoint(self, scalars: Sequence[Any]) -> int:
         latest = self._latest.get(tuple(scalars), _Latest())
         latest.adjoints += 1

@@ -43,12 +43,13 @@ class Storage:
         """Zeroed memory. A planar layout keeps each component together, so that vector code loads it directly."""
         full, item = (*shape, *element_shape), dtype.numpy.itemsize
         strides = _c_strides(full)
-        if planar and element_shape:
-            plane = math.prod(shape)
+        rank = _planar_rank(shape) if planar else len(full)
+        if rank < len(full):
+            plane = math.prod(full[:rank])
             if plane * item >= _PAGE:
                 # An odd number of cache lines keeps the planes from competing for one cache set.
                 plane = (-(-plane * item // _CACHE_LINE) | 1) * _CACHE_LINE // item
-            strides = [*_c_strides(shape), *(plane * stride for stride in _c_strides(element_shape))]
+            strides = [*_c_strides(full[:rank]), *(plane * stride for stride in _c_strides(full[rank:]))]
         return cls(backend_for(settings.options.arch).zeros(dtype.numpy, full, [stride * item for stride in strides]))
 
     def attach(self, channel: int, array: np.ndarray) -> None:
@@ -79,6 +80,12 @@ class Storage:
             element_rank=element_rank,
             offset=offset,
         )
+
+
+def _planar_rank(shape: Sequence[int]) -> int:
+    """Very short axes after a long one, as in `(steps, particles, 3)`, are components in all but name."""
+    last_long = max((axis for axis, extent in enumerate(shape) if extent > 4), default=None)
+    return len(shape) if last_long is None or shape[last_long] < 16 else last_long + 1
 
 
 def _c_strides(shape: Sequence[int]) -> list[int]:

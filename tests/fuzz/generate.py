@@ -267,7 +267,7 @@ class _Writer:
         if role in ("stencil", "spread") or (role in ("read", "add", "max", "slices") and self.chance(0.4)):
             for axis, (index, start, stop) in zip(range(len(at))[::-1], scope.own[::-1], strict=False):
                 if stop + start <= buffer.shape[axis]:
-                    at[axis] = f"{index} + {self.random.randint(-start, start)}"
+                    at[axis] = self.near(index, start, buffer.shape[axis])
         if role == "own":
             leading = buffer.shape[: len(own)] == tuple(start + stop for _, start, stop in scope.own)
             at = own + at[len(own) :] if leading else at[: -len(own)] + own
@@ -281,6 +281,12 @@ class _Writer:
             at = [f"t % {slices}", *own] if writing else [f"(t + {step}) % {slices}", *at[1:]]
         component = f"[{self.pick([0, 1, f'{self.integer(scope)} % 2'])}]" if buffer.components else ""
         return f"{buffer.name}[{', '.join(at) or None}]{component}"
+
+    def near(self, index, margin, extent):
+        if self.chance(0.75):
+            return f"{index} + {self.random.randint(-margin, margin)}"
+        shifted = f"{index} + {self.random.randint(-2, 2)}"
+        return self.pick([f"({shifted}) % {extent}", *[f"ti.max(0, ti.min({shifted}, {extent - 1}))"] * 2])
 
     def index(self, scope, extent):
         return self.pick([str(self.random.randrange(extent)), f"{self.integer(scope)} % {extent}"])

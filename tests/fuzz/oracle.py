@@ -70,6 +70,8 @@ def _max(a, b):
 
 
 def _min(a, b):
+    if isinstance(a, int) and isinstance(b, int):
+        return min(a, b)
     return a if _raw(a) == _raw(b) or _below(a, b) else b
 
 

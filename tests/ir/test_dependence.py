@@ -33,6 +33,7 @@ DEPENDENT = {
     "wraps onto itself": "for i in range(30): x[i % 24] = i",
     "missing digit": "for k in range(96): g[k // 24, k % 12] = k",
     "same colour": "for i in range(2, 24):\n  if i % 2 == t: x[i] = x[i - 2] + 1",
+    "clamped store": "for i in range(24): x[min(i + 2, 23)] = i",
     "shift by an argument": "for i in range(20): x[i + t] = x[i] + 1",
 }
 

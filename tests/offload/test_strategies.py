@@ -31,6 +31,11 @@ LOOPS = {
         "for i, j in ti.ndrange(N - 3, M):\n  for k in range(3): y[i, j] += x[i + k, j] ** 2",
         "even and odd chunks take turns",
     ),
+    "clamped": (
+        "for i, j in y: y[i, j] = x[max(i - 1, 0), j] * x[i, min(j + 2, M - 1)] + x[max(0, min(i + 1, N - 1)), j]",
+        "even and odd chunks take turns",
+    ),
+    "periodic": ("for i, j in y: y[i, j] = x[(i - 1) % N, j] * x[i, (j + 3) % M]", "lanes"),
     "one element": ("for i, j in y: y[i, j] *= x[3, 4]", "per-lane x.grad.lanes"),
     "along rows": ("for i, j in y: y[i, j] *= x[i, 0]", "per-lane x.grad.lanes"),
     "along columns": ("for i, j in y: y[i, j] *= x[0, j]", "partial results of its own"),

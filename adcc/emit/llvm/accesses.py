@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from adcc.emit.llvm.buffers import Address, Buffers
@@ -43,7 +45,7 @@ class Accesses:
             operator, width = self.buffers.per_lane[buffer]
             return self.op.reduce(operator, self.v.read(address.pointer, buffer.dtype, width))
         if address.contiguous or address.offsets:
-            return self._load_lanes(buffer, address)
+            return self._by_contiguity(stmt, address, lambda at: [self._load_lanes(buffer, at)])[0]
         term = self.v.read(address.pointer, buffer.dtype)
         return self.op.splat(term, self.v.width) if self.v.varies(stmt.result) else term
 
@@ -53,22 +55,47 @@ class Accesses:
         address = self.buffers.address(stmt)
         if v.width == 1:
             return self._write_one(stmt, address.pointer, v.scalar(value))
-        if address.offsets or stmt.op == "atomic":
+        if stmt.op == "atomic" or (address.offsets and not self._is_usually_contiguous(stmt)):
             self._postpone(stmt, address)
             return None
-        self._catch_up(buffer)
-        if address.contiguous:
-            new = v.vector(value)
-            if stmt.op == "accumulate":
-                new = self.op(stmt.attr, self._load_lanes(buffer, address), new)
-            self._store_lanes(address.pointer, new)
+        if address.contiguous or address.offsets:
+            if address.offsets:
+                self.flush()
+            self._catch_up(buffer)
+            self._by_contiguity(stmt, address, partial(self._write_lanes, stmt))
             return None
+        self._catch_up(buffer)
         if stmt.op == "store":
             last = self.op("sub", 63, self.op("clz", self._running_lanes()))
             return self._write_one(stmt, address.pointer, self.op.lane(v.shaped(value, value), last))
         lanes = v.masked(v.vector(value), identity(stmt.attr, buffer.dtype))
         amount = lanes if buffer.role is Role.PER_LANE else self.op.reduce(stmt.attr, lanes)
         return self._write_one(stmt, address.pointer, amount)
+
+    def _is_usually_contiguous(self, stmt: Stmt) -> bool:
+        return self.v.uniformity is not None and memory_stride(stmt, self.v.uniformity, usual=True) == 1
+
+    def _by_contiguity(self, stmt: Stmt, address: Address, access: Callable[[Address], list[Term]]) -> list[Term]:
+        """Clamped and periodic indices are contiguous but at the edges, which is worth a test at run time."""
+        v, op, offsets = self.v, self.op, address.offsets
+        if offsets is None or not self._is_usually_contiguous(stmt):
+            return access(address)
+        first = op.lane(offsets, constant(0, I64))
+        expected = op("add", op.splat(first, v.width), op.cast(v.lane_numbers(), offsets.dtype))
+        contiguous = Address(self.buffers.step(address.pointer, stmt.target, first), contiguous=True)
+        strays = op.any(v.within_mask(op("ne", offsets, expected)))
+        return self.f.branch(strays, partial(access, address), partial(access, contiguous))
+
+    def _write_lanes(self, stmt: Stmt, address: Address) -> list[Term]:
+        if address.offsets:
+            self._postpone(stmt, address)
+            self.flush()
+            return []
+        new = self.v.vector(stmt.args[-1])
+        if stmt.op == "accumulate":
+            new = self.op(stmt.attr, self._load_lanes(stmt.target, address), new)
+        self._store_lanes(address.pointer, new)
+        return []
 
     def _write_one(self, stmt: Stmt, pointer: str, value: Term) -> Term | None:
         old = None

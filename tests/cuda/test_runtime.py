@@ -185,7 +185,8 @@ def test_python_reads_and_writes_fields_of_matrices(gpu):
 
 
 def test_users_names_cannot_break_the_code(gpu):
-    names = ["linux", "args", "iteration", "threadIdx", "M_PI", "Add", "sqrtf", "register", "t0", "été", "_", "__x", "finish", "x_grad", "warned"]
+    names = ["linux", "args", "iteration", "threadIdx", "M_PI", "Add", "sqrtf", "register", "t0", "été", "_", "__x"]
+    names += ["finish", "x_grad", "warned"]
     lines = [f"  {name} = {before} + 1" for before, name in zip(["x[i]", *names], names, strict=False)]
     x = field(np.zeros(3))
     source = "\n".join(

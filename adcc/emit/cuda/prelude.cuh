@@ -216,7 +216,7 @@ ADCC_ATOMIC(Add, f64, atomicAdd, f64)
 // Combines the threads' copies in a fixed order, into the block's row of `partials`. Blocks are whole warps.
 template <class Op, class T, int size> ADCC_INLINE void reduce_block(Op, T (&own)[size], T* partials) {
   __shared__ T of_warp[8][size];
-#pragma unroll(size <= 16 ? size : 1)  // unrolling would pull a long array into registers, and spill them
+#pragma unroll(size <= 16 ? size : 1)  // a long array does not fit in registers
   for (int k = 0; k < size; ++k) {
     T total = own[k];
     for (int distance = 16; distance > 0; distance /= 2) {

@@ -19,6 +19,7 @@ from adcc.offload.vectorise import element_strides, static_trips
 
 _LONGEST_INLINED = 90
 _NARROW = 2**30
+_MOST_IN_REGISTERS = 16
 _STACKS_ARE_FULL = Message(
     "error",
     "out-of-memory",
@@ -199,6 +200,8 @@ class Statements:
         steps = f"{start}; {name} < {stop}; ++{name}"
         if stmt.attr:
             steps = f"{stop}; {name} > {start} && (--{name}, true);"
+        if any(map(_updates_many_copies, stmt.body.walk())):
+            self.out.plain("#pragma unroll 1")  # unrolled, it would pull them all into registers, which would spill
         with self.out.braces(f"for ({index.dtype} {name} = {steps})"):
             self.block(stmt.body)
             self.assign(stmt.results, stmt.body.yields, at_once=True)
@@ -217,7 +220,7 @@ class Statements:
         static = [static_trips(start, stop) for _, start, stop in axes]
         is_narrow = None not in static and math.prod(trips or 1 for trips in static) < _NARROW
         counter = I32 if is_narrow else I64
-        extents = [self.extent(*ends, trips, is_narrow) for (_, *ends), trips in zip(axes, static, strict=True)]
+        extents = [self.extent(start, stop, is_narrow) for _, start, stop in axes]
         total = " * ".join(map(str, extents))
         kind = "u32" if is_narrow else "i64"
         steps = f"iteration = first_iteration<{kind}>(); iteration < {total}; iteration += grid_size<{kind}>()"
@@ -234,8 +237,8 @@ class Statements:
             self.block(stmt.body)
         self.reduce()
 
-    def extent(self, start: Value, stop: Value, trips: int | None, is_narrow: bool) -> Expression:
-        if trips:
+    def extent(self, start: Value, stop: Value, is_narrow: bool) -> Expression:
+        if trips := static_trips(start, stop):
             return Expression(f"{trips}{'u' if is_narrow else 'll'}")
         extent = Value(I64, "extent")
         self.define(extent, call("trips", self.settled(start), self.settled(stop)))
@@ -246,6 +249,10 @@ class Statements:
             self.out.plain("finish:  // a thread that failed must still meet the others")
         for own, partials, operator in self.task.reductions:
             self.out.put(f"{call('reduce_block', _operator(operator), self.names[own], self.names[partials])};")
+
+
+def _updates_many_copies(stmt: Stmt) -> bool:
+    return stmt.op == "accumulate" and stmt.target.role is Role.PER_LANE and _reach(stmt.target) > _MOST_IN_REGISTERS
 
 
 def _reach(buffer: Buffer) -> float:

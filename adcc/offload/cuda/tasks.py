@@ -108,7 +108,7 @@ def serial_task(stage: Block) -> Task:
         condition = effects[0].args[0]
         blocks = b.cast(Recomputer(b)[condition], I64) if survey.from_launch(condition) else blocks
     loop = next((stmt for stmt in stage.walk() if stmt.note.startswith("serial:")), None)
-    return Task(stage, blocks, 1, serial_loop=loop, serial_trips=loop and _nested_trips(b, loop, survey))
+    return Task(stage, blocks, 1, serial_loop=loop, serial_trips=_nested_trips(b, loop, survey) if loop else None)
 
 
 def _nested_trips(b: Builder, loop: Stmt, survey: Survey) -> Value | None:

@@ -1,7 +1,10 @@
 """A Jacobi solver for the pressure equation, and the gradient of one probe's pressure by the source.
 
 Two grids are overwritten in turn, sweep after sweep. Nothing has a time axis: the tape saves what it needs.
+With --optimise, it finds the source whose pressure makes a ring.
 """
+
+import argparse
 
 import adcc as ti
 
@@ -32,15 +35,39 @@ def measure():
     loss[None] = pressure[PROBE] ** 2
 
 
-if __name__ == "__main__":
-    source[10, 10], source[22, 16] = -900.0, 300.0
+@ti.kernel
+def compare_with_ring():
+    for i, j in pressure:
+        radius = (H * ti.Vector([i, j]) - 0.5).norm()
+        loss[None] += (H * (pressure[i, j] - ti.exp(-100 * (radius - 0.25) ** 2))) ** 2
 
+
+def differentiate(score):
+    pressure.fill(0)
     with ti.ad.Tape(loss):
         for _ in range(SWEEPS):
             sweep()
-        measure()
+        score()
+    return loss[None]
 
+
+def main():
+    source[10, 10], source[22, 16] = -900.0, 300.0
+    differentiate(measure)
     print(f"pressure at {PROBE} after {SWEEPS} sweeps: {pressure[PROBE]:.6f}")
     print("sensitivity of its square to the source, along the probe's row:")
     for j in range(4, N, 4):
         print(f"  source[{PROBE[0]}, {j:2}]  {source.grad[PROBE[0], j]:+.3e}")
+
+
+def optimise():
+    from _gallery import adam, plot
+
+    losses = adam(lambda: differentiate(compare_with_ring), source, count=200, rate=10)
+    plot("jacobi.png", losses, {"source": source.to_numpy(), "pressure": pressure.to_numpy()})
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--optimise", action="store_true", help="do the longer run, and plot it")
+    optimise() if parser.parse_args().optimise else main()

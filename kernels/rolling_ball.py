@@ -1,13 +1,16 @@
 """Balls roll over a green until friction stops them. Gradient descent finds the launch speeds that reach the hole.
 
 A ball at rest is skipped with `continue`, and positions and velocities are updated in place.
+With --optimise, a PyTorch network learns to putt from anywhere, by differentiating through the simulation.
 """
+
+import argparse
 
 import adcc as ti
 
 ti.init(arch=ti.cpu, default_fp=ti.f64)
 
-BALLS, STEPS, DT = 3, 200, 0.02
+BALLS, STEPS, DT = 16, 200, 0.02
 FRICTION, DRAG, RESTING = 0.6, 0.3, 0.02
 HOLE = ti.Vector([1.5, 0.5])
 
@@ -20,7 +23,7 @@ loss = ti.field(float, shape=(), needs_grad=True)
 @ti.kernel
 def launch():
     for ball in speed:
-        position[ball] = [0.0, 0.4 * ball]
+        position[ball] = [0.0, ball / BALLS]
         velocity[ball] = speed[ball]
 
 
@@ -41,18 +44,54 @@ def miss():
         loss[None] += (position[ball] - HOLE).norm_sqr()
 
 
-if __name__ == "__main__":
-    speed.from_numpy([[1.0, 0.1], [1.2, -0.2], [0.9, 0.3]])
+def play():
+    for _ in range(STEPS):
+        roll()
 
+
+def main():
+    speed.fill([1.0, 0.1])
     for attempt in range(31):
         with ti.ad.Tape(loss):
             launch()
-            for _ in range(STEPS):
-                roll()
+            play()
             miss()
         if attempt % 10 == 0:
             print(f"attempt {attempt:2}: squared miss {loss[None]:.2e}")
         speed.from_numpy(speed.to_numpy() - 0.2 * speed.grad.to_numpy())
+    for ball in range(0, BALLS, 5):
+        print(f"ball {ball:2}: launch at ({speed[ball].x:.3f}, {speed[ball].y:+.3f})")
 
-    for ball in range(BALLS):
-        print(f"ball {ball}: launch at ({speed[ball].x:.3f}, {speed[ball].y:+.3f})")
+
+def optimise():
+    putt = ti.to_torch(play, inputs=[position, velocity], outputs=[position])
+
+    import torch
+    from _gallery import plot, rounds
+
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # the network is too small to share out
+    hole = torch.tensor([HOLE.x, HOLE.y], dtype=torch.float64)
+    controller = torch.nn.Sequential(torch.nn.Linear(2, 32), torch.nn.Tanh(), torch.nn.Linear(32, 2)).double()
+    optimiser, losses = torch.optim.Adam(controller.parameters(), lr=0.01), []
+    for _ in rounds(150, losses):
+        start = hole + 2 * torch.rand(BALLS, 2, dtype=torch.float64) - 1
+        end = putt(start, controller(hole - start))
+        error = (end - hole).square().sum(1).mean()
+        optimiser.zero_grad()
+        error.backward()
+        optimiser.step()
+        losses.append(error.item())
+
+    def draw(axes):
+        axes.plot(*torch.stack([start, end.detach()]).permute(2, 0, 1), marker="o", markevery=[0], markersize=4)
+        axes.plot(*hole, "k+", markersize=14)
+        axes.set_aspect("equal")
+
+    plot("rolling_ball.png", losses, {"the last round's putts": draw})
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--optimise", action="store_true", help="do the longer run, and plot it")
+    optimise() if parser.parse_args().optimise else main()

@@ -195,7 +195,9 @@ class KernelFunction(Function):
     def load(self, context: Context, template: Template, arrays: Sequence[np.ndarray]) -> list[Storage]:
         written, storages = leaves(self.result_like(template)), list[Storage]()
         for number, array in enumerate(arrays):
-            storages.append(Lent(array.copy() if Slot(number) in written else np.require(array, requirements="CA")))
+            storages.append(
+                Lent(array.copy() if Slot(number) in written else np.require(array, requirements=["C", "A"]))
+            )
             if array.dtype.kind == "f":
                 storages[-1].channel(GRAD)
         return storages

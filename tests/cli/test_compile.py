@@ -125,7 +125,7 @@ def test_the_examples_and_awkward_names_link_into_one_program(adcc_cli, write, t
         }
     """
     objects = list(folder.glob("*.o"))
-    assert len(objects) == 5
+    assert len(objects) == 2 + len(list((ROOT / "kernels").glob("[a-z]*.py")))
     build_and_run(folder, write("main.c", includes, body), objects)
 
 

@@ -10,6 +10,7 @@ from adcc.ir.serialise import serialise
 from adcc.offload.bounds import insert_checks
 from adcc.offload.gather import scatter_to_gather
 from adcc.offload.hoist import hoist_invariants
+from adcc.offload.inner_lanes import vectorise_inner_loops
 from adcc.offload.lower import count_from_constants, decide_branches, drop_derivative_marks
 from adcc.offload.partition import partition
 from adcc.offload.plan import Machine
@@ -26,7 +27,8 @@ def offload(kernel: Kernel, machine: Machine, *, check_indices: bool = True) -> 
         for task in scatter_to_gather(serialise(stage)):
             task = sink_accumulations(arrange_axes(task))
             task = serialise(decide_branches(task))
-            partition(b, hoist_invariants(count_from_constants(task)), machine)
+            task = hoist_invariants(count_from_constants(task))
+            partition(b, vectorise_inner_loops(task, machine.vector_bits), machine)
         return prune(b.finish())
 
     return map_stages(kernel, offload_stage)

@@ -113,6 +113,8 @@ class _Nest(Rewriter):
                 self.updates[site.stmt] = self.route(shared)
                 if plan.uniformity.varies(*site.stmt.indices) or (plan.width == 1 and shared.data_dependent):
                     continue
+                if site.loops[-1].op == "lanes":
+                    continue
                 if is_small:
                     per_lane[shared] = per_lane.get(shared) or PerLane(window)
                     self.updates[site.stmt] = per_lane[shared].update

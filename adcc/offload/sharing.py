@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from adcc.ir.boxes import AxisRange, hull
 from adcc.ir.dependence import Dependence, crosses_iterations
-from adcc.ir.nodes import Buffer, Stmt
+from adcc.ir.nodes import Buffer, Role, Stmt
 from adcc.ir.ranges import Ranges
 from adcc.ir.survey import Site
 
@@ -38,7 +38,7 @@ def shared_accumulations(loop: Stmt, dependence: Dependence) -> Iterator[Shared]
     for buffer, accesses in survey.accesses.items():
         by_operator = defaultdict(list)
         for site in accesses:
-            if site.stmt.op == "accumulate" and site.loops[:1] == (loop,):
+            if site.stmt.op == "accumulate" and site.loops[:1] == (loop,) and buffer.role is not Role.PER_LANE:
                 by_operator[site.stmt.attr].append(site)
         for operator, candidates in by_operator.items():
             sites, reach = _meetings(candidates, dependence, len(loop.body.params))

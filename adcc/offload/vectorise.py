@@ -83,6 +83,8 @@ def choose_width(loop: Stmt, uniformity: Uniformity, vector_bits: int) -> tuple[
     """The number of lanes, and the reason if it is 1."""
     stmts = list(loop.body.walk())
     dtypes = {value.dtype for stmt in stmts for value in (*stmt.args, *stmt.results)}
+    if any(stmt.op == "lanes" for stmt in stmts):
+        return 1, "memory is contiguous along its inner loops, which are vectorised instead"
     if any(stmt.op == "print" for stmt in stmts):
         return 1, "it prints"
     if F16 in dtypes:

@@ -238,8 +238,22 @@ class _Writer:
     def serial_loop(self, scope):
         index, start = self.name("k"), f"{self.integer(scope)} % 3"
         space = self.pick(["3", "1, 3", f"{self.integer(scope)} % 4", f"{start}, 3", f"{start}, {start} + 2"])
+        if scope.own and scope.depth == 1 and self.chance(0.3):
+            return self.long_loop(scope, index)
         with self.suite(f"for {index} in range({space}):"):
             self.statements(scope.inner(ints=[*scope.ints, index], exits=self.loop_exits(scope)))
+        return None
+
+    def long_loop(self, scope, index):
+        """Along the last axis of a grid, which invites vectorising this loop and not the parallel one."""
+        grids = [b for b, role in scope.roles.items() if role == "read" and b.shape == (self.m, self.n)]
+        inner = scope.inner(ints=[*scope.ints, index], exits=("continue",), depth=3)
+        with self.suite(f"for {index} in range({self.integer(scope)} % 2, {self.n}):"):
+            for grid in grids:
+                inner.floats.append(self.name("x"))
+                self.say(f"{inner.floats[-1]} = ti.sin({grid.name}[{scope.own[-1][0]} % {self.m}, {index}])")
+                self.say(f"{self.pick(inner.floats)} += 0.1 * {inner.floats[-1]}")
+            self.write(inner)
 
     def while_loop(self, scope):
         count = self.name("count")

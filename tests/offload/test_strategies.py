@@ -44,6 +44,15 @@ LOOPS = {
         "partial results of its own",
     ),
     "by data": ("for i, j in y: y[i, j] = ti.sin(x[at[i, j], j % 3]) * y[i, j]", "partial results of its own"),
+    "sums along rows": (
+        "for i in range(N):\n  s = 1.0\n  for j in range(i % 3, M):\n   if j != 5: s += ti.sin(x[i, j]) * x[0, j]\n"
+        "  y[i, 0] = s * s",
+        "inner loops, which are vectorised instead",
+    ),
+    "recurrence along rows": (
+        "for i in range(N):\n  s = 1.0\n  for j in range(M): s += ti.sin(s) * x[i, j]\n  y[i, 0] = s",
+        "for j in reversed 0..37",
+    ),
     "transposed": ("for j, i in ti.ndrange(M, N): y[i, j] = x[i, j] ** 2", "for j in 0..37"),
     "short last axis": ("for i, j in ti.ndrange(N, 3): y[i, j] = ti.sin(x[i, j])", "for j in 0..3"),
 }

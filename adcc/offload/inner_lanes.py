@@ -1,0 +1,136 @@
+"""Vectorises a parallel loop's inner loops instead of the loop itself, where memory is contiguous along those.
+
+for j in 0..n: total = total + f(j)    ==>    per-lane cell = 0
+                                              lanes for j in 0..n: cell += f(j)
+                                              total = total + cell
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from adcc.ir.dependence import Dependence, commute, crosses_iterations
+from adcc.ir.nodes import ACCESSES, LOOPS, Block, Buffer, Lanes, Role, Stmt, Value, const
+from adcc.ir.prune import prune
+from adcc.ir.rewrite import Rewriter, loop_initials, loop_updates
+from adcc.ir.stages import parallel_loop
+from adcc.ir.survey import Survey
+from adcc.offload.cost import size
+from adcc.offload.uniformity import Uniformity
+from adcc.offload.vectorise import choose_width, memory_stride, static_trips
+
+_FEWEST_TRIPS = 16
+
+
+def vectorise_inner_loops(stage: Block, vector_bits: int) -> Block:
+    """Serial loops must start at constants. Afterwards the stage has `lanes` loops, or is unchanged."""
+    outer = parallel_loop(stage)
+    loops = [stmt for stmt in outer.body.walk() if _is_simple_and_long(stmt)] if outer else []
+    if outer is None or not loops:
+        return stage
+    across_outer, dependence = Uniformity(outer.body, outer.body.params[-1]), Dependence(Survey(stage))
+    widths, saving = {}, 0
+    for loop in loops:
+        across_inner = Uniformity(loop.body, loop.body.params[0])
+        width, _ = choose_width(loop, across_inner, vector_bits)
+        if width > 1 and _has_independent_trips(loop, dependence) and _only_sums(loop, outer.body):
+            widths[loop] = width
+            saving += _scattered(loop, across_outer) - _scattered(loop, across_inner)
+    is_most_of_the_work = 4 * size(Block(stmts=widths)) >= 3 * size(outer.body)
+    return prune(_Vectoriser(widths).run(stage)) if saving > 0 and is_most_of_the_work else stage
+
+
+def _is_simple_and_long(stmt: Stmt) -> bool:
+    return (
+        stmt.op == "for"
+        and (static_trips(*stmt.args[:2]) or _FEWEST_TRIPS) >= _FEWEST_TRIPS
+        and not any(inner.op in LOOPS or inner.op in ("save", "fetch") for inner in stmt.body.walk())
+    )
+
+
+def _scattered(loop: Stmt, uniformity: Uniformity) -> int:
+    accesses = (stmt for stmt in loop.body.walk() if stmt.op in ACCESSES)
+    return sum(memory_stride(stmt, uniformity, usual=True) not in (0, 1) for stmt in accesses)
+
+
+def _has_independent_trips(loop: Stmt, dependence: Dependence) -> bool:
+    depth = len(dependence.survey.sites[loop].loops) + 1
+    for sites in dependence.survey.accesses.values():
+        for a, b in itertools.combinations_with_replacement([site for site in sites if loop in site.loops], 2):
+            if not commute(a.stmt, b.stmt) and crosses_iterations(dependence.distances(a, b, depth)):
+                return False
+    return True
+
+
+def _only_sums(loop: Stmt, within: Block) -> bool:
+    """Whether all that the loop carries are sums that can be reordered."""
+    carried = zip(loop.body.params[1:], loop_updates(loop), strict=True)
+    if not all(_is_sum(loop, param, update) for param, update in carried):
+        return False
+    # An adjoint may add in another order than its forward launch did, so no decision may rest on a reordered sum.
+    inexact = {result for result in loop.results if result.dtype.is_float}
+    for stmt in _after(loop, within):
+        if not inexact.isdisjoint([*stmt.args, *(value for block in stmt.blocks for value in block.yields)]):
+            if stmt.op in ("floor", "ceil", "round", "rem", "save", "for", "while"):
+                return False
+            if not all(result.dtype.is_float for result in stmt.results):
+                return False
+            inexact.update(stmt.results)
+    return True
+
+
+def _after(loop: Stmt, block: Block) -> Iterator[Stmt]:
+    return itertools.islice(itertools.dropwhile(lambda stmt: stmt is not loop, _inside_out(block)), 1, None)
+
+
+def _inside_out(block: Block) -> Iterator[Stmt]:
+    """Each statement after those inside it."""
+    for stmt in block.stmts:
+        for inner in stmt.blocks:
+            yield from _inside_out(inner)
+        yield stmt
+
+
+def _is_sum(loop: Stmt, param: Value, update: Value) -> bool:
+    """Whether `update` is `param` plus terms that do not depend on it, and nothing else looks at the running total."""
+    totals = {param}
+    for stmt in _inside_out(loop.body):
+        uses = [arg in totals for arg in stmt.args]
+        if (stmt.op == "add" and sum(uses) == 1) or (stmt.op == "sub" and uses == [True, False]):
+            totals.add(stmt.result)
+        elif any(uses):
+            return False
+        for result, *sides in zip(stmt.results, *(block.yields for block in stmt.blocks), strict=True):
+            if not totals.isdisjoint(sides):
+                if not totals.issuperset(sides):
+                    return False
+                totals.add(result)
+    return update in totals and sum(other in totals for other in loop_updates(loop)) == 1
+
+
+class _Vectoriser(Rewriter):
+    def __init__(self, widths: dict[Stmt, int]) -> None:
+        super().__init__()
+        self.widths = widths
+
+    def loop(self, stmt: Stmt) -> None:
+        if stmt not in self.widths:
+            return super().loop(stmt)
+        b, width, (index, *params) = self.b, self.widths[stmt], stmt.body.params
+        cells = [Buffer(f"{param.name or 'total'}.lanes", param.dtype, (), Role.PER_LANE) for param in params]
+        for cell in cells:
+            b.emit("allocate", (), buffer=cell, attr="add")
+
+        def trip(position: Value) -> None:
+            terms = self.inline(stmt.body, position, *(const(0, cell.dtype) for cell in cells))
+            for cell, term in zip(cells, terms, strict=True):
+                b.accumulate(cell, (), term)
+
+        trips = static_trips(*stmt.args[:2])
+        lanes = Lanes(width, trips is not None and trips % width == 0)
+        b.region("lanes", self.all(stmt.args[:2]), [Value(index.dtype, index.name)], trip, lanes)
+        starts = self.all(loop_initials(stmt))
+        return self.bind(
+            stmt.results, [b.op("add", x, b.load(cell, ())) for x, cell in zip(starts, cells, strict=True)]
+        )

@@ -47,7 +47,13 @@ class Replay:
 
 def replay(functions: Sequence[int], blocks: Sequence[bytes]) -> tuple[int, int]:
     """Run a `Replay` once."""
+    if len(functions) == len(blocks) == 1 and type(blocks[0]) is bytes:  # usual between a tape's restores
+        status = _remembered_entry(functions[0])(blocks[0])
+        return status, int(not status)
     return Replay(functions, blocks).run()
+
+
+_remembered_entry = functools.lru_cache(maxsize=256)(entry)
 
 
 @functools.cache

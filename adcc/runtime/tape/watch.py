@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -38,40 +39,58 @@ class Meter:
         return self.bytes <= self.limit
 
 
+# A simulation that steps in place meets the same few boxes at every launch.
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_need(needed: Box, box: Box) -> Box:
+    return needed if is_empty(box) else union(needed, box)
+
+
+@functools.lru_cache(maxsize=1024)
+def _after_write(needed: Box, box: Box) -> tuple[Box, Box | None]:
+    """What is still needed once the overlap has been saved, and that overlap."""
+    overlap = tuple(intersection(needed, box))
+    if is_empty(overlap):
+        return needed, None
+    return empty_box(len(box) // 2) if overlap == needed else needed, overlap
+
+
 class Watch:
     """`needed` is only ever changed in place. `restored` covers all that was saved."""
 
     def __init__(self, arrays: Sequence[memory.Array], meter: Meter, *, foreign: bool = False) -> None:
         self.arrays = [array if array.ndim else array[None] for array in arrays]
         self.foreign = foreign
-        self.whole = whole_box(self.arrays[0].shape)
+        self.whole = tuple(whole_box(self.arrays[0].shape))
         self.needed = empty_box(self.arrays[0].ndim)
         self.restored = empty_box(self.arrays[0].ndim)
         self._meter = meter
-        self._latest: tuple[Box, Saved] | None = None
+        self._last_box: Box = ()
+        self._last_views: list[memory.Array] = []
+        self._latest: Saved | None = None
 
     def need(self, box: Box) -> None:
-        if not is_empty(box):
-            self.needed[:] = union(self.needed, box)
+        self.needed[:] = _with_need(tuple(self.needed), tuple(box))
 
     def before_write(self, box: Box) -> Saved | None:
         """Saves what a write within the box could destroy."""
-        overlap = intersection(self.needed, box)
-        if overlap == self.needed:
-            self.needed[:] = empty_box(self.arrays[0].ndim)
-        return self.save(overlap)
+        self.needed[:], overlap = _after_write(tuple(self.needed), tuple(box))
+        return None if overlap is None else self.save(overlap)
 
     def save(self, box: Box) -> Saved | None:
-        box = intersection(box, self.whole)
-        if is_empty(box):
-            return None
-        self.restored = union(self.restored, box)
-        if self._latest and self._latest[0] == box and self._latest[1].is_current():
-            return self._latest[1]
-        views = self._views(box)
+        if box != self._last_box:
+            clipped = intersection(box, self.whole)
+            if is_empty(clipped):
+                return None
+            self.restored = union(self.restored, clipped)
+            self._last_box, self._last_views, self._latest = tuple(box), self._views(clipped), None
+        if self._latest and self._latest.is_current():
+            return self._latest
+        views = self._last_views
         saved = Saved(views) if self._meter.admit(views[0].nbytes * len(views)) else None
         if saved and self.foreign:
-            self._latest = box, saved
+            self._latest = saved
         return saved
 
     def present_state(self) -> Saved | None:

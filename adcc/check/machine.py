@@ -87,6 +87,14 @@ class Machine:
             self._fitted[program, scope] = _Fitted(self, program, scope)
         return self._fitted[program, scope]
 
+    @property
+    def is_fitted_anywhere(self) -> bool:
+        """Whether the instrument may see anything of a forward pass."""
+        return self.history.calls_python or any(
+            self.fitted(launch.program, _scope(launch)).program is not self.bench.program(launch.program)
+            for launch in self.history.distinct_launches
+        )
+
     def reset(self) -> None:
         self.bench.load(self.history.initial)
         self.instrument.start()
@@ -129,7 +137,7 @@ class Machine:
         return run
 
     def _prepare(self, launch: Launch) -> tuple[Program, Sequence[Any], list[Storage]]:
-        fitted = self.fitted(launch.program, Scope.CUSTOM if launch.in_custom else Scope.PLAIN)
+        fitted = self.fitted(launch.program, _scope(launch))
         settings.launches_with_random = launch.draws
         return fitted.program, fitted.scalars(launch.scalars), fitted.arrays(launch.arrays)
 
@@ -186,6 +194,10 @@ class Machine:
             for array in (self.bench.twin(storage).channels[channel] for channel in (DUAL, GRAD | DUAL)):
                 if array is not None:
                     array.fill(0)
+
+
+def _scope(launch: Launch) -> Scope:
+    return Scope.CUSTOM if launch.in_custom else Scope.PLAIN
 
 
 class Relay(Context):

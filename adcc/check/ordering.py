@@ -62,14 +62,21 @@ class Ordering:
         for program in dict.fromkeys([*self._history.programs, *backward_programs]):
             atomics = _float_atomics(program, with_adjoint=program in reversed_here)
             self.atomics += atomics
-            for suspects in (_counters(program.kernel), atomics):
-                if suspects and (change := self._reorder(program, suspects)):
-                    found.append(change)
-                    break
+            change = self._reorder(program, _counters(program.kernel)) or self._reorder(program, atomics)
+            if not (change or self._options.nondet_tol):
+                # The loss may happen to round the change away on this data, and not on the next.
+                change = self._reorder(program, [a for a in atomics if not a.in_adjoint], self._sums(program, atomics))
+            found += [change] if change else []
         found = list({(item.file, item.line): item for item in found}.values())
         return found or self._vary_threads(place)
 
-    def _results(self, machine: Machine, *, jitter: bool = False) -> list[np.ndarray]:
+    def _sums(self, program: Program, atomics: list[Suspect]) -> list[Storage]:
+        """What the program's forward atomics add to, if it has a gradient."""
+        targets = {atomic.stmt.target for atomic in atomics if atomic.stmt.target.needs_grad}
+        launches = [launch for launch in self._history.distinct_launches if launch.program is program]
+        return [storage for launch in launches for buffer, storage in launch.storages.items() if buffer in targets]
+
+    def _results(self, machine: Machine, also: Sequence[Storage] = (), *, jitter: bool = False) -> list[np.ndarray]:
         bench, tape = machine.bench, ReplayTape()
         machine.reset()
         moved = [(bench.values(item.storage), self._history.initial[item.storage]) for item in self._inputs if jitter]
@@ -78,6 +85,7 @@ class Ordering:
         try:
             machine.record(tape)
             outputs = [bench.values(s)[seed != 0].astype(np.float64) for s, seed in self._history.seeds.items()]
+            outputs += [bench.values(storage).astype(np.float64).ravel() for storage in also]
             machine.backward(tape)
         finally:
             for values, initial in moved:
@@ -89,27 +97,33 @@ class Ordering:
         differences = [np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf) for a, b in zip(before, after, strict=True)]
         return np.array([difference.max(initial=0) for difference in differences])
 
-    def _result_name(self, number: int) -> str:
-        names = [*map(self._history.name, self._history.seeds), *(f"{item.name}.grad" for item in self._inputs)]
+    def _result_name(self, number: int, also: Sequence[Storage] = ()) -> str:
+        names = [
+            *map(self._history.name, [*self._history.seeds, *also]),
+            *(f"{item.name}.grad" for item in self._inputs),
+        ]
         return names[number]
 
-    def _reorder(self, program: Program, suspects: list[Suspect]) -> Finding | None:
+    def _reorder(self, program: Program, suspects: list[Suspect], also: Sequence[Storage] = ()) -> Finding | None:
         """Logic is tried in f64, where it stands far above rounding. Rounding is measured as declared."""
+        if not suspects:
+            return None
         logic, permuter = suspects[0].logic, _Permuter(program, only_counters=suspects[0].logic)
         machine = Machine(self._wide if logic else self._declared, permuter)
         with using_threads(1):
             permuter.order.values[:] = _IN_ORDER
-            baseline = self._results(machine)
+            baseline = self._results(machine, also)
             sizes = np.array([abs(result).max(initial=0) for result in baseline])
             harmless = np.full(len(baseline), self._options.nondet_tol)
             if logic:
                 amplified = 1e3 * self._changes(baseline, self._results(machine, jitter=True))
-                harmless = np.maximum(harmless, np.clip(amplified, _ROUNDING * sizes, 1e-3 * sizes))
+                rounding = np.clip(amplified, _ROUNDING * sizes, 1e-3 * sizes) + 1e-13 * sizes.max()
+                harmless = np.maximum(harmless, rounding)
             changes = np.zeros(len(baseline))
             for order in _ORDERS[: self._options.repeats + 1]:
                 permuter.order.values[:] = order
                 try:
-                    changes = np.maximum(changes, self._changes(baseline, self._results(machine)))
+                    changes = np.maximum(changes, self._changes(baseline, self._results(machine, also)))
                 except KernelError as failure:
                     return self._report(
                         suspects, f"another iteration order fails: {failure.diagnostic.message}", np.inf
@@ -117,7 +131,7 @@ class Ordering:
         if not (changes > harmless).any():
             return None
         worst = int(np.where(changes > harmless, changes, 0).argmax())
-        effect = f"another iteration order changes `{self._result_name(worst)}` by {changes[worst]:.3g}"
+        effect = f"another iteration order changes `{self._result_name(worst, also)}` by {changes[worst]:.3g}"
         relative = f" ({changes[worst] / sizes[worst]:.1e} of its size)" if sizes[worst] else ""
         return self._report(suspects, effect + relative, float(changes[worst]))
 

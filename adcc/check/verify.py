@@ -13,7 +13,6 @@ from dataclasses import replace
 import numpy as np
 
 from adcc.check.bench import Bench
-from adcc.check.device import DeviceComparison
 from adcc.check.gradients import Comparison, limit_loops
 from adcc.check.history import History
 from adcc.check.inputs import Input, find_inputs
@@ -121,6 +120,8 @@ class _Verifier:
             if self.options.order == 2:
                 comparison.second_order()
             if self.options.on_gpu and not detector.races:
+                from adcc.check.device import DeviceComparison  # loads the CUDA compiler
+
                 self.progress("comparing with the GPU", 0, 1)
                 DeviceComparison(self.declared, self.wide, inputs, self.options).add_to(check, self.place)
 
@@ -167,9 +168,10 @@ class _Verifier:
     def _find_races(self, *, runs_backward: bool) -> RaceDetector:
         detector = RaceDetector()
         machine = Machine(self.declared, detector)
-        machine.reset()
-        machine.forward()
-        detector.collect()
+        if machine.is_fitted_anywhere:
+            machine.reset()
+            machine.forward()
+            detector.collect()
 
         def call_backward(custom: Custom) -> None:
             machine.call_backward(custom)

@@ -93,7 +93,8 @@ def _heat_map(title: str, grid: Grid, scale: float) -> str:
             x += length
     body = f'<g transform="scale({width:.4f} {height:.4f})" shape-rendering="crispEdges">{"".join(cells)}</g>'
     has_gaps = any(math.isnan(cell) for row in grid for cell in row)
-    caption = f"{title}: blue {-scale:.2g} to red {scale:.2g}." + " Grey is not probed." * has_gaps
+    legend = f"blue is {-scale:.3g}, red is {scale:.3g}" if scale else "all zero"
+    caption = f"{title}: {legend}." + " Grey is not checked." * has_gaps
     return _figure(_svg(math.ceil(width * columns), math.ceil(height * rows), [body]), caption)
 
 

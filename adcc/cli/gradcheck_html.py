@@ -79,7 +79,7 @@ def _section(number: int, check: Check) -> str:
         _table(TABLE_HEADINGS, rows) if rows else "",
         *(f'<p class="dim">Note: {_prose(note)}.</p>' for note in check.notes),
         *map(_finding, check.findings),
-        *(_charts(row, is_open=row.result != "ok" or len(check.inputs) <= 2) for row in check.inputs),
+        *(_charts(row, is_open=row.result != "ok" or row is check.inputs[0]) for row in check.inputs),
     ]
     return f'<section id="check{number}">{"".join(parts)}</section>\n'
 

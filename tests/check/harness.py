@@ -79,7 +79,8 @@ def corrupt_rule(seed):
     def load():
         ti.init(default_fp=ti.f64, offline_cache=False, cpu_max_num_threads=1)
         program = _random_program(seed)
-        return program, _gradients(program.run, program.loss, [program.data[name] for name in program.inputs])
+        inputs = [program.data[name] for name in program.inputs if name != "loss"]  # a tape zeroes the loss
+        return program, _gradients(program.run, program.loss, inputs)
 
     used = set()
     spies = {op: tuple(rule and _spy(rule, op, used) for rule in rules) for op, rules in RULES.items()}

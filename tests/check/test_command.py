@@ -9,6 +9,9 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+from click.testing import CliRunner
+
+from adcc.cli import main
 
 HEAD = """
     import numpy as np
@@ -135,22 +138,27 @@ def test_generated_arguments(write, check):
 def test_bad_scripts_do_not_spoil_the_others(write, check):
     write("1_exits.py", "import os\nos._exit(0)")
     write("2_raises.py", HEAD, "1 / 0")
-    write("3_hangs.py", "import time\ntime.sleep(600)")
     write(
         "4_catches.py",
         HEAD,
         "for _ in range(3):\n    try:\n        with ti.ad.Tape(loss):\n            cubes()\n    except:\n        pass",
     )
     write("5_overruns.py", HEAD, "@ti.kernel\ndef far(k: int):\n    y[k] = 1.0\n", tape("far(6)"))
-    status, checks, _ = check(".", "--timeout", "8")
+    status, checks, _ = check(".")
     assert status == 2
     assert [(one["status"], *(found["kind"] for found in one["findings"])) for one in checks] == [
         ("error", "exited"),
         ("error", "python"),
-        ("error", "timeout"),
         ("pass",),
         ("fail", "out-of-bounds"),
     ]
+
+
+def test_timeout_applies_to_each_file(write, check):
+    for name in "ab":
+        write(f"{name}.py", "import time\ntime.sleep(600)")
+    status, checks, _ = check(".", "--timeout", "0.2")
+    assert status == 2 and [one["findings"][0]["kind"] for one in checks] == ["timeout", "timeout"]
 
 
 def test_shards_cover_each_file_once(write, check):
@@ -165,10 +173,9 @@ def test_shards_cover_each_file_once(write, check):
     "flags",
     [["--eps", "0"], ["--eps", "nan"], ["--shard", "0/2"], ["--tapes", "0"], ["--order", "3"], ["--report", "."]],
 )
-def test_bad_usage(write, adcc_cli, flags):
-    write("a.py", HEAD, tape("cubes()"))
-    done = adcc_cli("gradcheck", "a.py", *flags)
-    assert (done.returncode, done.stdout) == (2, "") and "Traceback" not in done.stderr
+def test_bad_usage(write, flags):
+    done = CliRunner().invoke(main, ["gradcheck", str(write("a.py", HEAD, tape("cubes()"))), *flags])
+    assert (done.exit_code, done.stdout) == (2, "") and "Traceback" not in done.stderr
 
 
 def test_nothing_to_do(write, check):

@@ -402,3 +402,16 @@ def test_running_sum_from_an_atomic():
             loss[None] += old * old
 
     verdict(a, loss=loss)
+
+
+def test_scatter_add_whose_rounding_the_loss_hides():
+    ti.init(default_fp=ti.f64, deterministic=False, cpu_max_num_threads=1)
+    (x, y, slot), loss = _large_scatter(), field(())
+
+    @ti.kernel
+    def scatter():
+        for i in x:
+            y[slot[i]] += x[i]  # expect error: nondeterministic
+        loss[None] = 1e6 + y[0]
+
+    assert "changes `y`" in verdict(scatter, loss=loss).findings[0].message

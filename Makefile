@@ -1,8 +1,8 @@
 # Each target builds .venv first, so a new machine needs only Python 3.11 or later and make.
 
 PYTHON ?= python3
-# For the tests that compare with PyTorch, which skip without it. `make test TORCH=` leaves it out.
-TORCH ?= torch==2.13.0
+# For the tests of the bridges, which skip without them. `make test PEERS=` leaves them out.
+PEERS ?= torch==2.13.0 jax
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 check: .venv/.base
 	$(BIN)/adcc gradcheck --eps 1e-8 kernels
 
-test: .venv/.dev $(if $(TORCH),.venv/.torch)
+test: .venv/.dev $(if $(PEERS),.venv/.peers)
 	$(BIN)/python -m pytest -n 2
 
 lint: .venv/.dev
@@ -37,5 +37,5 @@ clean:
 	$(INSTALL) --editable '.[dev,nvrtc]'
 	@touch $@
 
-.venv/.torch: | .venv/.dev
-	$(INSTALL) '$(TORCH)' && touch $@ || echo 'Could not install $(TORCH): the tests that need it will be skipped.'
+.venv/.peers: | .venv/.dev
+	$(INSTALL) $(PEERS) && touch $@ || echo 'Could not install $(PEERS): the tests that need them will be skipped.'

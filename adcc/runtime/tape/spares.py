@@ -36,7 +36,8 @@ class _Spares(threading.local):
             self._bytes += copy.nbytes
 
     def _shrink(self, size: int) -> None:
-        for form, arrays in list(self._by_form.items()):
+        # Listing the items would allocate, and a garbage collection then may call `give_back`.
+        for form, arrays in self._by_form.copy().items():
             while arrays and self._bytes > size:
                 self._bytes -= arrays.pop().nbytes
             if not arrays:

@@ -3,16 +3,27 @@
 import collections
 import ctypes
 import functools
+import threading
 import weakref
 from ctypes import c_bool, c_char_p, c_size_t, c_uint, c_ulonglong, c_void_p
 
 from tests.cuda_host import toolchain
 
 _ADDRESS_SPACE, _RED_ZONE, _PAGE = 16 << 30, 256, 1 << 16
+_LOCK = threading.RLock()
 
 
 class DeviceFault(Exception):
     """Something that a GPU would crash on, hang on, or get wrong."""
+
+
+def _one_at_a_time(method):
+    @functools.wraps(method)
+    def locked(*args, **kwargs):
+        with _LOCK:
+            return method(*args, **kwargs)
+
+    return locked
 
 
 class _Owner:
@@ -53,6 +64,7 @@ class HostDriver:
         self._queue, self._uncompiled = collections.deque(), []
         self._caught_up = None  # the streams that are ordered after the latest work; None for all
 
+    @_one_at_a_time
     def allocate(self, size):
         if size > self.free_bytes():
             raise MemoryError
@@ -90,6 +102,7 @@ class HostDriver:
         self._send(stream, self._checked, [source], size, ctypes.memmove, destination, source)
         self.synchronise(stream)
 
+    @_one_at_a_time
     def load(self, text, names, *, use_cache):
         functions = [_Function() for _ in names]
         self._uncompiled.append((self.edit(text), names, functions))
@@ -105,6 +118,7 @@ class HostDriver:
         if self._caught_up is not None and first in self._caught_up:
             self._caught_up.add(then)
 
+    @_one_at_a_time
     def synchronise(self, stream):
         self._send(stream, int)
         self.counts["waits"] += 1
@@ -115,8 +129,11 @@ class HostDriver:
             while self._queue:
                 action, *arguments = self._queue.popleft()
                 action(*arguments)
+        except Exception:
+            # After a fault only allocations go on, so that the next test can use the driver.
+            self._queue = collections.deque(w for w in list(self._queue) if w[0] not in (self._run, self._checked))
+            raise
         finally:
-            self._queue = collections.deque(work for work in self._queue if work[0] not in (self._run, self._checked))
             self._runner.host_open_memory(used, False)
         self._caught_up = None
 
@@ -126,6 +143,7 @@ class HostDriver:
     def device_of(self, address):
         return 0 if self._start <= address < self._start + self._used else -1
 
+    @_one_at_a_time
     def _send(self, stream, *work):
         if not self.sees_results(stream):
             raise DeviceFault(f"stream {stream} is not ordered after the work before it")

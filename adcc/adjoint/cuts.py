@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from adcc.adjoint.activity import Flow
-from adcc.ir.nodes import Buffer, Kernel, Role, Stmt
+from adcc.ir.nodes import GRAD, Buffer, Kernel, Role, Stmt
 from adcc.ir.rewrite import Rewriter, map_stages
 
 
@@ -28,13 +28,14 @@ class Cuts:
 
     `stores` are the writes to such buffers of values that have a derivative, and `relays` those of values
     from another such buffer. `loads` read such a buffer into something that has a gradient. `results` says
-    which of the returned values have a derivative.
+    which of the returned values have a derivative. `gradient_loads` read a gradient into something that has one.
     """
 
     stores: tuple[Stmt, ...]
     relays: tuple[tuple[Buffer, Stmt], ...]
     loads: tuple[Stmt, ...]
     results: tuple[bool, ...]
+    gradient_loads: tuple[Stmt, ...]
 
 
 def find_cuts(kernel: Kernel, with_derivatives: Collection[Buffer]) -> Cuts:
@@ -58,4 +59,5 @@ def find_cuts(kernel: Kernel, with_derivatives: Collection[Buffer]) -> Cuts:
         tuple(relays),
         tuple(load for load in loads if load.result in useful),
         tuple(cell in varied for cell in kernel.results),
+        tuple(load for load in flow.loads if load.target.channel == GRAD and load.result in useful),
     )

@@ -38,6 +38,16 @@ class _Frame:
         self.assigned: dict[Variable, Value] = {}
         self.carried: dict[Variable, Value] = {}
         self.expressions: list[tuple[Any, ...]] = []
+        self.stopped: set[Buffer] = set()
+
+
+def _detach_loads(stmts: list[Stmt], buffer: Buffer) -> None:
+    for position, stmt in reversed(list(enumerate(stmts))):
+        for block in stmt.blocks:
+            _detach_loads(block.stmts, buffer)
+        if stmt.op == "load" and stmt.buffer is buffer:
+            load = Stmt("load", stmt.args, (Value(buffer.dtype),), buffer=buffer, attr=stmt.attr, span=stmt.span)
+            stmts[position : position + 1] = load, Stmt("detach", load.results, stmt.results, span=stmt.span)
 
 
 class Builder:
@@ -103,6 +113,15 @@ class Builder:
     def load(self, buffer: Buffer, indices: Sequence[Value]) -> Value:
         """Indices are i32 or i64. Offload adds the bounds checks."""
         return self.emit("load", indices, (buffer.dtype,), buffer=buffer).result
+
+    def stop_gradient(self, buffer: Buffer) -> None:
+        """Detaches the loads that the innermost open block has so far. Later ones ask `is_stopped`."""
+        if buffer.dtype.is_float and buffer not in self._frames[-1].stopped:
+            self._frames[-1].stopped.add(buffer)
+            _detach_loads(self._frames[-1].stmts, buffer)
+
+    def is_stopped(self, buffer: Buffer) -> bool:
+        return any(buffer in frame.stopped for frame in self._frames)
 
     def store(self, buffer: Buffer, indices: Sequence[Value], value: Value) -> None:
         self.emit("store", (*indices, value), buffer=buffer)

@@ -69,6 +69,10 @@ class AdccError(Exception):
         super().__init__(diagnostic)
         self.diagnostic = diagnostic
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of adcc's own frames."""
+        return [str(self.diagnostic)]
+
 
 class CompileError(AdccError):
     """A kernel that cannot be compiled."""

@@ -5,23 +5,27 @@ from __future__ import annotations
 import sys
 import warnings
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import numpy as np
 
 from adcc.ir.diagnostics import AdccError
+from adcc.ir.nodes import GRAD
 from adcc.ir.types import FROM_NUMPY
 from adcc.lang.container import MAX_EXTENT, Container
 from adcc.lang.dtypes import ArgumentError
+from adcc.parse.memory import Memory
 from adcc.parse.trace import error
 from adcc.parse.values import describe
 from adcc.runtime.backend import backend_for
 from adcc.runtime.config import settings
+from adcc.runtime.context import current
 from adcc.runtime.memory import address
 from adcc.runtime.storage import Storage
 
 # A tape tells memory apart by its Storage, so one stretch of memory has one for as long as anything holds it.
 _foreign: WeakValueDictionary[tuple[Any, ...], Storage] = WeakValueDictionary()
+_of_tensors: WeakValueDictionary[int, Storage] = WeakValueDictionary()  # by the tensor's `id`
 
 
 def is_array(value: Any) -> bool:
@@ -38,6 +42,9 @@ def as_storage(obj: Any) -> Storage:
     """The memory of a field, an ndarray, or a C-contiguous NumPy array or tensor."""
     if isinstance(obj, Container):
         return obj._storage
+    if isinstance(obj, Memory):
+        message = "a struct field, or one component of a field, cannot stand here"
+        raise error("type-mismatch", message, "pass its members, or the whole field", ArgumentError)
     if not is_array(obj):
         message = f"expected a field or an array, but this is {describe(obj)}"
         raise error("type-mismatch", message, "pass a field, an ndarray, a NumPy array or a tensor", ArgumentError)
@@ -45,7 +52,31 @@ def as_storage(obj: Any) -> Storage:
     if not is_direct(values):
         message = "the array is not contiguous in C order with the machine's byte order"
         raise error("bad-array", message, "pass a copy made by `np.ascontiguousarray`", ArgumentError)
-    return foreign_storage(values, grad)
+    return follow(obj, foreign_storage(values, grad))
+
+
+def follow(array: Any, storage: Storage) -> Storage:
+    """Lets a tape notice what PyTorch does to a tensor that has a gradient."""
+    if storage.channels[GRAD] is None:
+        return storage
+    tensor, ours = ref(array), _grad_of(array)
+
+    def adopt_gradient() -> None:
+        if (owner := tensor()) is not None and (assigned := _grad_of(owner)) is not ours:
+            ours.zero_() if assigned is None else ours.copy_(assigned.detach())
+            owner.grad = ours
+
+    storage.edits, storage.adopt_gradient = array._version, adopt_gradient
+    _of_tensors[id(array)] = storage
+    return storage
+
+
+def _grad_of(tensor: Any) -> Any:
+    if tensor.is_leaf:
+        return tensor.grad
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch warns about the `.grad` of a tensor that is not a leaf
+        return tensor.grad
 
 
 def is_direct(values: np.ndarray) -> bool:
@@ -106,9 +137,10 @@ def _tensor_memory(tensor: Any, label: str) -> tuple[np.ndarray, np.ndarray | No
     if not tensor.is_contiguous():
         message = f"{label} is a tensor that requires a gradient but is not contiguous"
         raise error("bad-array", message, "pass `tensor.contiguous()`, and read the `.grad` of that", ArgumentError)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # PyTorch warns about the `.grad` of a tensor that is not a leaf
-        grad = tensor.grad
+    known, context = _of_tensors.get(id(tensor)), current()
+    if known and known.adopt_gradient and context and known in context.storages:
+        known.adopt_gradient()
+    grad = _grad_of(tensor)
     if grad is None or not grad.is_contiguous():
         grad = tensor.grad = tensor.new_zeros(tensor.shape) if grad is None else grad.contiguous()
     return values, _view(grad, label)

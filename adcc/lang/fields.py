@@ -214,6 +214,14 @@ class Component(Memory):
     def shape(self) -> tuple[int, ...]:
         return self._whole.shape
 
+    @property
+    def grad(self) -> Component | None:
+        return None if self._whole.grad is None else Component(self._whole.grad, self._component)
+
+    @property
+    def dual(self) -> Component | None:
+        return None if self._whole.dual is None else Component(self._whole.dual, self._component)
+
     def _bounds(self) -> Sequence[tuple[int, int]]:
         return self._whole._bounds()
 

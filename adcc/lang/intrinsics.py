@@ -77,11 +77,12 @@ def loop_config(
 
 
 def stop_grad(x: Any) -> None:
-    """For the rest of the block, what is read from the field passes no gradient back to it."""
+    """Throughout the enclosing run-time block, what is read from the field passes no gradient back to it."""
     trace = current("`ti.stop_grad`")
     if not isinstance(x, Memory):
         raise error("type-mismatch", f"`ti.stop_grad` cannot take {describe(x)}", "pass a field or an array")
-    trace.stopped = trace.stopped.union(x._buffers(trace))
+    for buffer in x._buffers(trace):
+        trace.builder.stop_gradient(buffer)
 
 
 def _hint(*args: Any) -> None:

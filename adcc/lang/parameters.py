@@ -13,7 +13,7 @@ import numpy as np
 
 from adcc.ir.nodes import Buffer, Role, Value, const
 from adcc.ir.types import BOOL, FROM_NUMPY, I32, DType
-from adcc.lang.arrays import foreign_storage, is_array, is_direct, memory_of
+from adcc.lang.arrays import follow, foreign_storage, is_array, is_direct, memory_of
 from adcc.lang.container import has_grad
 from adcc.lang.dtypes import ArgumentError, defaults, resolve
 from adcc.lang.matrix_types import MatrixType
@@ -25,6 +25,7 @@ from adcc.parse.memory import ArrayView, Memory
 from adcc.parse.source import defining_locals
 from adcc.parse.trace import Trace, error
 from adcc.parse.values import Record, Tensor, describe, describe_shape, flatten, layout, leaves, map_leaves
+from adcc.runtime.context import current
 from adcc.runtime.storage import Storage
 
 ANNOTATION_HELP = "use a scalar, vector or struct type, `ti.types.ndarray()`, `ti.template()` or a `tuple[...]` of them"
@@ -200,6 +201,8 @@ class TemplateParameter(Parameter):
     kind = "template"
 
     def collect(self, argument: Any, into: Arguments) -> Hashable:
+        if isinstance(argument, float) and (context := current()):
+            context.note_constant(argument, self.name)
         return _template_key(argument)
 
     def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
@@ -246,6 +249,7 @@ class ArrayParameter(Parameter):
         elif is_array(argument):
             storage, element_rank = into.storage_for(*memory_of(argument, f"`{self.name}`")), len(self.element_shape)
             storage.name = storage.name or self.name
+            follow(argument, storage)
         elif isinstance(argument, Memory):
             self._check_field(argument)
             return argument

@@ -61,7 +61,7 @@ class Element(Cell):
         trace = self._trace
         trace.spend()
         value = trace.builder.load(self.buffer, self.indices)
-        return trace.builder.op("detach", value) if self.buffer in trace.stopped and self._dtype.is_float else value
+        return trace.builder.op("detach", value) if trace.builder.is_stopped(self.buffer) else value
 
     def store(self, value: Value) -> None:
         self._trace.spend()

@@ -98,14 +98,13 @@ class Expressions:
 
     @contextmanager
     def scope(self) -> Iterator[Scope]:
-        names, stopped = Scope(), self.trace.stopped
+        names = Scope()
         names.nesting = self.trace.nesting
         self.scopes.append(names)
         try:
             yield names
         finally:
             self.expired.update(self.scopes.pop())
-            self.trace.stopped = stopped
 
     def bind(self, target: ast.expr, value: Any, *, new: bool = False, static: bool = False) -> None:
         """Assigns to a target. `new` names go in the innermost scope; `static` ones name the value, not a copy."""

@@ -61,7 +61,7 @@ class Source:
             return _definitions("".join(self._lines))[code.co_name, code.co_firstlineno]
         except (KeyError, SyntaxError, ValueError):
             message = f"cannot find the source of `{code.co_name}`"
-            remedy = "define it with a plain `def` in a file or a notebook cell, not in `exec` or at the `>>>` prompt"
+            remedy = "define it with a plain `def` in a file or a notebook cell, not under `exec`, `%%time` or `>>>`"
             raise CompileError(Diagnostic("no-source", message, Span(self.file, code.co_firstlineno), remedy)) from None
 
     @property

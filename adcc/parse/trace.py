@@ -50,7 +50,6 @@ class Trace:
         self.builder = Builder()
         self.buffers: dict[Hashable, Buffer] = {}
         self.names: dict[int, tuple[object, str]] = {}  # what the user calls each field, by `id`
-        self.stopped: frozenset[Buffer] = frozenset()
         self.loop: ParallelLoop | None = None
         self.preludes: dict[Stmt, int] = {}  # how many statements after a parallel loop belong before it
         self.loop_count = 0

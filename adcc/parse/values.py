@@ -284,6 +284,9 @@ def elementwise(function: Callable[..., Any], *operands: Any) -> Any:
     return model._like(model._shape, list(map(function, *columns)))
 
 
+_STEPS = ("floor", "ceil", "round", "floordiv")  # no derivative is lost through these
+
+
 def apply(op: str, *operands: Any) -> Any:
     """An operation of the language (see `scalars.py`) on numbers, Scalars or Tensors."""
     traced = False
@@ -298,7 +301,10 @@ def apply(op: str, *operands: Any) -> Any:
         return Scalar(lower(current(), op, [to_value(operand) for operand in operands]))
     if active.trace:
         active.trace.spend()
-    return compute(op, list(operands))
+    result = compute(op, list(operands))
+    if type(result) is float and op not in _STEPS:
+        return next((operand.derive(result) for operand in operands if hasattr(operand, "derive")), result)
+    return result
 
 
 def convert(value: Any, dtype: DType) -> Any:

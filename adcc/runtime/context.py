@@ -54,6 +54,12 @@ class Context:
                 self.on_first_use(storage)
         return storage
 
+    def adopt_gradients(self) -> None:
+        """Takes over what Python has assigned to the `.grad` of tensors in use."""
+        for storage in self.storages:
+            if storage.adopt_gradient:
+                storage.adopt_gradient()
+
     @property
     def needs_backward(self) -> bool:
         """Whether what is launched now will be differentiated in reverse."""
@@ -75,6 +81,9 @@ class Context:
 
     def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
         program.run_adjoint(self.binding(program, "standalone"), scalars, [self.use(array) for array in arrays])
+
+    def note_constant(self, value: float, name: str) -> None:
+        """A kernel is about to take the value for its template parameter `name`."""
 
     def call_custom(self, forward: Callable[[], Any], backward: Callable[[], object]) -> Any:
         """Runs a function that has a hand-written backward pass."""

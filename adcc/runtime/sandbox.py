@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from adcc.ir.nodes import GRAD
 from adcc.runtime.config import settings
 from adcc.runtime.storage import Storage
 
@@ -12,6 +13,7 @@ class Sandbox:
     """A storage that is added gets new, zeroed derivatives. On exit it has its old ones again, and its old values."""
 
     def __init__(self) -> None:
+        self._gradients_of_tensors: dict[Storage, np.ndarray] = {}
         self._originals: list[tuple[Storage, np.ndarray, list[np.ndarray | None], list[int]]] = []
 
     def __enter__(self) -> Sandbox:
@@ -21,7 +23,10 @@ class Sandbox:
     def add(self, storage: Storage) -> None:
         self._originals.append((storage, storage.values.copy(order="K"), storage.channels[:], storage.addresses[:]))
         for channel, array in enumerate(storage.channels):
-            if channel and array is not None:
+            if channel == GRAD and array is not None and storage.foreign:  # Python reaches it as `tensor.grad`
+                self._gradients_of_tensors[storage] = array.copy()
+                array.fill(0)
+            elif channel and array is not None:
                 storage.channels[channel] = None
                 storage.channel(channel)
 
@@ -29,5 +34,7 @@ class Sandbox:
         settings.launches_with_random = self._launches_with_random
         for storage, values, channels, addresses in reversed(self._originals):
             storage.channels[:], storage.addresses[:] = channels, addresses
+            if storage in self._gradients_of_tensors:
+                storage.channel(GRAD)[...] = self._gradients_of_tensors[storage]
             if storage.values.flags.writeable:
                 storage.values[...] = values

@@ -40,6 +40,10 @@ class Seeds:
         if latest := other._latest.get(tuple(its_scalars)):
             self._latest[tuple(scalars)] = _Latest(latest.seed, launches=1)
 
+    def recall(self, scalars: Sequence[Any], seed: int, launches: int) -> None:
+        """Makes an earlier launch the latest again."""
+        self._latest[tuple(scalars)] = _Latest(seed, launches)
+
     def for_adjoint(self, scalars: Sequence[Any]) -> int:
         latest = self._latest.get(tuple(scalars), _Latest())
         latest.adjoints += 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -28,6 +28,8 @@ class Storage:
         self.name = ""
         self.values = values
         self.foreign = foreign
+        self.edits = 0  # for a tensor with a gradient, how often PyTorch has changed it in place
+        self.adopt_gradient: Callable[[], None] | None = None  # for a tensor, whose `.grad` can be assigned anew
         self.claimant: threading.Thread | None = None  # see `claims.py`
         self.on_device = memory.on_device(values)
         self.channels: list[np.ndarray | None] = [None] * 4

@@ -91,3 +91,9 @@ def test_library_code_carries_the_calling_line(load):
     names = load("@ti.kernel\ndef clear():\n    vel.fill(vel[0].normalized())\n")
     kernel = names["clear"]._specialise()[0].kernel
     assert {(stmt.span.file, stmt.span.line) for stmt in kernel.walk()} == {(kernel.span.file, kernel.span.line + 1)}
+
+
+def test_a_notebook_shows_the_message_without_adccs_frames():
+    with pytest.raises(ti.AdccError) as caught:
+        ti.field(float, -1)
+    assert caught.value._render_traceback_() == [str(caught.value)]

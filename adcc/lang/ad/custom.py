@@ -9,6 +9,7 @@ from typing import Any
 from adcc.lang.dtypes import ArgumentError
 from adcc.lang.kernel import Kernel
 from adcc.parse.trace import error
+from adcc.parse.values import Tensor
 from adcc.runtime.context import current
 
 _Function = Callable[..., Any]
@@ -27,7 +28,8 @@ def grad_replaced(func: _Function) -> _Function:
         if backward is None and context.needs_backward:
             remedy = f"define it under `@ti.ad.grad_for({func.__name__})`"
             raise error("no-backward", f"`{func.__name__}` has no backward function", remedy)
-        return context.call_custom(forward, functools.partial(_bound(backward, args), **kwargs))
+        kept = {name: _by_value(value) for name, value in kwargs.items()}
+        return context.call_custom(forward, functools.partial(_bound(backward, tuple(map(_by_value, args))), **kept))
 
     vars(replaced).update({_REPLACED: True, "grad": None})
     return replaced
@@ -59,6 +61,13 @@ def no_grad(func: _Function) -> _Function:
             return call(**kwargs)
 
     return detached
+
+
+def _by_value(argument: Any) -> Any:
+    """Python may change a vector before the backward pass. One that is a field's element is the tape's to restore."""
+    if isinstance(argument, Tensor) and isinstance(argument._entries, list):
+        return argument._like(argument._shape, argument._entries[:])
+    return argument
 
 
 def _bound(func: _Function | None, args: tuple[Any, ...]) -> _Function:

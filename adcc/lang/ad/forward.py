@@ -10,7 +10,15 @@ from adcc.lang.ad.operands import differentiable, refuse_nesting, shaped_like
 from adcc.lang.ad.tape import clear_channel
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
+from adcc.runtime import memory
 from adcc.runtime import tape as recording
+from adcc.runtime.storage import Storage
+
+
+def _clear_tangent(storage: Storage) -> None:
+    """Entry cannot reach arrays, or the fields that another thread used last."""
+    if (tangent := storage.channels[DUAL]) is not None:
+        memory.zero(tangent)
 
 
 class FwdMode:
@@ -34,8 +42,11 @@ class FwdMode:
             message = f"the parameter has {param.values.size} numbers, so forward mode needs a direction"
             raise error("bad-arguments", message, "pass `seed=`, with one number for each", ArgumentError)
         seed = shaped_like(1.0 if self.seed is None else self.seed, param, "seed")
-        recorder = recording.Tape(duals=True, reverses=False)
-        recorder.still_to_clear = clear_channel(DUAL) if self._clear_gradients else {}
+        recorder = recording.Tape(
+            duals=True, reverses=False, on_first_use=_clear_tangent if self._clear_gradients else None
+        )
+        if self._clear_gradients:
+            clear_channel(DUAL)
         for storage in (*outputs, param):
             recorder.use(storage).channel(DUAL)
         param.channel(DUAL)[...] = seed

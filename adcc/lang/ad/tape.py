@@ -20,7 +20,7 @@ from adcc.runtime.storage import Storage
 
 
 def clear_all_gradients() -> None:
-    """Zeroes the gradient of every field. Those of ndarrays and tensors are left alone."""
+    """Zeroes the gradient of every field but those that another live thread's tape used last. Arrays keep theirs."""
     clear_channel(GRAD)
 
 
@@ -100,6 +100,9 @@ class Tape:
         self._open.close()
         recorder, self._recorder = self._recorder, None
         if kind is None and recorder is not None:
+            if self._loss.adopt_gradient:
+                self._loss.adopt_gradient()
+            recorder.adopt_gradients()
             seed = self._loss.channel(GRAD)
             if not (seed.any() if self._loss.foreign else self._loss in recorder.seeded):
                 seed.fill(1)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 
 from adcc.adjoint.cuts import Cuts
 from adcc.ir.diagnostics import Diagnostic, Span, warn
-from adcc.ir.nodes import Buffer, Stmt
+from adcc.ir.nodes import GRAD, Buffer
 from adcc.parse.trace import caller_span
 from adcc.runtime.config import settings
+from adcc.runtime.memory import overlap
 from adcc.runtime.storage import Storage
+
+_RECENT_TENSORS = 32  # so that a tape of many tensors stays linear
 
 
 class CutFinder:
@@ -17,23 +21,67 @@ class CutFinder:
 
     def __init__(self) -> None:
         self.version = 0
-        self._holds_derivative: dict[Storage, Stmt] = {}
+        self._holds_derivative: dict[Storage, tuple[str, Span | None]] = {}  # where the value was first stored
+        self._edits: dict[Storage, int] = {}
+        self._written: deque[Storage] = deque(maxlen=_RECENT_TENSORS)
 
     def note_launch(self, cuts: Cuts, storages: Mapping[Buffer, Storage]) -> None:
         for store in cuts.stores:
-            self._mark(storages[store.target], store)
+            self._mark(storages[store.target], (store.target.name, store.span))
         for source, store in cuts.relays:
             if storages[source] in self._holds_derivative:
                 self._mark(storages[store.target], self._holds_derivative[storages[source]])
         for load in cuts.loads:
             if origin := self._holds_derivative.get(storages[load.target]):
-                name = origin.target.name
+                name, span = origin
                 self.report(
                     f"`{name}` has no gradient, so the gradient through this value is lost",
-                    origin.span,
+                    span,
                     f"declare `{name}` with needs_grad=True, or compute it under `ti.ad.no_grad` if that is meant",
                     (("the tape reads it back here", load.span),) if load.span else (),
                 )
+        for load in cuts.gradient_loads:
+            self.note_gradient_as_data(f"`{load.target.root.name}.grad` is read", load.span)
+
+    def note_gradient_as_data(self, event: str, span: Span | None) -> None:
+        remedy = "copy the gradient to another field before the tape; for second derivatives use `ti.ad.hvp`"
+        self.report(f"{event} on a tape, which cannot differentiate through gradients", span, remedy)
+
+    def note_tensor(self, storage: Storage, *, is_written: bool) -> None:
+        """For a tensor with a gradient. The tape cannot see what PyTorch does with it."""
+        if storage not in self._edits and any(_is_split(storage, other) for other in self._written):
+            self.report(
+                f"`{storage.name}` shares values with a tensor that the tape wrote, but has a `.grad` of its own",
+                caller_span(),
+                "pass the same tensor object each time, and index it in the kernel",
+            )
+        if is_written and storage not in self._written:
+            self._written.append(storage)
+        if self._edits.setdefault(storage, storage.edits) != storage.edits:
+            self._edits[storage] = storage.edits
+            self.report(
+                f"PyTorch changed `{storage.name}` between launches, and the gradient does not follow that change",
+                caller_span(),
+                "change it in a kernel, or use a `ti.ndarray`, whose writes the tape sees",
+            )
+
+    def forget_edits(self) -> None:
+        """A custom gradient answers for what its function did to tensors."""
+        self._edits.clear()
+
+    def holds_derivative(self, storage: Storage) -> bool:
+        return storage in self._holds_derivative
+
+    def note_host_store(self, storage: Storage) -> None:
+        """Python put a taped float where there is no gradient. That loses nothing until it is read back."""
+        self._mark(storage, (storage.name or "field", caller_span()))
+
+    def note_tangent_lost(self) -> None:
+        self.report(
+            "this custom gradient computes outside fields and kernels, where tangents cannot follow",
+            caller_span(),
+            "for forward mode and second order, write both of its functions as kernels on fields",
+        )
 
     def note_overwritten(self, storage: Storage) -> None:
         if self._holds_derivative.pop(storage, None):
@@ -51,7 +99,11 @@ class CutFinder:
             settings.warned.add((message, span))
             warn(Diagnostic("cut-gradient", message, span, remedy, "warning", notes))
 
-    def _mark(self, storage: Storage, store: Stmt) -> None:
+    def _mark(self, storage: Storage, origin: tuple[str, Span | None]) -> None:
         if storage not in self._holds_derivative:
-            self._holds_derivative[storage] = store
+            self._holds_derivative[storage] = origin
             self.version += 1
+
+
+def _is_split(a: Storage, b: Storage) -> bool:
+    return overlap(a.values, b.values) and not overlap(a.channel(GRAD), b.channel(GRAD))

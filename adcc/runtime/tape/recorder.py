@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +11,9 @@ from typing import Any
 import numpy as np
 
 from adcc.ir.nodes import DUAL, GRAD, Buffer
+from adcc.parse.trace import caller_span
+from adcc.runtime import memory
+from adcc.runtime.config import settings
 from adcc.runtime.context import Context, write
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
@@ -21,6 +25,7 @@ from adcc.runtime.tape.recording import Recording
 from adcc.runtime.tape.taped_float import TapedFloat
 from adcc.runtime.tape.undo import Forward, UndoLog
 from adcc.runtime.tape.usage import Launch, Usage
+from adcc.runtime.tape.watch import Saved
 
 
 class Tape(Context):
@@ -42,6 +47,8 @@ class Tape(Context):
         self._recordings: dict[tuple[Program, bool, bool], Recording] = {}
         self._usages: dict[Storage, Usage] = {}
         self._token = object()
+        self._custom_depth = 0  # in either mode, and also in a backward function
+        self._custom_has_read = False
         self._demand = Demand(duals)
         self._launches_in_demand = 0
         self.set_memory_limit(None)
@@ -100,6 +107,11 @@ class Tape(Context):
             self.track.launch(recording, block, inputs, arrays, scratch)
         return () if scratch is None else self._results(recording.program, scratch)
 
+    def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
+        if not (self.in_custom or self.is_detached):
+            self.cut_finder.note_gradient_as_data(f"`{program.kernel.name}.grad` is launched", caller_span())
+        super().launch_adjoint(program, scalars, arrays)
+
     def _prepare(self, program: Program) -> Recording:
         launched = program.detached if self.is_detached and not self.in_custom else program
         bound = self.binding(launched, "forward")
@@ -123,13 +135,23 @@ class Tape(Context):
             return
         if recording.takes_floats and not self.is_detached and any(map(self._has_derivative, scalars)):
             finder.note_round_trip(f"`{program.kernel.name}`")
+        for position, array in enumerate(arrays):
+            if array.foreign and array.channels[GRAD] is not None:
+                finder.note_tensor(array, is_written=recording.writes_array[position])
         if arrays or recording.cuts_version != finder.version:
             storages: dict[Buffer, Storage] = program.fields | dict(zip(program.layout.arrays, arrays, strict=True))
             finder.note_launch(program.cuts if self.reverses else program.forward_mode_cuts, storages)
             recording.cuts_version = finder.version
 
+    def note_constant(self, value: float, name: str) -> None:
+        if self._has_derivative(value) and not (self.in_custom or self.is_detached):
+            self.cut_finder.note_round_trip(f"`{name}`")
+
     def _has_derivative(self, value: Any) -> bool:
         return type(value) is TapedFloat and value.owner is self._token
+
+    def _carries_derivative(self, storage: Storage) -> bool:
+        return storage.channels[GRAD] is not None or (self.duals and storage.channels[DUAL] is not None)
 
     # Custom gradients
 
@@ -139,65 +161,106 @@ class Tape(Context):
 
     def call_custom(self, forward: Callable[[], Any], backward: Callable[[], object]) -> Any:
         if not self.needs_backward:
-            return forward()
-        self.in_custom, first = True, len(self.launches)
+            return self._run_custom(forward)
+        self.in_custom, first, draws = True, len(self.launches), settings.launches_with_random
         try:
-            result = forward()
+            result = self._run_custom(forward)
         finally:
             self.in_custom = False
         foreign = dict.fromkeys(array for _, _, arrays, _ in self.launches[first:] for array in arrays if array.foreign)
+        self.cut_finder.forget_edits()
+        if draws != settings.launches_with_random:
+            backward = partial(_with_same_draws, backward, draws, self.launches[first:])
         self.track.custom_backward(partial(self.run_custom_backward, backward), list(foreign))
         return result
+
+    def _run_custom(self, function: Callable[[], Any]) -> Any:
+        self._custom_depth += 1
+        try:
+            return function()
+        finally:
+            self._custom_depth -= 1
+            self._custom_has_read &= self._custom_depth > 0
 
     def run_custom_backward(self, backward: Callable[[], object]) -> None:
         inner = Tape(duals=self.duals, on_first_use=self.on_first_use)
         inner.storages, inner._bindings, inner.in_custom = self.storages, self._bindings, True
+        inner.cut_finder = self.cut_finder
         inner._meter.set_mark(math.inf)
         inner._undo.need_everything()
         try:
             with inner.opened():
-                backward()
+                inner._run_custom(backward)
         finally:
+            self.adopt_gradients()
+            gradients = inner._gradients_passed_as_arrays()
+            if gradients and self.duals:
+                self.cut_finder.note_tangent_lost()
             if self.undoes_custom_writes:
+                kept = Saved(gradients)
                 inner._undo.rewind_only()
+                kept.restore()
+
+    def _gradients_passed_as_arrays(self) -> list[memory.Array]:
+        """To a kernel, the `.grad` of an ndarray or a tensor is an array like any other."""
+        passed = {array for _, _, arrays, _ in self.launches for array in arrays if array.foreign}
+        known = [grad for storage in self.storages if (grad := storage.channels[GRAD]) is not None] if passed else []
+        found = [array.values for array in passed if any(memory.overlap(array.values, grad) for grad in known)]
+        return [values if values.ndim else values[None] for values in found]
 
     # The host
 
     def host_read(self, storage: Storage, channel: int, index: tuple[int, ...] | None) -> Any:
         value = super().host_read(storage, channel, index)
-        if channel or index is None or storage.channels[GRAD] is None or self.in_custom or self.is_detached:
+        is_varied = self._carries_derivative(storage) or self.cut_finder.holds_derivative(storage)
+        self._custom_has_read |= is_varied and self._custom_depth > 0 and not self.is_detached
+        if channel or index is None or not is_varied or self.in_custom:
             return value
-        return TapedFloat(value, self._token, (storage, index, len(self.launches), value))
+        owner = None if self.is_detached else self._token
+        return TapedFloat(value, owner, (storage, index, len(self.launches), value))
 
     def host_write(self, storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
         storage = self.use(storage)
+        has_derivative = self._carries_derivative(storage)
+        if self.duals and self._custom_has_read and has_derivative and type(value) is not TapedFloat and np.any(value):
+            self.cut_finder.note_tangent_lost()
         if channel:
             self.seeded.update([storage] if channel == GRAD else ())
+            if channel == GRAD and self.duals and not np.any(value):
+                write(storage, GRAD | DUAL, index, 0)
             return super().host_write(storage, channel, index, value)
         slope = self.slope_of_update(storage, index, value)
-        if (
-            self._has_derivative(value)
-            and (slope is None or value.is_partial)
-            and not (self.in_custom or self.is_detached)
-        ):
-            self.cut_finder.note_round_trip(f"`{storage.name}`" if storage.name else "a field")
-        if index is None:
-            self.cut_finder.note_overwritten(storage)
+        self._look_for_host_cuts(storage, index, value, slope)
         if self._meter.is_high:
             self._consider_checkpoints()
         self._demand.add_write(storage, index, value)
         if self.track is not self._undo and isinstance(value, np.ndarray):
             value = value.copy()  # the write may be repeated after the host has reused its array
         self.track.write(storage, index, partial(write, storage, 0, index, value))
-        has_derivative = storage.channels[GRAD] is not None or (self.duals and storage.channels[DUAL] is not None)
         if has_derivative and not self.in_custom and slope != 1:
             self._scale_derivatives(storage, index, slope)
+        elif has_derivative and self.duals and not slope:  # a custom gradient replaces adjoints, but not tangents
+            self.track.write(storage, index, partial(write, storage, DUAL, index, 0))
         return None
+
+    def _look_for_host_cuts(
+        self, storage: Storage, index: tuple[int, ...] | None, value: Any, slope: float | None
+    ) -> None:
+        if index is None or storage.values.size == 1:
+            self.cut_finder.note_overwritten(storage)
+        if not self._has_derivative(value) or self.in_custom or self.is_detached:
+            return
+        if not self._carries_derivative(storage):
+            self.cut_finder.note_host_store(storage)
+        elif slope is None or value.is_partial:
+            self.cut_finder.note_round_trip(f"`{storage.name}`" if storage.name else "a field")
 
     def slope_of_update(self, storage: Storage, index: tuple[int, ...] | None, value: Any) -> float | None:
         """For `x[i] += c` and its like, the derivative of the new value by the old. None for a plain write."""
-        if index is None or not self._has_derivative(value) or not value.is_update:
+        if index is None or type(value) is not TapedFloat or not value.is_update:
             return None
+        if not (self._has_derivative(value) or (self.is_detached and value.slope == 1)):
+            return None  # under `no_grad`, as in a kernel, only adding leaves the old value's gradient alone
         return value.slope if value.origin == (storage, index, len(self.launches), storage.values.item(index)) else None
 
     def _scale_derivatives(self, storage: Storage, index: tuple[int, ...] | None, slope: float | None) -> None:
@@ -221,3 +284,19 @@ class Tape(Context):
         if self.duals:
             self.track.write(storage, index, partial(scale, DUAL))
             self.track.on_rewind(partial(scale, GRAD | DUAL))
+
+
+def _with_same_draws(backward: Callable[[], object], draws: int, launches: Sequence[Launch]) -> None:
+    """A backward function meets its forward function's random numbers, whether it launches again or calls `grad`."""
+    counts: Counter[object] = Counter()
+    for recording, inputs, _, _ in launches:
+        if recording.program.kernel.seed is not None:
+            *scalars, seed = inputs
+            key = (recording.program, *scalars)
+            counts[key] += 1
+            recording.program.seeds.recall(scalars, seed, counts[key])
+    later, settings.launches_with_random = settings.launches_with_random, draws
+    try:
+        backward()
+    finally:
+        settings.launches_with_random = later

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from adcc.ir.nodes import Role
 from adcc.runtime.build import Executable
@@ -22,6 +23,10 @@ class Recording:
         self.array_numbers = [number for number, buffer in enumerate(self.buffers) if buffer.role is Role.ARRAY]
         self.takes_floats = any(param.dtype.is_float for param in program.kernel.params)
         self.cuts_version = -1
+
+    @cached_property
+    def writes_array(self) -> list[bool]:
+        return [any(number in stage.writes for stage in self.footprint.stages) for number in self.array_numbers]
 
     def storages(self, arrays: Sequence[Storage]) -> list[Storage | None]:
         """One for each buffer; None for a scratch cell."""

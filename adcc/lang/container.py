@@ -245,6 +245,8 @@ class Container(Memory):
         program = self._copiers.get(other)
         if program is None or any(b.needs_grad != has_grad(s) for b, s in program.fields.items()):
             program = self._copiers[other] = _copier(other, self)
+        if self._channel == GRAD and other._storage is not storage:
+            self.fill(0)  # tells a tape that Python has set a seed
         program.launch(())
 
 

@@ -232,6 +232,9 @@ class Kernel:
             for part, arg, part_key in zip(self._parameters, args, key, strict=True):
                 names[part.name] = part.stand_in(arg, part_key, inputs)
             params += itertools.chain(inputs.scalars, inputs.extents)
+            for buffer in inputs.arrays:
+                if buffer.needs_grad and buffer not in inputs.differentiated:
+                    trace.builder.stop_gradient(buffer)  # stores must still hide what they overwrite
             templates.extend(inputs.templates)
             return names
 

@@ -88,6 +88,7 @@ class Inputs:
         self.scalars: list[Value] = []
         self.extents: list[Value] = []
         self.arrays: list[Buffer] = []
+        self.differentiated: set[Buffer] = set()  # the arrays that some parameter does not mark `needs_grad=False`
         self.templates: list[Any] = []
         self._visible = visible
 
@@ -301,7 +302,9 @@ class ArrayParameter(Parameter):
             if isinstance(argument, Ndarray):
                 argument._memory.name = argument._memory.name or inputs.name_of(argument, self.name)
         buffer = inputs.arrays[position]
-        buffer.needs_grad |= with_grad and self.annotation.needs_grad is not False
+        buffer.needs_grad = with_grad
+        if self.annotation.needs_grad is not False:
+            inputs.differentiated.add(buffer)
         return ArrayView(buffer, element, has_grad=with_grad, clamp=self.annotation.boundary == "clamp")
 
 

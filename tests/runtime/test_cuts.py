@@ -213,3 +213,26 @@ def test_a_seed_assigned_to_a_tensor_loss():
         double(x, loss)
         loss.grad = tensor(3).detach()
     close(x.grad.numpy(), [6])
+
+
+def test_a_seed_copied_from_another_field():
+    x, loss, seed = field([1.0]), field(0.0), field(5.0, needs_grad=False)
+    with ti.ad.Tape(loss):
+        squares(x, loss)
+        loss.grad.copy_from(seed)
+    assert x.grad[0] == 10
+
+
+def test_a_parameter_without_a_gradient_stops_reads_and_its_stores_still_overwrite():
+    x, y, loss = field([1.0, 2.0]), ti.ndarray(float, 2, needs_grad=True), field(0.0)
+
+    @ti.kernel
+    def reset(y: ti.types.ndarray(needs_grad=False)):
+        loss[None] += y[1]
+        y[0] = 1
+
+    with ti.ad.Tape(loss):
+        double(x, y)
+        reset(y)
+        squares(y, loss)
+    close(x.grad, [0, 16])

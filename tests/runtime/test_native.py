@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -128,6 +129,18 @@ def test_sleeping_workers_all_wake():
     for _ in range(3):
         assert len(set(on_every_thread(23, threading.get_ident))) == 23
         time.sleep(0.02)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux's scheduler statistics")
+def test_an_idle_pool_stops_running():
+    workers = set(on_every_thread(3, threading.get_native_id)) - {threading.get_native_id()}
+
+    def time_on_cores():
+        time.sleep(0.1)
+        return [Path(f"/proc/self/task/{worker}/schedstat").read_text() for worker in workers]
+
+    assert len(workers) == 2
+    assert any(time_on_cores() == time_on_cores() for _ in range(50))
 
 
 def test_python_threads_share_the_pool():

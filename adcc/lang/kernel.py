@@ -27,6 +27,7 @@ from adcc.parse.source import MISSING, Source, bind_arguments
 from adcc.parse.trace import Dialect, Trace, active, error
 from adcc.parse.values import map_leaves
 from adcc.runtime.config import settings
+from adcc.runtime.context import current
 from adcc.runtime.memory import overlap
 from adcc.runtime.program import Program, SameArrays
 from adcc.runtime.storage import Storage
@@ -154,6 +155,8 @@ class Kernel:
         numbers = launch(arguments.scalars, arguments.arrays)
         for position, original in arguments.copies.items():
             if position in compiled.written:
+                if context := current():
+                    context.use(Storage(original, foreign=True))  # so that a trial run can undo this
                 original[...] = arguments.arrays[position].values
         return None if compiled.result is None else compiled.returned(numbers)
 

@@ -247,6 +247,7 @@ class ArrayParameter(Parameter):
             storage, element_rank = argument._memory, len(argument.element_shape) or len(self.element_shape)
             if argument._channel:
                 storage = foreign_storage(storage.channel(argument._channel), None)
+                storage.is_gradient = True
         elif is_array(argument):
             storage, element_rank = into.storage_for(*memory_of(argument, f"`{self.name}`")), len(self.element_shape)
             storage.name = storage.name or self.name

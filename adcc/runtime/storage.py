@@ -28,6 +28,7 @@ class Storage:
         self.name = ""
         self.values = values
         self.foreign = foreign
+        self.is_gradient = False  # another storage's gradient, passed as an array; no tape restores it
         self.edits = 0  # for a tensor with a gradient, how often PyTorch has changed it in place
         self.adopt_gradient: Callable[[], None] | None = None  # for a tensor, whose `.grad` can be assigned anew
         self.claimant: threading.Thread | None = None  # see `claims.py`

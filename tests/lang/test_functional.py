@@ -85,3 +85,15 @@ def test_a_direction_of_the_wrong_form_is_explained(swing):
         ti.ad.hvp(run, loss, (q, w), np.ones(3))
     with pytest.raises(ti.AdccError, match=r"must have \(3,\)"):
         ti.ad.hvp(run, loss, q, np.ones(4))
+
+
+def test_writes_to_a_strided_array_are_undone():
+    x, loss, counts = field([2.0]), field(0.0), np.ones(4)
+
+    @ti.kernel
+    def step(count: ti.types.ndarray()):
+        count[1] += 1
+        loss[None] += count[1] * x[0] ** 2
+
+    close(ti.ad.hessian(lambda: step(counts[::2]), loss, x), [[4]])
+    close(counts, 1)

@@ -145,3 +145,34 @@ def test_a_long_unrolled_chain_compiles():
     with ti.ad.Tape(loss):
         chain(5)
     close(x.grad, np.roll(np.arange(4), n))
+
+
+CROWDED = """
+import os
+import threading
+import adcc as ti
+
+ti.init(cpu_max_num_threads=3)
+x = ti.field(int, 100_000)
+
+@ti.kernel
+def count():
+    for i in x:
+        x[i] += 1
+
+count()
+core = {min(os.sched_getaffinity(0))}
+for thread in map(int, os.listdir("/proc/self/task")):
+    os.sched_setaffinity(thread, core)
+    if thread != threading.get_native_id():
+        os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+for _ in range(19_999):
+    count()
+print(x.to_numpy().min(), x.to_numpy().max())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's scheduler")
+def test_launches_finish_when_the_workers_hardly_get_to_run(write):
+    done = subprocess.run([sys.executable, write("crowded.py", CROWDED)], capture_output=True, text=True, timeout=240)
+    assert done.stdout == "20000 20000\n", done.stderr

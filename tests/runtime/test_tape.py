@@ -251,3 +251,38 @@ def test_a_finished_tape_holds_no_array():
     gc.collect()
     assert alive() is None
     assert tape.loss is loss
+
+
+def test_a_scaled_element_that_is_then_overwritten_has_no_gradient():
+    x, loss = field([1.0, 2.0]), field(0.0)
+    with ti.ad.Tape(loss):
+        x[0] *= 2
+        x[0] = 5
+        sum_of_squares(x, loss)()
+    close(x.grad, [0, 4])
+
+
+@pytest.mark.parametrize("limit", [None, 400])
+def test_a_gradient_passed_as_an_array_is_never_restored(limit):
+    x, y, loss = ti.ndarray(ti.f64, 2, needs_grad=True), field([1.0, 1.0]), field(0.0)
+    x.fill(3)
+    nothing = ti.ad.grad_replaced(lambda: None)
+    ti.ad.grad_for(nothing)(lambda: None)
+
+    @ti.kernel
+    def clear(values: ti.types.ndarray()):
+        for i in values:
+            values[i] = 0
+
+    @ti.kernel
+    def step(values: ti.types.ndarray()):
+        for i in values:
+            y[i] = ti.sin(y[i])
+            loss[None] += values[i] ** 2
+
+    with ti.ad.Tape(loss, memory_limit=limit):
+        nothing()
+        for _ in range(40):
+            clear(x.grad)
+            step(x)
+    close(x.grad, 40 * 6)

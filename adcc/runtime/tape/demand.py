@@ -46,9 +46,10 @@ class Demand:
         if key not in self._weights:
             storages, stages = recording.storages(arrays), recording.footprint.stages
             for buffer, storage in zip(recording.buffers, storages, strict=True):
-                if storage and buffer in recording.program.touches_gradients:
-                    self.gradients[id(storage.channel(GRAD))] = storage.channel(GRAD)
-                    self.add_array(storage.channel(GRAD))
+                if storage and (storage.is_gradient or buffer in recording.program.touches_gradients):
+                    gradient = storage.values if storage.is_gradient else storage.channel(GRAD)
+                    self.gradients[id(gradient)] = gradient
+                    self.add_array(gradient)
             written = [storage for stage in stages for number in stage.writes if (storage := storages[number])]
             foreign = sum(array.values.nbytes for array in arrays if array.foreign) * len(stages)
             self._weights[key] = self.add_step(sum(map(self.add_state, written)) + foreign)
@@ -57,7 +58,7 @@ class Demand:
     @contextmanager
     def lending(self, arrays: Sequence[Storage]) -> Iterator[list[Saved]]:
         """Around a use of arrays. Gives what the host put in the foreign ones, which recomputation must put there."""
-        foreign = [array for array in arrays if array.foreign]
+        foreign = [array for array in arrays if array.foreign and not array.is_gradient]
         yield [saved for array in foreign if (saved := self._given(array))]
         for array in foreign:
             if id(array.values) in self.state and not self._lent[array][0].is_current():

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -265,16 +265,17 @@ class Tape(Context):
 
     def _scale_derivatives(self, storage: Storage, index: tuple[int, ...] | None, slope: float | None) -> None:
         """A plain write is a new input. It hides the old value only from launches that came before it."""
-        where: Any = index
-        if slope is None:
-            if not self.launches:
-                return
-            if storage not in self._usages:
-                self._usages[storage] = Usage(storage)
-            used = self._usages[storage].mask(self.launches)
-            if not (used.any() if index is None else used[index]):
-                return
-            where = index if index is not None else ... if used.all() else used.copy()
+        if slope is None and not self.launches and storage not in self._usages:
+            return
+        if storage not in self._usages:
+            self._usages[storage] = Usage(storage)
+        used, where = self._usages[storage].mask(self.launches), cast(Any, index)
+        if slope is not None:
+            used[where] = True
+        elif not (used.any() if index is None else used[index]):
+            return
+        elif index is None:
+            where = ... if used.all() else used.copy()
 
         def scale(channel: int) -> None:
             array = storage.channel(channel)

@@ -112,7 +112,9 @@ class UndoLog(Forward):
     def _watch(self, storage: Storage) -> Watch:
         if storage not in self._watches:
             watch = self._watches[storage] = Watch(state_of(storage, self._duals), self.meter, foreign=storage.foreign)
-            if self._needs_everything:
+            if storage.is_gradient:
+                watch.save_nothing()
+            elif self._needs_everything:
                 watch.need(watch.whole)
         return self._watches[storage]
 

@@ -70,6 +70,9 @@ class Watch:
         self._last_views: list[memory.Array] = []
         self._latest: Saved | None = None
 
+    def save_nothing(self) -> None:
+        self.whole = tuple(empty_box(self.arrays[0].ndim))
+
     def need(self, box: Box) -> None:
         self.needed[:] = _with_need(tuple(self.needed), tuple(box))
 

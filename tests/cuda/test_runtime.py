@@ -6,6 +6,7 @@ import pytest
 import adcc as ti
 from adcc.ir.diagnostics import KernelError
 from adcc.runtime.backend import backend_for
+from adcc.runtime.tape import budget
 from tests.support import close, define, field, noise
 
 
@@ -171,6 +172,35 @@ def test_a_tape_stays_on_the_device_and_never_waits(host, memory_limit):
         value, slope = np.sin(value) * 0.9, slope * np.cos(value) * 0.9
     close(x.grad, slope)
     close(x, value)
+
+
+def test_recomputing_gives_the_same_bits_and_follows_the_devices_free_memory(host, monkeypatch):
+    ti.init(ti.cuda, default_fp=ti.f64, deterministic=True)
+    x, y, at, loss = field(noise(300)), field(np.zeros(300)), field(np.arange(300) * 7 % 50), field(0.0)
+
+    @ti.kernel
+    def step():
+        for i in x:
+            y[at[i]] += 0.01 * x[i] ** 2
+        for i in x:
+            x[i] = ti.sin(x[i] + y[i])
+            loss[None] += x[i]
+
+    def differentiate(limit):
+        x.from_numpy(noise(300))
+        y.fill(0)
+        before = host.counts["launches"]
+        with ti.ad.Tape(loss, memory_limit=limit):
+            for _ in range(16):
+                step()
+        return x.grad.to_numpy().tobytes(), host.counts["launches"] - before
+
+    plain, launches = differentiate(None)
+    limited = differentiate(50_000)
+    monkeypatch.setattr(budget, "_NEGLIGIBLE", 0)
+    monkeypatch.setattr(host, "capacity", host.capacity - host.free_bytes() + 120_000)
+    for bits, more_launches in (limited, differentiate(None)):
+        assert (bits, more_launches > launches) == (plain, True)
 
 
 def test_python_reads_and_writes_fields_of_matrices(gpu):

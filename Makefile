@@ -13,6 +13,7 @@ check: .venv/.base
 	$(BIN)/adcc gradcheck --eps 1e-8 kernels
 
 test: .venv/.dev $(if $(PEERS),.venv/.peers)
+	$(BIN)/python -m compileall -q adcc
 	$(BIN)/python -m pytest -n 2
 
 lint: .venv/.dev

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+import adcc
+from adcc.runtime.config import settings
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -15,6 +18,14 @@ def temporary_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def default_options():
+    """No test inherits another's fields, options or command-line overrides."""
+    yield
+    settings.overrides = {}
+    adcc.reset()
 
 
 @pytest.fixture

@@ -45,6 +45,10 @@ class Bench:
         widens = self.wide and values.dtype.kind == "f" and values.itemsize < 8
         if not widens and (values.flags.writeable or storage not in self.history.written):
             return storage
+        if behind := self.history.gradient_behind(storage):
+            owner, start = behind
+            gradient = self.twin(owner).channel(GRAD).reshape(-1)[start : start + values.size]
+            return self._twins.setdefault(storage, Storage(gradient.reshape(values.shape), foreign=True))
         twin = self._twins[storage] = _copy_of(storage, np.dtype(np.float64) if widens else values.dtype)
         if storage.foreign and values.flags.writeable:
             self._mirrored[storage] = twin

@@ -72,6 +72,14 @@ class History(QuietTape):
             if seed is not None and seed.any():
                 (self.seeds if is_result else self.leftovers)[storage] = seed.astype(np.float64, order="C")
 
+    def gradient_behind(self, storage: Storage) -> tuple[Storage, int] | None:
+        """If this array is another's `.grad`, passed as an argument: its owner, and the element at which it starts."""
+        for owner in self.storages if storage.foreign else ():
+            gradient, offset = owner.channels[GRAD], storage.addresses[0] - owner.addresses[GRAD]
+            if gradient is not None and gradient.flags.c_contiguous and 0 <= offset < gradient.nbytes:
+                return owner, offset // gradient.itemsize
+        return None
+
     def name(self, storage: Storage) -> str:
         name, buffer = self.name_of(storage), self.buffers.get(storage)
         return buffer.name if buffer and name in ("", "array") else name or "array"

@@ -92,8 +92,9 @@ class _WriteSpy(Relay):
         super().host_write(storage, channel, index, value)
 
     def _expect(self, storage: Storage, kernel: str | None, span: Span | None) -> None:
-        before = self.before[storage][0] if storage in self.before else storage.values.copy()
-        self.before[storage] = before, kernel, span
+        if not self.history.gradient_behind(storage):
+            before = self.before[storage][0] if storage in self.before else storage.values.copy()
+            self.before[storage] = before, kernel, span
 
 
 class Reentrancy:

@@ -450,3 +450,32 @@ def test_implicit_gradient_of_a_solver_that_stops_early():
         add()
 
     verdict(custom(f, g), output=u)
+
+
+@pytest.mark.parametrize("dtype", [ti.f32, ti.f64])
+@pytest.mark.parametrize("kind", ["ndarray", "tensor"])
+def test_gradients_passed_to_a_backward_kernel_as_arrays(dtype, kind):
+    start, loss = np.linspace(0.2, 1.3, 4, dtype=dtype.numpy), field((), dtype)
+    if kind == "tensor":
+        torch = pytest.importorskip("torch")
+        x, y = (torch.tensor(start, requires_grad=True) for _ in range(2))
+    else:
+        x, y = (ti.ndarray(dtype, 4, needs_grad=True) for _ in range(2))
+        x.from_numpy(start)
+
+    @ti.kernel
+    def square(a: ti.types.ndarray(), b: ti.types.ndarray()):
+        for i in a:
+            b[i] = a[i] ** 2
+
+    @ti.kernel
+    def square_backward(a: ti.types.ndarray(), da: ti.types.ndarray(), db: ti.types.ndarray()):
+        for i in a:
+            da[i] += 2 * a[i] * db[i]
+
+    @ti.kernel
+    def total(b: ti.types.ndarray()):
+        for i in b:
+            loss[None] += ti.sin(b[i])
+
+    verdict(custom(lambda: square(x, y), lambda: square_backward(x, x.grad, y.grad)), lambda: total(y), loss=loss)

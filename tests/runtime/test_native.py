@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from adcc.runtime import jit, native
+from adcc.runtime import jit, native, reports
 from adcc.runtime.native.limits import available_cores
 
 KERNELS = r"""
@@ -106,7 +106,7 @@ def default_settings():
     yield
     signal.signal(signal.SIGINT, previous)
     native.set_threads(None)
-    native.set_reporter(None)
+    native.set_reporter(reports._receive)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5, 23])

@@ -6,66 +6,29 @@ import dataclasses
 import functools
 import inspect
 import itertools
-import operator
 import struct
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic
-from adcc.ir.nodes import WRITES, Buffer, Role, Value
-from adcc.ir.types import BOOL
+from adcc.ir.nodes import Value
 from adcc.lang import registry
+from adcc.lang.compiled import Compiled
 from adcc.lang.dtypes import ArgumentError, defaults
 from adcc.lang.intrinsics import BUILTINS
 from adcc.lang.matrix import make_matrix
 from adcc.lang.parameters import ANNOTATION_HELP, Arguments, Inputs, Parameter, parameter
 from adcc.lang.profiler import stopwatch
-from adcc.parse.functions import Function, Translation, translate
-from adcc.parse.memory import Memory
+from adcc.lang.shortcuts import NO_SHORTCUT, Shortcuts
+from adcc.parse.functions import Function, translate
 from adcc.parse.source import MISSING, Source, bind_arguments
 from adcc.parse.trace import Dialect, Trace, active, error
-from adcc.parse.values import map_leaves
 from adcc.runtime.config import settings
 from adcc.runtime.context import current
-from adcc.runtime.memory import overlap
-from adcc.runtime.program import Program, SameArrays
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
 _MISFITS = (struct.error, TypeError, OverflowError)  # what packing the scalars can raise
-
-
-class _Compiled:
-    """A kernel compiled for one kind of arguments."""
-
-    def __init__(self, translation: Translation, templates: list[Any]) -> None:
-        kernel = translation.kernel
-        fields = {buffer: key for key, buffer in translation.buffers.items() if isinstance(key, Storage)}
-        self.program = Program(kernel, fields)
-        self.result = translation.result
-        self.arrays = [buffer for buffer in kernel.buffers if buffer.role is Role.ARRAY]
-        stored = {stmt.buffer for stmt in kernel.walk() if stmt.op in WRITES} if self.arrays else ()
-        self.written = [position for position, buffer in enumerate(self.arrays) if buffer in stored]
-        self._templates = templates
-
-    def returned(self, numbers: Sequence[Any]) -> Any:
-        if isinstance(self.result, Buffer):
-            return bool(numbers[0]) if self.result.dtype is BOOL else numbers[0]
-        remaining = iter(numbers)
-        return map_leaves(lambda cell: bool(next(remaining)) if cell.dtype is BOOL else next(remaining), self.result)
-
-    def check_writes(self, arguments: Arguments) -> None:
-        """Refuses to write to a foreign array that is read-only, or that partly overlaps another."""
-        memory = [arguments.copies.get(k, storage.values) for k, storage in enumerate(arguments.arrays)]
-        for position in self.written:
-            name = self.arrays[position].name
-            if not memory[position].flags.writeable:
-                message = f"the kernel writes to `{name}`, but that array is read-only"
-                raise error("bad-array", message, "pass a copy", ArgumentError)
-            for other, buffer in zip(memory, self.arrays, strict=True):
-                if buffer is not self.arrays[position] and overlap(memory[position], other):
-                    message = f"the kernel writes to `{name}`, which partly overlaps `{buffer.name}`"
-                    raise error("bad-array", message, "pass the very same array for both, or a copy", ArgumentError)
 
 
 class _BoundKernels(dict["Kernel", "Kernel"]):
@@ -73,12 +36,6 @@ class _BoundKernels(dict["Kernel", "Kernel"]):
 
     def __reduce__(self) -> Any:
         return _BoundKernels, ()
-
-
-def _getter(positions: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 class Kernel:
@@ -96,9 +53,8 @@ class Kernel:
 
     def _forget(self) -> None:
         self._plain: Program | None = None  # when every parameter is a scalar and nothing is returned
-        self._shortcuts: dict[Hashable, _Compiled] = {}  # by the template arguments, when the rest are scalars
-        self._array_shortcuts: dict[tuple[int, ...], tuple[_Compiled, list[Storage], tuple[int, ...], Any]] = {}
-        self._compiled: dict[Hashable, _Compiled] = {}
+        self._shortcuts: Shortcuts | None = None
+        self._compiled: dict[Hashable, Compiled] = {}
         self._described: list[Parameter] | None = None
 
     def __repr__(self) -> str:
@@ -133,24 +89,16 @@ class Kernel:
                 return None
             except _MISFITS:
                 pass
-        elif self._shortcuts and not kwargs and len(args) == self._arity:
+        elif self._shortcuts is not None and not kwargs:
             try:
-                compiled = self._shortcuts.get(self._templates_of(args))
-                if compiled is not None:
-                    numbers = compiled.program.launch(self._scalars_of(args))
-                    return None if compiled.result is None else compiled.returned(numbers)
-            except _MISFITS:
-                pass
-        elif self._array_shortcuts and not kwargs and len(args) == self._arity:
-            try:
-                known = self._array_shortcuts.get(tuple(map(id, self._templates_of(args))))
-                if known is not None:
-                    compiled, arrays, extents, _ = known
-                    numbers = compiled.program.launch(self._scalars_of(args) + extents, arrays)
-                    return None if compiled.result is None else compiled.returned(numbers)
+                result = self._shortcuts.launch(args)
+                if result is not NO_SHORTCUT:
+                    return result
             except _MISFITS:
                 pass
         compiled, arguments = self._prepare(args, kwargs)
+        if not stopwatch.is_on:  # a shortcut would bypass it
+            self._add_shortcut(args, compiled, arguments)
         launch = stopwatch.timed(self.__name__, compiled.program) if stopwatch.is_on else compiled.program.launch
         numbers = launch(arguments.scalars, arguments.arrays)
         for position, original in arguments.copies.items():
@@ -204,7 +152,7 @@ class Kernel:
     def _bad_definition(self, message: str, remedy: str) -> CompileError:
         return CompileError(Diagnostic("bad-annotation", message, self._source.definition, remedy))
 
-    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[_Compiled, Arguments]:
+    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, Arguments]:
         if active.trace:
             raise error("kernel-in-kernel", "a kernel cannot call a kernel", "make the callee a `@ti.func`")
         parameters, arguments = self._described or self._parameters, Arguments()
@@ -214,18 +162,14 @@ class Kernel:
         compiled = self._compiled.get(key)
         if compiled is None:
             compiled = self._compiled[key] = self._compile(args, key)
-            if not stopwatch.is_on:  # a shortcut would bypass it
-                self._add_shortcut(args, compiled)
             for observer in registry.compile_observers:
                 observer(self, args, compiled.program)
         if arguments.has_foreign:
             compiled.check_writes(arguments)
-        elif arguments.arrays and not stopwatch.is_on:
-            self._add_array_shortcut(tuple(args), compiled, arguments)
         arguments.scalars += arguments.extents
         return compiled, arguments
 
-    def _compile(self, args: Sequence[Any], key: tuple[Any, ...]) -> _Compiled:
+    def _compile(self, args: Sequence[Any], key: tuple[Any, ...]) -> Compiled:
         templates: list[Any] = []
 
         def bind(trace: Trace, params: list[Value]) -> dict[str, Any]:
@@ -242,32 +186,14 @@ class Kernel:
             return names
 
         dialect = Dialect(defaults.fp, defaults.ip, settings.options.bounds, make_matrix, BUILTINS)
-        return _Compiled(translate(self._source, dialect, bind), templates)
+        return Compiled(translate(self._source, dialect, bind), templates)
 
-    def _add_shortcut(self, args: Sequence[Any], compiled: _Compiled) -> None:
-        """Lets later calls skip the checks, where the runtime's packing of the scalars makes them all."""
-        scalars = [k for k, part in enumerate(self._parameters) if part.kind == "scalar"]
-        templates = [k for k, part in enumerate(self._parameters) if part.kind == "template"]
-        if len(scalars) == len(args) and compiled.result is None:
-            self._plain = compiled.program
-        elif len(scalars) + len(templates) == len(args) and all(_has_identity(args[k]) for k in templates):
-            self._arity, self._scalars_of, self._templates_of = len(args), _getter(scalars), _getter(templates)
-            self._shortcuts[self._templates_of(tuple(args))] = compiled
-
-    def _add_array_shortcut(self, args: tuple[Any, ...], compiled: _Compiled, arguments: Arguments) -> None:
-        """The same for ndarrays, which never change their memory. An entry dies with any of its arguments."""
-        scalars = [k for k, part in enumerate(self._parameters) if part.kind == "scalar"]
-        others = [k for k in range(len(args)) if k not in scalars]
-        if all(isinstance(args[k], Memory) for k in others):
-            shortcuts, key = self._array_shortcuts, tuple([id(args[k]) for k in others])
-            watchers = [weakref.ref(args[k], lambda _: shortcuts.pop(key, None)) for k in others]
-            self._arity, self._scalars_of, self._templates_of = len(args), _getter(scalars), _getter(others)
-            shortcuts[key] = compiled, SameArrays(arguments.arrays), tuple(arguments.extents), watchers
-
-
-def _has_identity(value: Any) -> bool:
-    """Whether the value is equal to nothing but itself. As keys, 1, 1.0 and True would be one."""
-    return type(value).__eq__ is object.__eq__ and type(value).__hash__ is object.__hash__
+    def _add_shortcut(self, args: tuple[Any, ...], compiled: Compiled, arguments: Arguments) -> None:
+        if self._shortcuts is None:
+            self._shortcuts = Shortcuts(self._parameters)
+            if compiled.result is None and all(part.kind == "scalar" for part in self._parameters):
+                self._plain = compiled.program
+        self._shortcuts.add(args, compiled, arguments)
 
 
 def kernel(fn: Callable[..., Any]) -> Kernel:

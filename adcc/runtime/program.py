@@ -44,6 +44,14 @@ class SameArrays(list[Storage]):
     header: tuple[Binding | None, bytes] = (None, b"")
 
 
+class PackedArrays(bytes):
+    """Arrays in the host's memory as a block of arguments holds them. Keeps none alive, and no tape can take it."""
+
+    @classmethod
+    def of(cls, arrays: Sequence[Storage]) -> PackedArrays:
+        return cls(b"".join([struct.pack(f"={CHANNELS}Q", *array.addresses) for array in arrays]))
+
+
 class Binding:
     """One variant of a program, bound to the addresses that its fields' channels have now."""
 
@@ -76,6 +84,8 @@ class Binding:
             if known[0] is not self:
                 known = arrays.header = self, header + self._addresses(layout.arrays, arrays)
             header = known[1]
+        elif isinstance(arrays, PackedArrays):
+            header += arrays
         elif layout.arrays:
             header += self._addresses(layout.arrays, arrays)
         if layout.cells:

@@ -153,6 +153,53 @@ def test_read_only_arrays():
         double_into(constant, target)
 
 
+def test_an_array_that_changes_between_launches():
+    data = np.zeros((2, 3))
+    add_indices(data)
+    add_indices(data)
+    assert data.tolist() == [[0, 2, 4], [20, 22, 24]]
+    data.fill(0)
+    add_indices(data.reshape(3, 2))
+    assert data.tolist() == [[0, 1, 10], [11, 20, 21]]
+    data.fill(0)
+    add_indices(data.view(np.int64))
+    assert data.view(np.int64).tolist() == [[0, 1, 2], [10, 11, 12]]
+    square = np.zeros((2, 2))
+    add_indices(square)
+    add_indices(square.T)
+    assert square.tolist() == [[0, 11], [11, 22]]
+    square.flags.writeable = False
+    with pytest.raises(ti.AdccError, match="read-only"):
+        add_indices(square)
+
+
+def test_a_launch_keeps_no_array_alive():
+    for make in (np.ones, lambda shape: ti.ndarray(ti.f64, shape)):
+        data = make((2, 2))
+        add_indices(data)
+        add_indices(data)
+        alive = weakref.ref(data)
+        del data
+        gc.collect()
+        assert alive() is None
+
+
+def test_a_tape_sees_an_array_that_was_launched_before_it():
+    x, loss = (ti.field(ti.f64, (), needs_grad=True) for _ in range(2))
+
+    @ti.kernel
+    def weigh(weights: Row):
+        loss[None] += x[None] * weights[0]
+
+    weights = np.array([3.0])
+    weigh(weights)
+    with ti.ad.Tape(loss):
+        weigh(weights)
+        weights[0] = 4
+        weigh(weights)
+    assert x.grad[None] == 7
+
+
 def test_shared_and_overlapping_memory():
     data = np.arange(4.0)
     double_into(data, data[:])

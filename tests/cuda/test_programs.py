@@ -22,8 +22,9 @@ QUICK = """
 
 def run(name, monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)
-    monkeypatch.setitem(settings.overrides, "arch", "cuda")
-    runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
+    with monkeypatch.context() as patch:  # undone before the fixture resets adcc to the CPU
+        patch.setitem(settings.overrides, "arch", "cuda")
+        runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
 
 
 @pytest.mark.parametrize("name", QUICK.split())

@@ -10,6 +10,7 @@ from adcc.driver.inventory import Inventory
 from adcc.driver.isolation import run_isolated, send_progress
 from adcc.driver.script import Script
 from adcc.driver.session import Session
+from adcc.lang import registry
 
 SOURCE = """
     import taichi as ti
@@ -76,6 +77,7 @@ def in_script(write):
 
     def run(function):
         def job():
+            registry._kernels.clear()  # those of other tests, which the child process inherits
             return function(Inventory(Script(path, Session()).run(as_main=False)))
 
         outcome = run_isolated(job, label="model.py", on_warning=print)

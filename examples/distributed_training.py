@@ -7,9 +7,11 @@ Under plain `python`, one process simulates them all and gets the same gradient.
 """
 
 import argparse
+import gc
 import os
 
 import torch
+import torch.distributed.nn  # imported later, as the optimiser would, it keeps the process group alive
 
 import adcc as ti
 
@@ -46,6 +48,7 @@ class Episode(torch.nn.Module):
 
 
 def train(rounds, rank, ranks):
+    """Returns the last round's gradient."""
     torch.manual_seed(0)  # every rank draws the whole batch, and takes its own share
     model = Episode()
     if ranks > 1:
@@ -59,7 +62,7 @@ def train(rounds, rank, ranks):
         optimiser.step()
         if rank == 0 and (number % 10 == 0 or number == rounds - 1):
             print(f"round {number:3}: cost on rank 0 {cost.item():.4f}")
-    return model
+    return [parameter.grad for parameter in model.parameters()]
 
 
 def main():
@@ -72,10 +75,11 @@ def main():
         parser.error(f"the number of ranks must divide {PENDULUMS}, and there must be at least one round")
     if ranks > 1:
         torch.distributed.init_process_group("gloo")
-    model = train(options.rounds, rank, ranks)
+    gradient = train(options.rounds, rank, ranks)
     if rank == 0 and options.save_gradient:
-        torch.save([parameter.grad for parameter in model.parameters()], options.save_gradient)
+        torch.save(gradient, options.save_gradient)
     if ranks > 1:
+        gc.collect()  # frees the model: while anything holds the group, its threads can abort the process at exit
         torch.distributed.destroy_process_group()
 
 

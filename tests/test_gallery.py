@@ -73,6 +73,6 @@ def test_two_ranks_get_the_gradient_of_one(load, tmp_path):
         [*command, "--rounds=3", "--save-gradient=two.pt"], env=os.environ | loopback, capture_output=True, timeout=300
     )
     assert done.returncode == 0, done.stderr.decode()
-    alone = [parameter.grad for parameter in load(script)["train"](rounds=3, rank=0, ranks=1).parameters()]
+    alone = load(script)["train"](rounds=3, rank=0, ranks=1)
     assert all(gradient.any() for gradient in alone)
     torch.testing.assert_close(torch.load(tmp_path / "two.pt"), alone, rtol=1e-10, atol=1e-14)

@@ -18,7 +18,7 @@ from adcc.ir.rewrite import loop_bounds, loop_initials
 def interpret(kernel: Kernel, memory: Mapping[Buffer, np.ndarray], inputs: Sequence[Any] = ()) -> list[Any]:
     """Runs the kernel on `memory`, which holds an array for each buffer it touches, and returns its results.
 
-    Scratch cells that `memory` lacks start at zero.
+    Scratch cells that `memory` lacks start at zero. Chunks that would race on threads raise an AssertionError.
     """
     machine = _Machine(memory, dict(zip(kernel.inputs, inputs, strict=True)))
     for stage in kernel.stages:
@@ -32,6 +32,9 @@ class _Machine:
         self.values = {value: value.dtype.convert(number) for value, number in inputs.items()}
         self.stacks: dict[Buffer, dict[int, Any]] = defaultdict(dict)
         self.warned: set[Stmt] = set()
+        self.chunk: int | None = None
+        self.own: set[Buffer] = set()  # allocated within a chunk
+        self.touched: dict[tuple[Buffer, tuple[int, ...]], dict[object, set[int]]] = {}
 
     def get(self, values: Iterable[Value]) -> list[Any]:
         return [value.value if isinstance(value, Const) else self.values[value] for value in values]
@@ -63,7 +66,19 @@ class _Machine:
             if not 0 <= index < array.shape[axis]:
                 message, values = bad_index(stmt.target, axis, "error")
                 deliver(message, stmt.span, [index + sum(stmt.target.offset[axis : axis + 1]), *self.get(values)])
+        if self.chunk is not None and stmt.target not in self.own:
+            self.watch(stmt, indices, self.chunk)
         return array, indices
+
+    def watch(self, stmt: Stmt, indices: tuple[int, ...], chunk: int) -> None:
+        """Chunks may share an element only if all load it, all use atomics, or all store one constant."""
+        is_constant = stmt.op == "store" and isinstance(stmt.args[-1], Const)
+        kind = stmt.args[-1] if is_constant else stmt.op
+        by_kind = self.touched.setdefault((stmt.target, indices), {})
+        for other, chunks in by_kind.items():
+            if chunks - {chunk} and (other != kind or kind in ("store", "accumulate")):
+                raise AssertionError(f"chunks race on {stmt.target.name}{list(indices)} at {stmt.span}")
+        by_kind.setdefault(kind, set()).add(chunk)
 
     def run_load(self, stmt: Stmt, args: list[Any]) -> list[Any]:
         array, indices = self.element(stmt, args)
@@ -86,6 +101,8 @@ class _Machine:
 
     def run_allocate(self, stmt: Stmt, args: list[Any]) -> None:
         dtype = stmt.target.dtype
+        if self.chunk is not None:
+            self.own.add(stmt.target)
         self.memory[stmt.target] = np.full(self.get(stmt.target.shape), identity(stmt.attr, dtype), dtype.numpy)
 
     def run_check(self, stmt: Stmt, args: list[Any]) -> None:
@@ -119,5 +136,10 @@ class _Machine:
         for indices in itertools.product(*(range(*self.get(ends)) for _, *ends in loop_bounds(stmt))):
             self.block(stmt.body, indices)
 
+    def run_chunks(self, stmt: Stmt, args: list[Any]) -> None:
+        for self.chunk in range(args[0]):
+            self.block(stmt.body, [self.chunk])
+        self.chunk, self.own, self.touched = None, set(), {}
+
     run_atomic = run_accumulate
-    run_chunks = run_lanes = run_parallel
+    run_lanes = run_parallel

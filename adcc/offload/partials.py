@@ -62,6 +62,13 @@ class Window:
         return [(const(0, I64), extent) for extent in self.shape]
 
 
+def unless_untouched(b: Builder, shared: Shared, apply: Update) -> Update:
+    """An element that this chunk never updated may be another's, and even adding zero to it would race."""
+    dtype = shared.buffer.dtype
+    untouched = const(identity(shared.operator, dtype), dtype)
+    return lambda indices, value: b.branch(b.op("ne", value, untouched), lambda: apply(indices, value))
+
+
 class PerChunk:
     """One copy of the window for each chunk."""
 
@@ -120,10 +127,10 @@ class PerLane:
         self.window.b.accumulate(self.buffer, self.window.local(indices), value, self.window.shared.operator)
 
     def flush(self, apply: Update) -> None:
-        b = self.window.b
+        b, shared = self.window.b, self.window.shared
 
         def element(*local: Value) -> None:
-            self.window.update(b, local, partial(b.load, self.buffer, local), apply)
+            self.window.update(b, local, partial(b.load, self.buffer, local), unless_untouched(b, shared, apply))
 
         if (self.buffer.static_size or 0) > _LARGEST_UNROLLED_FLUSH:
             nest_loops(b, self.window.bounds(), ["k"] * len(self.window.axes), element)

@@ -11,7 +11,7 @@ from adcc.ir.rewrite import Recomputer, Rewriter, nest_loops
 from adcc.ir.stages import parallel_loop
 from adcc.ir.types import I64
 from adcc.offload.bounds import in_bounds
-from adcc.offload.partials import PerChunk, PerLane, Update
+from adcc.offload.partials import PerChunk, PerLane, Update, unless_untouched
 from adcc.offload.plan import Machine, Plan, Strategy
 from adcc.offload.sharing import Shared
 from adcc.offload.vectorise import LARGEST_PER_LANE_WINDOW, static_trips
@@ -147,9 +147,8 @@ class _Nest(Rewriter):
         cell = Buffer(f"{shared.buffer.name}.lanes", shared.buffer.dtype, (), Role.PER_LANE)
         b.emit("allocate", (), buffer=cell, attr=shared.operator)
         self.updates[update] = lambda _, value: b.accumulate(cell, (), value, shared.operator)
-        return lambda: b.branch(
-            in_bounds(b, shared.buffer, indices), lambda: self.route(shared)(indices, b.load(cell, ()))
-        )
+        apply = unless_untouched(b, shared, self.route(shared))
+        return lambda: b.branch(in_bounds(b, shared.buffer, indices), lambda: apply(indices, b.load(cell, ())))
 
     def stmt(self, stmt: Stmt) -> None:
         if update := self.updates.get(stmt):

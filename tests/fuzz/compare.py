@@ -31,11 +31,25 @@ class Interpreting(Context):
     def __init__(self, step):
         super().__init__()
         self.step = step
+        self.products = {}
 
     def launch(self, program, scalars, arrays):
-        kernel = next(ir for name, ir in program.pipeline.steps(Variant(), host_target()) if name == self.step)
+        kernel = self.product(program, "forward")
         bound = program.fields | dict(zip((b for b in kernel.buffers if b.role is Role.ARRAY), arrays, strict=True))
-        return interpret(verify(kernel), {buffer: storage.values for buffer, storage in bound.items()}, scalars)
+        memory = {buffer: storage.values for buffer, storage in bound.items()}
+        results = interpret(kernel, memory, scalars)
+        if self.step == "offload":  # the interpreter notices chunks that race, whatever the state
+            memory = {buffer: values.copy() for buffer, values in memory.items()}
+            memory |= {buffer.grad: np.ones_like(values) for buffer, values in memory.items()}
+            with np.errstate(all="ignore"):
+                interpret(self.product(program, "adjoint"), memory, scalars)
+        return results
+
+    def product(self, program, direction):
+        if (program, direction) not in self.products:
+            steps = program.pipeline.steps(Variant(direction), host_target())
+            self.products[program, direction] = verify(next(ir for name, ir in steps if name == self.step))
+        return self.products[program, direction]
 
 
 class Loaded:
@@ -118,7 +132,8 @@ def _compare(program, oracle, thorough):
     again = program.gradients(weights)
     assert _bits(again, program.values()) == _bits(gradients, compiled), "the bits depend on the number of threads"
 
-    for step in ("parse", "ir", "offload") if thorough else ("parse",):
+    has_chunks = settings.options.chunk_work < 100
+    for step in ["parse", *["ir"] * thorough, *["offload"] * (thorough or has_chunks)]:
         program.reset()
         with Interpreting(step).opened():
             program.run()

@@ -1,0 +1,72 @@
+"""Random patterns of accumulation, offloaded and interpreted, which finds a race between chunks without threads."""
+
+import random
+
+import numpy as np
+import pytest
+
+import adcc as ti
+from adcc.ir.interpret import interpret
+from adcc.offload.cpu import offload
+from adcc.offload.plan import Machine
+from tests.support import define, field
+
+SIDE = 48
+
+
+def random_kernel(seed):
+    pick = random.Random(seed).choice
+    extents = pick([(40,), (40,), (20, 9), (9, 20), (18, 17), (20, 2)])
+    own = ["i", "j"][: len(extents)]
+
+    def index(names):
+        name, shift = pick(names), pick([0, 1, 2, 5])
+        return pick(
+            [
+                *[f"{name} + {shift}"] * 6,
+                *[str(shift)] * 3,
+                f"t + {shift}",
+                f"{name} // 2",
+                f"({name} + {shift}) % 7",
+                f"max({name} - {shift}, 0)",
+                f"{SIDE - 1} - {name}",
+                f"({name} + {pick(names)}) // 2",
+                f"table[{name}]",
+            ]
+        )
+
+    def update(names, usual):
+        guard = pick(["True", "True", "{} == 3", "{} < 4", "{} > 6", "{} % 2 == 0", "table[{}] > 9"])
+        at = [index(names) if pick([0, 0, 1]) else same for same in usual]
+        return f"if {guard.format(pick(names))}: y[{', '.join(at)}] += x[{index(names)}, {index(names)}]"
+
+    usual = [index(own), index(own)]
+    body = [update(own, usual) for _ in range(pick([1, 1, 2, 3]))]
+    if space := pick([None, None, "3", "17", "table[i] % 3", "start[i], start[i + 1]", "table[i], table[i] + 2"]):
+        names = [*own, "k", "k"]
+        body[0] = f"for k in range({space}):\n   {update(names, [index(names), index(names)])}"
+    return "\n  ".join([f"def kernel(t: int):\n for {', '.join(own)} in ti.ndrange{extents}:", *body])
+
+
+def check(seed):
+    rng = np.random.default_rng(seed)
+    ti.init(default_fp=ti.f64)
+    names = {name: field(rng.integers(1, 9, (SIDE, SIDE)).astype(float)) for name in "xy"}  # sums of these are exact
+    table = rng.integers(0, 40, SIDE, np.int32)
+    names |= {"table": field(table), "start": field(np.sort(table))}
+    program = define(random_kernel(seed), **names)._specialise(2)[0]
+    machine = Machine(int(rng.choice([128, 256, 512])), deterministic=seed % 5 > 0, chunk_work=int(rng.choice([4, 40])))
+    for plain in (program.pipeline.staged, program.pipeline.adjoint):
+        results = []
+        for kernel in (plain, offload(plain, machine)):
+            memory = {buffer: storage.values.copy() for buffer, storage in program.fields.items()}
+            memory |= {buffer.grad: values.copy() for buffer, values in memory.items() if buffer.needs_grad}
+            interpret(kernel, memory, [2])
+            results.append([values.tolist() for values in memory.values()])
+        assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("first", range(0, 150, 10))
+def test_chunks_do_not_race_and_the_sums_are_right(first):
+    for seed in range(first, first + 10):
+        check(seed)

@@ -16,6 +16,7 @@ from adcc.ir.survey import Survey
 from adcc.ir.types import I64
 from adcc.offload.cost import trip_count, work
 from adcc.offload.partials import Window
+from adcc.offload.segments import Segments
 from adcc.offload.sharing import Shared, shared_accumulations
 from adcc.offload.uniformity import Uniformity
 from adcc.offload.vectorise import choose_width, static_trips
@@ -39,6 +40,7 @@ class Machine:
 class Strategy(enum.Enum):
     DIRECT = "plain updates, since no two chunks share an element"
     BANDS = "nearby iterations share elements, so even and odd chunks take turns"
+    SEGMENTS = "plain updates, in one chunk unless the iterations' segments turn out to ascend"
     PARTIALS = "each chunk has partial results of its own, combined in order"
     ATOMIC = "the index depends on data, so atomics are used, in no fixed order"
 
@@ -64,10 +66,13 @@ class Plan:
         self.axis = self._axis_to_cut()
         found = [] if self.is_tiny else shared_accumulations(loop, Dependence(self.survey))
         self.windows = {shared: Window(shared, fixed) for shared in found}
+        self.segments = Segments(loop, self.survey)
         self.strategies = {shared: self._strategy(shared) for shared in self.windows}
         self.granule = self._granule()
         self.granules = b.op("floordiv", b.op("add", self.trips[self.axis], self.granule - 1), self.granule)
         self.chunks = self._settle_chunks()
+        for shared in self.using(Strategy.SEGMENTS):
+            self.chunks = b.op("select", self.segments.ascend(shared, fixed), self.chunks, 1)
 
     def using(self, strategy: Strategy) -> list[Shared]:
         return [shared for shared, chosen in self.strategies.items() if chosen is strategy]
@@ -75,8 +80,7 @@ class Plan:
     @property
     def partials_are_cheap(self) -> bool:
         """Whether partial results cost little even when the loop turns out to be a single chunk."""
-        sizes = [self.windows[shared].size for shared in self.using(Strategy.PARTIALS)]
-        return all(isinstance(size, Const) and size.value <= _SMALL_WINDOW for size in sizes)
+        return all(_is_small(self.windows[shared]) for shared in self.using(Strategy.PARTIALS))
 
     def _steps(self, axis: int) -> float:
         """How many pieces the axis can be cut into."""
@@ -94,6 +98,8 @@ class Plan:
         trips = static_trips(*self.bounds[self.axis])
         if reach <= _WIDEST_BAND and (trips is None or trips >= _FEWEST_BANDS * reach):
             return Strategy.BANDS
+        if self.segments.cover(shared) and not _is_small(self.windows[shared]):
+            return Strategy.SEGMENTS
         may_race = shared.data_dependent and shared.operator == "add" and not self.machine.deterministic
         return Strategy.ATOMIC if may_race else Strategy.PARTIALS
 
@@ -112,3 +118,7 @@ class Plan:
             chunks = b.op("min", chunks, b.op("min", affordable, most))
         # A power of two divides evenly among the usual numbers of threads.
         return b.op("shl", const(1, I64), b.op("sub", 63, b.op("clz", b.op("max", chunks, 1))))
+
+
+def _is_small(window: Window) -> bool:
+    return isinstance(window.size, Const) and window.size.value <= _SMALL_WINDOW

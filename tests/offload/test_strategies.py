@@ -44,6 +44,11 @@ LOOPS = {
         "partial results of its own",
     ),
     "by data": ("for i, j in y: y[i, j] = ti.sin(x[at[i, j], j % 3]) * y[i, j]", "partial results of its own"),
+    "segments": (
+        "for i in range(15):\n  first = at[i, 0] // N + 3 * i\n  for k, j in ti.ndrange(3, M):\n"
+        "   y[i, j] += x[first + k, j] ** 2",
+        "segments turn out to ascend",
+    ),
     "sums along rows": (
         "for i in range(N):\n  s = 1.0\n  for j in range(i % 3, M):\n   if j != 5: s += ti.sin(x[i, j]) * x[0, j]\n"
         "  y[i, 0] = s * s",
@@ -103,6 +108,29 @@ def test_strategy(body, remark):
         return (y.to_numpy() * seed).sum()
 
     close((gradients[0] * direction).sum(), (weighted(1e-6) - weighted(-1e-6)) / 2e-6, 1e-7)
+
+
+SEGMENT_STARTS = {
+    "ascending": lambda rows: 4 * np.arange(rows),
+    "descending": lambda rows: 4 * np.arange(rows)[::-1],
+    "overlapping": lambda rows: np.arange(rows) // 1000,
+    "all the same": lambda rows: np.zeros(rows, int),
+}
+
+
+@pytest.mark.parametrize("kind", SEGMENT_STARTS)
+def test_segments_that_are_looked_up(kind):
+    rows = 50_000
+    starts, lengths = SEGMENT_STARTS[kind](rows), np.arange(rows) % 5
+    fields = {"start": field(np.int32(starts)), "length": field(np.int32(lengths)), "y": field(np.zeros(4 * rows))}
+    body = "for i in start:\n  for k in range(start[i], start[i] + length[i]): y[k] += 1"
+    kernel = define(f"def kernel():\n {body}", **fields)
+    assert "segments turn out to ascend" in dump("offload", kernel)
+    native.set_threads(5)
+    for _ in range(20):
+        kernel()
+    touched = np.concatenate([starts[lengths > k] + k for k in range(4)])
+    assert (fields["y"].to_numpy() == 20 * np.bincount(touched, minlength=4 * rows)).all()
 
 
 @pytest.mark.parametrize("cpu", ["x86-64", "haswell", "znver4", "neoverse-n1"])

@@ -7,7 +7,9 @@ from adcc.ir.nodes import Block, Kernel
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import map_stages
 from adcc.ir.serialise import serialise
+from adcc.ir.stages import parallel_loop
 from adcc.offload.bounds import insert_checks
+from adcc.offload.distribute import distribute
 from adcc.offload.gather import scatter_to_gather
 from adcc.offload.hoist import hoist_invariants
 from adcc.offload.inner_lanes import vectorise_inner_loops
@@ -28,7 +30,10 @@ def offload(kernel: Kernel, machine: Machine, *, check_indices: bool = True) -> 
             task = sink_accumulations(arrange_axes(task))
             task = serialise(decide_branches(task))
             task = hoist_invariants(count_from_constants(task))
-            partition(b, vectorise_inner_loops(task, machine.vector_bits), machine)
+            if parallel_loop(task):
+                partition(b, vectorise_inner_loops(task, machine.vector_bits), machine)
+            else:
+                distribute(b, task, machine)
         return prune(b.finish())
 
     return map_stages(kernel, offload_stage)

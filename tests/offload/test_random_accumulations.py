@@ -40,8 +40,16 @@ def random_kernel(seed):
         at = [index(names) if pick([0, 0, 1]) else same for same in usual]
         return f"if {guard.format(pick(names))}: y[{', '.join(at)}] += x[{index(names)}, {index(names)}]"
 
+    def overwrite(names):
+        """Costly, so that what need not run in order is taken out of the serial loop."""
+        source = pick(["x[{}]", "x[{}]", "y[{}]", "ti.atomic_add(y[{}], 1)"]).format(f"{index(names)}, {index(names)}")
+        value = f"ti.floor(9 * ti.sin({source})) * x[{index(names)}, {index(names)}]"
+        return f"{pick('yyz')}[{index(names)}, {index(names)}] {pick(['=', '=', '+='])} {value}"
+
     usual = [index(own), index(own)]
     body = [update(own, usual) for _ in range(pick([1, 1, 2, 3]))]
+    if seed % 3 == 0:
+        body[pick([0, 1]) :] = [overwrite(own) for _ in range(pick([1, 2]))]
     if space := pick([None, None, "3", "17", "table[i] % 3", "start[i], start[i + 1]", "table[i], table[i] + 2"]):
         names = [*own, "k", "k"]
         body[0] = f"for k in range({space}):\n   {update(names, [index(names), index(names)])}"
@@ -51,7 +59,7 @@ def random_kernel(seed):
 def check(seed):
     rng = np.random.default_rng(seed)
     ti.init(default_fp=ti.f64)
-    names = {name: field(rng.integers(1, 9, (SIDE, SIDE)).astype(float)) for name in "xy"}  # sums of these are exact
+    names = {name: field(rng.integers(1, 9, (SIDE, SIDE)).astype(float)) for name in "xyz"}  # whose sums are exact
     table = rng.integers(0, 40, SIDE, np.int32)
     names |= {"table": field(table), "start": field(np.sort(table))}
     program = define(random_kernel(seed), **names)._specialise(2)[0]

@@ -49,6 +49,14 @@ LOOPS = {
         "   y[i, j] += x[first + k, j] ** 2",
         "segments turn out to ascend",
     ),
+    "stores by data": (
+        "for i, j in y: y[at[i, j], j] = ti.sin(x[i, j]) * ti.exp(x[i, 0])",
+        "only the statements that depend on other trips run in order",
+    ),
+    "running total": (
+        "s = 0.0\n ti.loop_config(serialize=True)\n for i in range(N):\n  s += ti.sin(x[i, 0])\n  y[i, 1] = ti.cos(s)",
+        "only the statements that depend on other trips run in order",
+    ),
     "sums along rows": (
         "for i in range(N):\n  s = 1.0\n  for j in range(i % 3, M):\n   if j != 5: s += ti.sin(x[i, j]) * x[0, j]\n"
         "  y[i, 0] = s * s",

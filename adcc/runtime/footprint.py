@@ -37,6 +37,9 @@ class BoxSource(NamedTuple):
         otherwise = empty_box(len(self.ends) // 2)
         return _function(kernel, [*self.setup, f"return ({', '.join(self.ends)}) if {self.condition} else {otherwise}"])
 
+    def compile_condition(self, kernel: Kernel) -> Callable[..., Any]:
+        return _function(kernel, [*self.setup, f"return {self.condition}"])
+
 
 def box_source(kernel: Kernel, survey: Survey, sites: Sequence[Site]) -> BoxSource:
     """For the box around some accesses to one buffer."""

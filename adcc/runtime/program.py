@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from adcc.adjoint.cuts import Cuts, detach_loads, find_cuts
 from adcc.emit.abi import CHANNELS, SLOT, Layout, slot_format
-from adcc.ir.nodes import ACCESSES, DUAL, GRAD, Buffer, Kernel
+from adcc.ir.nodes import ACCESSES, DUAL, GRAD, Buffer, Kernel, Stmt
 from adcc.ir.survey import Survey
 from adcc.runtime.backend import backend_for
 from adcc.runtime.build import Build, Executable
@@ -111,6 +111,7 @@ class Program:
         self.backend = backend_for(self.pipeline.options.arch)
         self._executables: dict[Variant, Executable] = {}
         self._forward: Binding | None = None
+        self._conditions: dict[Stmt, Callable[..., Any]] = {}
         self.seeds = Seeds(kernel.name)
 
     def launch(self, scalars: Sequence[Any] = (), arrays: Sequence[Storage] = ()) -> Sequence[Any]:
@@ -167,6 +168,17 @@ class Program:
             for buffer in self.kernel.buffers
             if buffer.needs_grad or (buffer in self.fields and self.fields[buffer].channels[DUAL] is not None)
         )
+
+    def may_run(self, access: Stmt, inputs: Sequence[Any]) -> bool:
+        """False if these arguments alone keep a launch out of the branch that one of `kernel`'s accesses is in."""
+        if access not in self._conditions:
+            source = box_source(self.kernel, self._survey, [self._survey.sites[access]])
+            self._conditions[access] = source.compile_condition(self.kernel)
+        return bool(self._conditions[access](*inputs))
+
+    @cached_property
+    def _survey(self) -> Survey:
+        return Survey(self.kernel.stages[0])
 
     @cached_property
     def build(self) -> Build:

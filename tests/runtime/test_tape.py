@@ -182,6 +182,24 @@ def test_a_value_that_is_only_recorded_is_no_cut(recwarn):
     assert not recwarn
 
 
+def test_a_store_that_the_arguments_switch_off_is_no_cut(recwarn):
+    x, target, loss = field(noise(3)), field(noise(3), needs_grad=False), field(0.0)
+
+    @ti.kernel
+    def compare(record: bool):
+        for i in x:
+            if record:
+                target[i] = x[i]
+            else:
+                loss[None] += (x[i] - target[i]) ** 2
+
+    for switches, warnings in (([False, False], 0), ([False, True, True], 0), ([False, True, False], 1)):
+        with ti.ad.Tape(loss):
+            for record in switches:
+                compare(record)
+        assert len(recwarn) == warnings
+
+
 def test_an_exception_skips_the_backward_pass_and_the_next_tape_works():
     x, loss = field([1.0, 2.0]), field(0.0)
     squares = sum_of_squares(x, loss)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from adcc.adjoint.cuts import Cuts
 from adcc.ir.diagnostics import Diagnostic, Span, warn
-from adcc.ir.nodes import GRAD, Buffer
+from adcc.ir.nodes import GRAD, Buffer, Stmt
 from adcc.parse.trace import caller_span
 from adcc.runtime.config import settings
 from adcc.runtime.memory import overlap
@@ -25,14 +25,22 @@ class CutFinder:
         self._edits: dict[Storage, int] = {}
         self._written: deque[Storage] = deque(maxlen=_RECENT_TENSORS)
 
-    def note_launch(self, cuts: Cuts, storages: Mapping[Buffer, Storage]) -> None:
-        for store in cuts.stores:
+    def note_launch(self, cuts: Cuts, storages: Mapping[Buffer, Storage], may_run: Callable[[Stmt], bool]) -> bool:
+        """Returns whether other arguments could not show more."""
+        skipped: list[Stmt] = []
+
+        def runs(access: Stmt) -> bool:
+            if not may_run(access):
+                skipped.append(access)
+            return access not in skipped
+
+        for store in filter(runs, cuts.stores):
             self._mark(storages[store.target], (store.target.name, store.span))
         for source, store in cuts.relays:
-            if storages[source] in self._holds_derivative:
+            if storages[source] in self._holds_derivative and runs(store):
                 self._mark(storages[store.target], self._holds_derivative[storages[source]])
         for load in cuts.loads:
-            if origin := self._holds_derivative.get(storages[load.target]):
+            if (origin := self._holds_derivative.get(storages[load.target])) and runs(load):
                 name, span = origin
                 self.report(
                     f"`{name}` has no gradient, so the gradient through this value is lost",
@@ -40,8 +48,9 @@ class CutFinder:
                     f"declare `{name}` with needs_grad=True, or compute it under `ti.ad.no_grad` if that is meant",
                     (("the tape reads it back here", load.span),) if load.span else (),
                 )
-        for load in cuts.gradient_loads:
+        for load in filter(runs, cuts.gradient_loads):
             self.note_gradient_as_data(f"`{load.target.root.name}.grad` is read", load.span)
+        return not skipped
 
     def note_gradient_as_data(self, event: str, span: Span | None) -> None:
         remedy = "copy the gradient to another field before the tape; for second derivatives use `ti.ad.hvp`"

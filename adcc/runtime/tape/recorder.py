@@ -98,7 +98,7 @@ class Tape(Context):
             self._consider_checkpoints()
         self.launches.append((recording, inputs, arrays, scratch))
         if recording.takes_floats or arrays or recording.cuts_version != self.cut_finder.version:
-            self._look_for_cuts(recording, scalars, arrays)
+            self._look_for_cuts(recording, inputs, arrays)
         if arrays and self._budget.is_strict and self.track is self._undo:
             # Counted now as checkpointing would count it, so that an error can name a limit that will do.
             with self._demand_so_far().lending(arrays):
@@ -128,20 +128,21 @@ class Tape(Context):
         pairs = zip(results, program.cuts.results, strict=True)
         return [TapedFloat(result, self._token) if is_varied else result for result, is_varied in pairs]
 
-    def _look_for_cuts(self, recording: Recording, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
+    def _look_for_cuts(self, recording: Recording, inputs: Sequence[Any], arrays: Sequence[Storage]) -> None:
         program, finder = recording.program, self.cut_finder
         if self.in_custom:
             recording.cuts_version = finder.version
             return
-        if recording.takes_floats and not self.is_detached and any(map(self._has_derivative, scalars)):
+        if recording.takes_floats and not self.is_detached and any(map(self._has_derivative, inputs)):
             finder.note_round_trip(f"`{program.kernel.name}`")
         for position, array in enumerate(arrays):
             if array.foreign and array.channels[GRAD] is not None:
                 finder.note_tensor(array, is_written=recording.writes_array[position])
         if arrays or recording.cuts_version != finder.version:
             storages: dict[Buffer, Storage] = program.fields | dict(zip(program.layout.arrays, arrays, strict=True))
-            finder.note_launch(program.cuts if self.reverses else program.forward_mode_cuts, storages)
-            recording.cuts_version = finder.version
+            cuts = program.cuts if self.reverses else program.forward_mode_cuts
+            if finder.note_launch(cuts, storages, lambda access: program.may_run(access, inputs)):
+                recording.cuts_version = finder.version
 
     def note_constant(self, value: float, name: str) -> None:
         if self._has_derivative(value) and not (self.in_custom or self.is_detached):

@@ -35,7 +35,7 @@ def adam(differentiate, field, *, count, rate):
 def plot(file, losses, panels, label="loss"):
     """Saves the loss curve, and beside it a panel for each title: an array to show, or a function that draws."""
     if importlib.util.find_spec("matplotlib") is None:
-        print("no plot: it needs `pip install 'adcc[plots]'`")
+        print("no plot: it needs `pip install matplotlib`")
         return
     from matplotlib.figure import Figure
 

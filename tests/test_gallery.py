@@ -45,7 +45,7 @@ def test_a_file_without_its_optional_package_is_skipped(adcc_cli, base_install, 
     write("kernels/b.py", "import adcc as ti\nti.to_jax(lambda: None, [], [ti.field(int, shape=())])\n")
     done = adcc_cli("gradcheck", env=base_install)
     assert done.returncode == 0
-    assert "skipped: it needs `torch`" in done.stdout and "pip install 'adcc[jax]'" in done.stdout
+    assert "skipped: it needs `torch`" in done.stdout and "pip install jax" in done.stdout
     write("kernels/c.py", "import no_such_package\n")
     assert adcc_cli("gradcheck", "kernels/c.py").returncode == 2
 

@@ -33,8 +33,8 @@ from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.runtime.tape import Tape
 
-# The optional packages, each with the extra that installs it. A file that lacks one is skipped, not failed.
-_EXTRAS = {"torch": "torch", "jax": "jax", "matplotlib": "plots", "cupy": "cuda"}
+# The optional packages, each with what to install. A file that lacks one is skipped, not failed.
+_OPTIONAL = {"torch": "torch", "jax": "jax", "matplotlib": "matplotlib", "cupy": "cupy-cuda13x"}
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,9 @@ class FileChecker(taping.Hooks):
         try:
             self._script.run(as_main=True)
         except ModuleNotFoundError as failure:
-            if failure.name not in _EXTRAS:
+            if failure.name not in _OPTIONAL:
                 raise
-            reason = f"skipped: it needs `{failure.name}`; pip install 'adcc[{_EXTRAS[failure.name]}]'"
+            reason = f"skipped: it needs `{failure.name}`; pip install {_OPTIONAL[failure.name]}"
             self._deliver(Check("", "script", "inconclusive", notes=[reason]))
             return
         except AdccError as failure:

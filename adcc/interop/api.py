@@ -33,7 +33,7 @@ def to_jax(run: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> 
 
 def _wrap(package: str, function: Function) -> Callable[..., Any]:
     if importlib.util.find_spec(package) is None:
-        message, remedy = f"`to_{package}` needs the package `{package}`", f"pip install 'adcc[{package}]'"
+        message, remedy = f"`to_{package}` needs the package `{package}`", f"pip install {package}"
         failure = MissingPackage(Diagnostic("missing-package", message, caller_span(), remedy))
         failure.name = package
         raise failure

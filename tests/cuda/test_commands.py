@@ -93,9 +93,9 @@ def test_without_nvrtc_the_source_is_still_written(adcc_cli, write, tmp_path):
     env = {"PYTHONPATH": f"{tmp_path / 'hidden'}{os.pathsep}{ROOT}"}
     done = adcc_cli("compile", "p.py", "--arch", "cuda", "-o", "out", env=env)
     assert (done.returncode, done.stdout.split()) == (0, ["out/p.cu", "out/manifest.json"])
-    assert "pip install 'adcc[cuda]'" in done.stderr
+    assert "pip install '.[cuda]'" in done.stderr
     refused = adcc_cli("dump-ir", "p.py", "--stage", "ptx", env=env)
-    assert (refused.returncode, refused.stderr.count("pip install 'adcc[cuda]'")) == (2, 1)
+    assert (refused.returncode, refused.stderr.count("pip install '.[cuda]'")) == (2, 1)
 
 
 def test_dumps(needs_nvrtc, adcc_cli, write):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic
 
-INSTALL = "install it with `pip install 'adcc[cuda]'`, or `pip install 'adcc[cuda12]'` for a CUDA 12 driver"
+INSTALL = "in adcc's checkout, run `pip install '.[cuda]'`, or `pip install '.[cuda12]'` for a CUDA 12 driver"
 OPTIONS = ("--std=c++17", "--fmad=false")
 
 _USAGE = re.compile(
@@ -59,7 +59,7 @@ def check_architecture(sm: int) -> None:
     known = library().nvrtcGetSupportedArchs()[1]
     if sm not in known:
         remedy = f"it has {', '.join(map(str, known))}"
-        remedy += "; CUDA 12 has older ones: `pip install 'adcc[cuda12]'`" * (sm < min(known))
+        remedy += "; CUDA 12 has older ones: `pip install '.[cuda12]'` in adcc's checkout" * (sm < min(known))
         raise AdccError(Diagnostic("bad-value", f"NVRTC {version()} cannot compile for sm_{sm}", None, remedy))
 
 

@@ -24,11 +24,11 @@ def tangent(kernel: Kernel, has_dual: Callable[[Buffer], bool]) -> Kernel:
 
     stages = [add_turns(expand_atomics(stage, carries)) for stage in kernel.stages]
     return replace(
-        kernel, name=f"{kernel.name}.tangent", stages=tuple(prune(_Tangent(s, carries).run(s)) for s in stages)
+        kernel, name=f"{kernel.name}.tangent", stages=tuple(prune(Tangent(s, carries).run(s)) for s in stages)
     )
 
 
-class _Tangent(Rewriter):
+class Tangent(Rewriter):
     def __init__(self, stage: Block, carries: Callable[[Buffer], bool]) -> None:
         super().__init__()
         self.carries = carries

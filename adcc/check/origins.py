@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from adcc.adjoint.atomics import expand_atomics
-from adcc.adjoint.tangent import _Tangent
+from adcc.adjoint.tangent import Tangent
 from adcc.check.instrument import Fitting, Instrument
 from adcc.ir.nodes import Block, Buffer, Kernel, Stmt, Value, const
 from adcc.ir.ops import OPS
@@ -68,7 +68,7 @@ def _is_float(item: Buffer | Value) -> bool:
     return item.dtype.is_float
 
 
-class _Tracer(_Tangent):
+class _Tracer(Tangent):
     def __init__(self, stage: Block, number: Callable[[Stmt], int]) -> None:
         super().__init__(stage, _is_float)
         self.number = number

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +20,12 @@ from adcc.runtime.tape.budget import Budget
 from adcc.runtime.tape.checkpoints import Checkpoints
 from adcc.runtime.tape.cuts import CutFinder
 from adcc.runtime.tape.demand import Demand
+from adcc.runtime.tape.draws import with_same_draws
+from adcc.runtime.tape.host_writes import HostWrites
 from adcc.runtime.tape.recording import Recording
 from adcc.runtime.tape.taped_float import TapedFloat
 from adcc.runtime.tape.undo import Forward, UndoLog
-from adcc.runtime.tape.usage import Launch, Usage
+from adcc.runtime.tape.usage import Launch
 from adcc.runtime.tape.watch import Saved
 
 
@@ -45,7 +46,7 @@ class Tape(Context):
         self.undoes_custom_writes = True
         self.cut_finder = CutFinder()
         self._recordings: dict[tuple[Program, bool, bool], Recording] = {}
-        self._usages: dict[Storage, Usage] = {}
+        self._host_writes = HostWrites(self.launches, duals)
         self._token = object()
         self._custom_depth = 0  # in either mode, and also in a backward function
         self._custom_has_read = False
@@ -171,7 +172,7 @@ class Tape(Context):
         foreign = dict.fromkeys(array for _, _, arrays, _ in self.launches[first:] for array in arrays if array.foreign)
         self.cut_finder.forget_edits()
         if draws != settings.launches_with_random:
-            backward = partial(_with_same_draws, backward, draws, self.launches[first:])
+            backward = partial(with_same_draws, backward, draws, self.launches[first:])
         self.track.custom_backward(partial(self.run_custom_backward, backward), list(foreign))
         return result
 
@@ -239,7 +240,7 @@ class Tape(Context):
             value = value.copy()  # the write may be repeated after the host has reused its array
         self.track.write(storage, index, partial(write, storage, 0, index, value))
         if has_derivative and not self.in_custom and slope != 1:
-            self._scale_derivatives(storage, index, slope)
+            self._host_writes.scale_derivatives(self.track, storage, index, slope)
         elif has_derivative and self.duals and not slope:  # a custom gradient replaces adjoints, but not tangents
             self.track.write(storage, index, partial(write, storage, DUAL, index, 0))
         return None
@@ -263,42 +264,3 @@ class Tape(Context):
         if not (self._has_derivative(value) or (self.is_detached and value.slope == 1)):
             return None  # under `no_grad`, as in a kernel, only adding leaves the old value's gradient alone
         return value.slope if value.origin == (storage, index, len(self.launches), storage.values.item(index)) else None
-
-    def _scale_derivatives(self, storage: Storage, index: tuple[int, ...] | None, slope: float | None) -> None:
-        """A plain write is a new input. It hides the old value only from launches that came before it."""
-        if slope is None and not self.launches and storage not in self._usages:
-            return
-        if storage not in self._usages:
-            self._usages[storage] = Usage(storage)
-        used, where = self._usages[storage].mask(self.launches), cast(Any, index)
-        if slope is not None:
-            used[where] = True
-        elif not (used.any() if index is None else used[index]):
-            return
-        elif index is None:
-            where = ... if used.all() else used.copy()
-
-        def scale(channel: int) -> None:
-            array = storage.channel(channel)
-            array[where] = array[where] * slope if slope else 0
-
-        self.track.on_rewind(partial(scale, GRAD))
-        if self.duals:
-            self.track.write(storage, index, partial(scale, DUAL))
-            self.track.on_rewind(partial(scale, GRAD | DUAL))
-
-
-def _with_same_draws(backward: Callable[[], object], draws: int, launches: Sequence[Launch]) -> None:
-    """A backward function meets its forward function's random numbers, whether it launches again or calls `grad`."""
-    counts: Counter[object] = Counter()
-    for recording, inputs, _, _ in launches:
-        if recording.program.kernel.seed is not None:
-            *scalars, seed = inputs
-            key = (recording.program, *scalars)
-            counts[key] += 1
-            recording.program.seeds.recall(scalars, seed, counts[key])
-    later, settings.launches_with_random = settings.launches_with_random, draws
-    try:
-        backward()
-    finally:
-        settings.launches_with_random = later

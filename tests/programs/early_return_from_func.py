@@ -1,4 +1,4 @@
-"""A ti.func returns early from a branch and from inside a loop."""
+"""A func and a real_func return early from a branch and from inside a loop."""
 
 import numpy as np
 from oracles import check, complex_step
@@ -12,7 +12,6 @@ x = ti.field(float, shape=4, needs_grad=True)
 loss = ti.field(float, shape=(), needs_grad=True)
 
 
-@ti.func
 def escape(c: float) -> float:
     if c < 0:
         return c * c * c
@@ -25,9 +24,9 @@ def escape(c: float) -> float:
 
 
 @ti.kernel
-def total():
+def total(function: ti.template()):
     for i in x:
-        loss[None] += escape(x[i])
+        loss[None] += function(x[i])
 
 
 def twin(c):
@@ -42,8 +41,8 @@ def twin(c):
 
 
 x.from_numpy(X0)
-with ti.ad.Tape(loss):
-    total()
-
-check("value loss", loss[None], sum(map(twin, X0)))
-check("grad x", x.grad.to_numpy(), complex_step(lambda u: sum(map(twin, u)), X0))
+for decorator in (ti.func, ti.real_func):
+    with ti.ad.Tape(loss):
+        total(decorator(escape))
+    check("value loss", loss[None], sum(map(twin, X0)))
+    check("grad x", x.grad.to_numpy(), complex_step(lambda u: sum(map(twin, u)), X0))

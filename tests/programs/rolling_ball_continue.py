@@ -1,4 +1,4 @@
-"""Rolling balls with `continue` in a struct-for; gradient with respect to a launch-speed field."""
+"""Rolling balls with `continue` in a struct-for; gradient by a launch speed in a field, and in an ndarray."""
 
 import numpy as np
 from oracles import check, complex_step
@@ -20,6 +20,12 @@ speed = ti.Vector.field(2, float, shape=3, needs_grad=True)
 def launch():
     for b in asleep:
         vel[0, b] = speed[b]
+
+
+@ti.kernel
+def launch_from_array(given: ti.types.ndarray(ndim=2), gain: float):
+    for b in asleep:
+        vel[0, b] = gain * ti.Vector([given[b, 0], given[b, 1]])
 
 
 @ti.kernel
@@ -54,14 +60,24 @@ def twin(v0):
     return ((p - [0.2, 0.5]) ** 2).sum(), p
 
 
-asleep[1] = 1
-speed.from_numpy(V0)
-with ti.ad.Tape(loss):
-    launch()
-    for t in range(STEPS):
-        advance(t)
-    miss()
+def differentiate(start):
+    with ti.ad.Tape(loss):
+        start()
+        for t in range(STEPS):
+            advance(t)
+        miss()
+    check("value loss", loss[None], twin(V0)[0])
+    check("value pos", pos.to_numpy()[STEPS], twin(V0)[1])
 
-check("value loss", loss[None], twin(V0)[0])
-check("value pos", pos.to_numpy()[STEPS], twin(V0)[1])
-check("grad speed", speed.grad.to_numpy(), complex_step(lambda v: twin(v)[0], V0))
+
+asleep[1] = 1
+expected = complex_step(lambda v: twin(v)[0], V0)
+
+speed.from_numpy(V0)
+differentiate(launch)
+check("grad speed", speed.grad.to_numpy(), expected)
+
+half_speed = ti.ndarray(float, shape=(3, 2), needs_grad=True)
+half_speed.from_numpy(V0 / 2)
+differentiate(lambda: launch_from_array(half_speed, 2.0))
+check("grad half speed", half_speed.grad.to_numpy(), 2 * expected)

@@ -1,71 +1,17 @@
-"""Rolling balls with `continue`, launched by a torch controller that receives the gradient."""
+"""The rolling balls, launched by a torch controller that receives the gradient."""
+
+import runpy
 
 import numpy as np
 import torch
 from oracles import check, complex_step
 
-import adcc as ti
+balls = runpy.run_module("rolling_ball_continue")
+speed, twin, start = balls["speed"], balls["twin"], np.arcsinh(balls["V0"])
 
-ti.init(arch=ti.cpu, default_fp=ti.f64)
-
-STEPS, DT, DRAG, WALL = 12, 0.05, 0.4, 0.3
-V0 = np.array([[1.1, 0.4], [0.7, 0.7], [-0.5, 0.9]])
-pos = ti.Vector.field(2, float, shape=(STEPS + 1, 3), needs_grad=True)
-vel = ti.Vector.field(2, float, shape=(STEPS + 1, 3), needs_grad=True)
-asleep = ti.field(ti.i32, shape=3)
-loss = ti.field(float, shape=(), needs_grad=True)
-speed = ti.Vector.field(2, float, shape=3, needs_grad=True)
-
-
-@ti.kernel
-def launch():
-    for b in asleep:
-        vel[0, b] = speed[b]
-
-
-@ti.kernel
-def advance(t: ti.i32):
-    for b in asleep:
-        if asleep[b] == 1:
-            pos[t + 1, b] = pos[t, b]
-            continue
-        v = vel[t, b]
-        v -= DT * DRAG * v / v.norm()
-        if pos[t, b][0] > WALL and v[0] > 0:
-            v[0] = -0.8 * v[0]
-        vel[t + 1, b] = v
-        pos[t + 1, b] = pos[t, b] + DT * v
-
-
-@ti.kernel
-def miss():
-    for b in asleep:
-        loss[None] += (pos[STEPS, b] - ti.Vector([0.2, 0.5])).norm_sqr()
-
-
-def twin(v0):
-    p = np.zeros((3, 2), dtype=v0.dtype)
-    for b in (0, 2):
-        v = v0[b].copy()
-        for _ in range(STEPS):
-            v = v - DT * DRAG * v / np.sqrt(v @ v)
-            if p[b, 0].real > WALL and v[0].real > 0:
-                v[0] *= -0.8
-            p[b] += DT * v
-    return ((p - [0.2, 0.5]) ** 2).sum(), p
-
-
-asleep[1] = 1
-knobs = torch.tensor(np.arcsinh(V0), requires_grad=True)
+knobs = torch.tensor(start, requires_grad=True)
 command = torch.sinh(knobs)
 speed.from_torch(command.detach())
-with ti.ad.Tape(loss):
-    launch()
-    for t in range(STEPS):
-        advance(t)
-    miss()
-
-check("value loss", loss[None], twin(V0)[0])
-check("value pos", pos.to_numpy()[STEPS], twin(V0)[1])
+balls["differentiate"](balls["launch"])
 command.backward(speed.grad.to_torch())
-check("grad knobs", knobs.grad.numpy(), complex_step(lambda k: twin(np.sinh(k))[0], np.arcsinh(V0)))
+check("grad knobs", knobs.grad.numpy(), complex_step(lambda k: twin(np.sinh(k))[0], start))

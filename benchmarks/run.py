@@ -59,9 +59,10 @@ def cache():
 
 
 def checkpoints():
-    for limit in ([], ["64MB"], ["8MB"]):
-        seconds, peak, _, digest = output_of("long_rollout.py", *limit).values()
-        print(f"limit {''.join(limit) or 'none':6}{seconds:6.2f} s{peak:7.0f} MB  gradient's digest {digest[:12]}")
+    for arguments in ([], ["64MB"], ["8MB"], ["64MB", "40000"]):
+        runs = [output_of("long_rollout.py", *arguments) for _ in range(3)]
+        seconds, peak, _, digest = min(runs, key=lambda run: run["seconds"]).values()
+        print(f"{' '.join(arguments) or 'no limit':12}{seconds:6.2f} s{peak:7.0f} MB  gradient's digest {digest[:12]}")
 
 
 SECTIONS = {section.__name__: section for section in (gradients, threads, scaling, launches, cache, checkpoints)}

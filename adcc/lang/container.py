@@ -205,6 +205,8 @@ class Container(Memory):
             return
         entries = [self._number(entry) for entry in self._entries_of(val)]
         uniform = all(entry is entries[0] for entry in entries)
+        if not uniform and has_grad(self._storage) and not self._channel:
+            host.note_constants(entries, self._storage.name or "fill")
         value = entries[0] if uniform else np.array(entries, self.dtype.numpy).reshape(self._element_shape)
         host.write_all(self._storage, self._channel, value)
 

@@ -83,7 +83,7 @@ class Context:
         program.run_adjoint(self.binding(program, "standalone"), scalars, [self.use(array) for array in arrays])
 
     def note_constant(self, value: float, name: str) -> None:
-        """A kernel is about to take the value for its template parameter `name`."""
+        """The value is about to become a constant of `name`, which is a template parameter or a field."""
 
     def call_custom(self, forward: Callable[[], Any], backward: Callable[[], object]) -> Any:
         """Runs a function that has a hand-written backward pass."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from adcc.runtime.context import current, read, write
@@ -28,3 +29,10 @@ def read_all(storage: Storage, channel: int) -> Any:
 def write_all(storage: Storage, channel: int, values: Any) -> None:
     """Assigns anything that NumPy can broadcast to the storage's shape."""
     write_element(storage, channel, None, values)
+
+
+def note_constants(numbers: Iterable[Any], destination: str) -> None:
+    """The numbers are about to go into an array, where a tape could no longer tell that it made them."""
+    if context := current():
+        for number in numbers:
+            context.note_constant(number, destination)

@@ -182,6 +182,12 @@ def test_a_value_that_is_only_recorded_is_no_cut(recwarn):
     assert not recwarn
 
 
+def test_filling_with_a_vector_from_the_tape_is_a_cut():
+    source, target = (ti.Vector.field(2, ti.f64, 3, needs_grad=True) for _ in range(2))
+    with pytest.warns(Warning, match="the gradient through it is lost"), ti.ad.Tape(field(0.0)):
+        target.fill(source[0])
+
+
 def test_a_store_that_the_arguments_switch_off_is_no_cut(recwarn):
     x, target, loss = field(noise(3)), field(noise(3), needs_grad=False), field(0.0)
 

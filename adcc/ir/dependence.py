@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -65,14 +66,25 @@ class Dependence:
         return a.order < b.order and self.distances(a, b, len(loops) + 1) is not None
 
     def conflicts(self, loop: Stmt) -> Iterator[tuple[Site, Site]]:
-        """Pairs of accesses whose order matters and that different iterations of a top-level loop may share."""
+        """Pairs of accesses whose order matters and that different iterations of a top-level loop may share.
+
+        An accumulation that iterations share may be put off, so its own iteration must not use the element either.
+        """
         for sites in self.survey.accesses.values():
             inside = [site for site in sites if site.loops[:1] == (loop,)]
             if len({_kind(site.stmt) for site in inside}) == 1 and commute(inside[0].stmt, inside[0].stmt):
                 continue
+            is_shared = functools.cache(functools.partial(self._is_shared_accumulation, inside))
             for a, b in itertools.combinations_with_replacement(inside, 2):
-                if not commute(a.stmt, b.stmt) and crosses_iterations(self.distances(a, b, 1)):
+                if commute(a.stmt, b.stmt) or (distances := self.distances(a, b, 1)) is None:
+                    continue
+                if crosses_iterations(distances) or is_shared(a) or is_shared(b):
                     yield a, b
+
+    def _is_shared_accumulation(self, among: Sequence[Site], site: Site) -> bool:
+        return site.stmt.op == "accumulate" and any(
+            other.stmt.op == "accumulate" and crosses_iterations(self.distances(site, other, 1)) for other in among
+        )
 
     def _implied_by_digits(self, a: Site, b: Site, depth: int) -> list[tuple[Value, Value]]:
         """Values that are equal at the two sites whenever their indices are."""

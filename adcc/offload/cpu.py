@@ -8,6 +8,7 @@ from adcc.ir.prune import prune
 from adcc.ir.rewrite import map_stages
 from adcc.ir.serialise import serialise
 from adcc.ir.stages import parallel_loop
+from adcc.ir.survey import Site, Survey
 from adcc.offload.bounds import insert_checks
 from adcc.offload.distribute import distribute
 from adcc.offload.gather import scatter_to_gather
@@ -29,7 +30,9 @@ def offload(kernel: Kernel, machine: Machine, *, check_indices: bool = True) -> 
         for task in scatter_to_gather(serialise(stage)):
             task = sink_accumulations(arrange_axes(task))
             task = serialise(decide_branches(task))
-            task = hoist_invariants(count_from_constants(task))
+            if (rebased := count_from_constants(task)) is not task:
+                task = serialise(rebased, _involves_no_sum)
+            task = hoist_invariants(task)
             if parallel_loop(task):
                 partition(b, vectorise_inner_loops(task, machine.vector_bits), machine)
             else:
@@ -37,3 +40,8 @@ def offload(kernel: Kernel, machine: Machine, *, check_indices: bool = True) -> 
         return prune(b.finish())
 
     return map_stages(kernel, offload_stage)
+
+
+def _involves_no_sum(survey: Survey, a: Site, b: Site) -> bool:
+    """New counters can hide what was proved, which matters only to the plan: it would put off such a sum."""
+    return "accumulate" not in (a.stmt.op, b.stmt.op)

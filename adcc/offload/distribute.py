@@ -113,7 +113,7 @@ class _Split:
                 trip = _Trip(self, buffers, first, Builder(), outer.copies)
                 trip.b.span = loop.span
                 trip.b.parallel([(first, last)], lambda position: trip.copy(part, position), [index.name])
-                partition(b, trip.b.finish(), machine)
+                partition(b, trip.b.finish(), machine, shares_nothing=True)
 
             def in_order(position: Value) -> None:
                 trip = _Trip(self, buffers, first, b, outer.copies)

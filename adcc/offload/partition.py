@@ -19,15 +19,18 @@ from adcc.offload.vectorise import LARGEST_PER_LANE_WINDOW, static_trips
 _Bounds = Sequence[tuple[Value, Value]]
 
 
-def partition(b: Builder, stage: Block, machine: Machine) -> None:
-    """Appends the stage, with its parallel loop mapped to the machine, to the builder's current block."""
+def partition(b: Builder, stage: Block, machine: Machine, *, shares_nothing: bool = False) -> None:
+    """Appends the stage, with its parallel loop mapped to the machine, to the builder's current block.
+
+    With `shares_nothing`, the caller has proved that no two iterations update one element.
+    """
     loop = parallel_loop(stage)
     copier = Rewriter(b)
     copier.block(Block(stmts=stage.stmts[: -1 if loop else None]))
     if loop is None:
         return
     b.span = loop.span
-    plan = Plan(stage, loop, Recomputer(b, copier.copies), machine)
+    plan = Plan(stage, loop, Recomputer(b, copier.copies), machine, shares_nothing)
     whole = partial(_Nest(plan, copier.copies, {}).build, plan.bounds)
     threaded = partial(_threaded, plan, copier.copies)
     if isinstance(plan.chunks, Const) or not plan.partials_are_cheap:

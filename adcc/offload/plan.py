@@ -48,7 +48,7 @@ class Strategy(enum.Enum):
 class Plan:
     """Builds, before the loop, the values that the decisions depend on."""
 
-    def __init__(self, stage: Block, loop: Stmt, fixed: Recomputer, machine: Machine) -> None:
+    def __init__(self, stage: Block, loop: Stmt, fixed: Recomputer, machine: Machine, shares_nothing: bool) -> None:
         b = self.b = fixed.b
         self.loop, self.machine = loop, machine
         self.survey = Survey(stage)
@@ -64,7 +64,7 @@ class Plan:
         self.is_tiny = self.is_small and isinstance(self.iterations, Const) and self.iterations.value < 4 * self.width
 
         self.axis = self._axis_to_cut()
-        found = [] if self.is_tiny else shared_accumulations(loop, Dependence(self.survey))
+        found = [] if self.is_tiny or shares_nothing else shared_accumulations(loop, Dependence(self.survey))
         self.windows = {shared: Window(shared, fixed) for shared in found}
         self.segments = Segments(loop, self.survey)
         self.strategies = {shared: self._strategy(shared) for shared in self.windows}

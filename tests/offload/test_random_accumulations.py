@@ -50,9 +50,12 @@ def random_kernel(seed):
     body = [update(own, usual) for _ in range(pick([1, 1, 2, 3]))]
     if seed % 3 == 0:
         body[pick([0, 1]) :] = [overwrite(own) for _ in range(pick([1, 2]))]
+    elif seed % 3 == 1:
+        body[0] += f" * ti.floor(9 * ti.sin(ti.exp(x[i, 0])))\n  y[{index(own)}, {usual[1]}] += 1"
+        body.append(f"if {pick(own)} > {pick([-1, 0, 6])}: z[{', '.join([*own, '0'][:2])}] = y[{', '.join(usual)}]")
     if space := pick([None, None, "3", "17", "table[i] % 3", "start[i], start[i + 1]", "table[i], table[i] + 2"]):
         names = [*own, "k", "k"]
-        body[0] = f"for k in range({space}):\n   {update(names, [index(names), index(names)])}"
+        body[: seed % 2] = [f"for k in range({space}):\n   {update(names, [index(names), index(names)])}"]
     return "\n  ".join([f"def kernel(t: int):\n for {', '.join(own)} in ti.ndrange{extents}:", *body])
 
 

@@ -181,3 +181,25 @@ def test_float_atomics_appear_only_when_allowed():
     kernel, x, y = build(LOOPS["by data"][0])
     assert "atomicrmw fadd" in product_of("llvm", kernel, direction="adjoint")
     close(ti.ad.vjp(kernel, y, x, noise(N, M)), interpreted_gradient(kernel, "adjoint", x, y, noise(N, M)))
+
+
+# Each loop reads back, within the iteration, a sum that must therefore not be kept aside as a partial result.
+READ_BACK = {
+    "beside a shared sum": "for i in range(N):\n  y[i, 0] += ti.sin(ti.exp(x[i, 0]))\n  y[0, 0] += ti.cos(x[i, 1])\n"
+    "  if i > 0: x[i, 2] = y[i, 0]",
+    "in a moving range": "for i in range(3):\n  for k in range(i, 12):\n   for j in range(M):\n"
+    "    y[12 * i + k, 0] += ti.sin(x[k, j])\n    y[40 + i, j] = y[12 * i + k, 0]",
+    "by an atomic in a serial loop": "ti.loop_config(serialize=True)\n for k in range(at[0, 0] % 3, 3):\n"
+    "  old = ti.atomic_add(y[k % 3, 2 * k % M], ti.sin(x[k, 0]))\n  x[k, 1] = ti.sin(old)",
+}
+
+
+@pytest.mark.parametrize("body", READ_BACK.values(), ids=READ_BACK)
+def test_a_sum_that_is_read_back(body):
+    kernel, _, _ = build(body)
+    program = kernel._specialise()[0]
+    expected = {buffer: storage.values.copy() for buffer, storage in program.fields.items()}
+    interpret(program.kernel, expected)
+    kernel()
+    for buffer, storage in program.fields.items():
+        close(storage.values, expected[buffer])

@@ -18,15 +18,8 @@ from adcc.runtime import cache as disk
 
 # Kernels arrive vectorised and simplified, so LLVM's O1 and O2 pipelines only add compile time. Nothing here moves
 # a load out of a loop; the code generator hoists arithmetic and merges repeated expressions.
-_PASSES = (
-    "always_inliner",
-    "global_dead_code_eliminate",
-    "sroa",
-    "simplify_cfg",
-    "instruction_combine",
-    "aggressive_dce",
-    "simplify_cfg",
-)
+# Keep `instruction_combine` out: in LLVM 22 it sinks a masked load to the `select` that uses it, even past a store.
+_PASSES = ("always_inliner", "global_dead_code_eliminate", "sroa", "simplify_cfg", "aggressive_dce", "simplify_cfg")
 _QUICK_PASSES = _PASSES[:2]
 
 _library_numbers = itertools.count()

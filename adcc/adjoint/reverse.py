@@ -26,6 +26,7 @@ from adcc.ir.nodes import WRITES, Block, Buffer, Const, Role, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter, loop_bounds, loop_initials, loop_updates
 from adcc.ir.stages import parallel_loop
+from adcc.ir.types import I64
 
 _LONGEST_FIXED_STACK = 64
 
@@ -100,20 +101,24 @@ class _Sweeper(Rewriter):
 
     def loop_with_history(self, stmt: Stmt) -> None:
         b = self.b
-        start, stop = self.all(stmt.args[:2]) if stmt.op == "for" else (const(0), const(0))
-        trips = b.op("sub", stop, start) if stmt.op == "for" else None
+        start, stop = self.all(stmt.args[:2]) if stmt.op == "for" else (const(0, I64), const(0, I64))
+        trips = self.position(stop, start) if stmt.op == "for" else None
         shape = [trips] if isinstance(trips, Const) and 0 < trips.value <= _LONGEST_FIXED_STACK else []
         stacks = [Buffer(f"{p.name or 'carried'}.stack", p.dtype, shape, Role.STACK) for p in stmt.body.params[1:]]
         end = b.variable(stop, "trips" * (stmt.op == "while"))
 
         def save(index: Value, carried: Sequence[Value]) -> None:
             for stack, value in zip(stacks, carried, strict=True):
-                b.emit("save", (b.op("sub", index, start), value), buffer=stack)
+                b.emit("save", (self.position(index, start), value), buffer=stack)
             if stmt.op == "while":
                 b.write(end, b.op("add", index, 1))
 
         self.copy_loop(stmt, save)
         self.histories[stmt] = stacks, start, b.read(end)
+
+    def position(self, index: Value, start: Value) -> Value:
+        """In a loop's stacks. An i32 loop can make over 2**31 trips."""
+        return self.b.op("sub", self.b.cast(index, I64), self.b.cast(start, I64))
 
     # Adjoints of values
 
@@ -174,7 +179,7 @@ class _Sweeper(Rewriter):
         }
 
         def trip(index: Value) -> None:
-            position = b.op("sub", index, start)
+            position = self.position(index, start)
             carried = [b.emit("fetch", [position], [stack.dtype], buffer=stack).result for stack in stacks]
             self.sweep(stmt.body, (index, *carried), [(loop_updates(stmt)[k], b.read(bar)) for k, bar in bars.items()])
             for k, bar in bars.items():

@@ -75,9 +75,9 @@ def _hazards(loads: Sequence[Site], survey: Survey, later: Sequence[Survey]) -> 
 
 def _is_dense(site: Site, survey: Survey) -> bool:
     """Whether the site touches every element within its index ranges."""
-    ranges = Ranges(survey, survey.from_launch)
+    ranges = Ranges(survey, survey.host_knows)
     forms = [survey.form(index) for index in site.stmt.indices]
-    steps = [form.only(lambda atom: not survey.from_launch(atom)).terms for form in forms]
+    steps = [form.only(lambda atom: not survey.host_knows(atom)).terms for form in forms]
     counters = [atom for step in steps for atom in step]
     return (
         not site.guards
@@ -90,5 +90,5 @@ def _is_dense(site: Site, survey: Survey) -> bool:
 def _in_step(load: Site, write: Site, survey: Survey) -> bool:
     pairs = zip(load.stmt.indices, write.stmt.indices, strict=True)
     return load.order < write.order and all(
-        survey.form(a) == survey.form(b) or (survey.from_launch(a) and survey.from_launch(b)) for a, b in pairs
+        survey.form(a) == survey.form(b) or (survey.host_knows(a) and survey.host_knows(b)) for a, b in pairs
     )

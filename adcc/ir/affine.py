@@ -49,6 +49,18 @@ class Affine:
     def __sub__(self, other: Affine | int) -> Affine:
         return self + -other
 
+    @classmethod
+    def of(cls, atom: Value) -> Affine:
+        return cls(atom.value) if isinstance(atom, Const) else cls(0, {atom: 1})
+
+    def modulo(self, dtype: DType) -> Affine:
+        """The congruent form whose numbers the type can hold."""
+        least, greatest = dtype.limits
+        if all(least <= number <= greatest for number in (self.constant, *self.terms.values())):
+            return self
+        factors = {atom: int(dtype.convert(factor)) for atom, factor in self.terms.items()}
+        return Affine(int(dtype.convert(self.constant)), {atom: factor for atom, factor in factors.items() if factor})
+
     @property
     def number(self) -> int | None:
         """The value, if it is a constant."""
@@ -65,25 +77,28 @@ class Affine:
 
 
 class Forms:
-    """Finds and remembers the affine forms of values. Index arithmetic is taken not to wrap."""
+    """Finds and remembers the affine forms of values.
+
+    Integers wrap, so a value is only congruent to its form, modulo 2**bits. `Ranges` proves that they are equal, and
+    `wrapping.py` makes sure that they are for indices and dividends.
+    """
 
     def __init__(self) -> None:
         self._known: dict[Value, Affine] = {}
+        self._wrapped: dict[tuple[Affine, DType], Value] = {}  # one atom for equal values in different blocks
 
     def __call__(self, value: Value) -> Affine:
         known = self._known
         if value not in known:
             # Operands first, so that a long unrolled sum does not recurse.
             for stmt in pure_ancestors(value, lambda other: other in known or other.dtype not in (I32, I64)):
-                form = self._find(stmt.result)
-                known[stmt.result] = form if len(form.terms) <= _MOST_TERMS else Affine(0, {stmt.result: 1})
+                form = self._find(stmt.result).modulo(stmt.result.dtype)
+                known[stmt.result] = form if len(form.terms) <= _MOST_TERMS else Affine.of(stmt.result)
             if value not in known:
                 known[value] = self._find(value)
         return known[value]
 
     def _find(self, value: Value) -> Affine:
-        if isinstance(value, Const):
-            return Affine(value.value)
         stmt = value.stmt
         if stmt is not None and value.dtype in (I32, I64):
             if stmt.op in ("add", "sub", "mul"):
@@ -92,10 +107,14 @@ class Forms:
                     return a + b if stmt.op == "add" else a - b
                 if not (a.terms and b.terms):
                     return a * b.constant if a.terms else b * a.constant
+            elif stmt.op == "wrapped":
+                return Affine.of(self._wrapped.setdefault((self(stmt.args[0]), value.dtype), value))
             elif stmt.op == "neg":
                 return -self(stmt.args[0])
+            elif stmt.op == "cast" and stmt.args[0].dtype is I64:
+                return self(stmt.args[0])
             elif stmt.op == "cast" and stmt.args[0].dtype is I32:
                 narrow = self(stmt.args[0])
-                if all(atom.stmt is None for atom in narrow.terms):  # sums of loaded values really do wrap
-                    return narrow
-        return Affine(0, {value: 1})
+                if not narrow.constant and [(atom.dtype, k) for atom, k in narrow.terms.items()] == [(I32, 1)]:
+                    return narrow  # a sum would have wrapped at 32 bits, not at 64
+        return Affine.of(value)

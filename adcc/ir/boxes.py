@@ -8,6 +8,7 @@ from typing import NamedTuple
 from adcc.ir.affine import Affine
 from adcc.ir.ranges import Ranges
 from adcc.ir.survey import Site
+from adcc.ir.types import I64
 
 
 class AxisRange(NamedTuple):
@@ -34,7 +35,9 @@ def hull(ranges: Ranges, sites: Sequence[Site]) -> list[AxisRange]:
             _extremes(lows, min) if len(lows) == len(sites) else whole.lows,
             _extremes(highs, max) if len(highs) == len(sites) else whole.highs,
         )
-        axes.append(found)
+        ends = (*found.lows, *(high + 1 for high in found.highs))
+        is_computable = found.static_extent is not None or all(ranges.fits(end, I64) for end in ends)
+        axes.append(found if is_computable else whole)
     return axes
 
 

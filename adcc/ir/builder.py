@@ -9,7 +9,7 @@ from adcc.ir.diagnostics import Span
 from adcc.ir.folding import fold
 from adcc.ir.nodes import Block, Buffer, Const, Message, Stmt, Value, const
 from adcc.ir.ops import COMPARISONS
-from adcc.ir.types import BOOL, I32, DType
+from adcc.ir.types import BOOL, I64, DType
 
 Operand = Value | float
 
@@ -206,8 +206,8 @@ class Builder:
         return self._close_loop(frame, (start, stop), index, (), reverse)
 
     def repeat(self, go: Value, body: Callable[[Value], Value], name: str = "") -> Stmt:
-        """While `go` holds, runs `body` on the trip number (an i32 from 0); it returns the next `go`."""
-        trip, again = Value(I32, name), []
+        """While `go` holds, runs `body` on the trip number (an i64 from 0); it returns the next `go`."""
+        trip, again = Value(I64, name), []
         frame = self._nested("while", lambda: again.append(body(trip)))
         return self._close_loop(frame, (go,), trip, again, None)
 

@@ -1,4 +1,7 @@
-"""Which accesses can touch the same element, and how many iterations apart."""
+"""Which accesses can touch the same element, and how many iterations apart.
+
+Indices and dividends are taken to equal their affine forms, which `wrapping.py` must have seen to.
+"""
 
 from __future__ import annotations
 
@@ -151,15 +154,11 @@ class Dependence:
     ) -> tuple[Affine, Affine]:
         """`i * n + j` with 0 <= j < n is as good as two axes: pins both indices and returns nothing left to solve."""
         moving = here.only(lambda atom: self.survey.level(atom) >= depth)
-        if here == there and sorted(moving.terms.values()) == [1, 1]:
-            for product, digit in itertools.permutations(moving.terms):
-                if product.stmt is None or product.stmt.op != "mul" or digit not in self.survey.counters:
-                    continue
-                start, stop = self.survey.counters[digit]
-                for row, radix in itertools.permutations(product.stmt.args):
-                    if radix is stop and self.survey.level(radix) < depth and self.survey.form(start).number == 0:
-                        gaps.update((index, (0, 0)) for index in (row, digit) if index in gaps)
-                        return Affine(), Affine()
+        if here == there and len(moving.terms) == 2:
+            for _, row, digit in flattenings(self.survey, moving):
+                if self.survey.level(self.survey.counters[digit][1]) < depth:
+                    gaps.update((index, (0, 0)) for index in (row, digit) if index in gaps)
+                    return Affine(), Affine()
         return here, there
 
     def _colours_differ(self, a: Site, b: Site, gaps: dict[Value, Interval], depth: int) -> bool:
@@ -176,6 +175,16 @@ class Dependence:
                 if known and sum(factor * gaps[atom][0] for atom, factor in moving.items()) % parity[1]:
                     return True
         return False
+
+
+def flattenings(survey: Survey, form: Affine) -> Iterator[tuple[Value, Value, Value]]:
+    """(i * n, i, j) for each `i * n + j` in the form, where i and j are loops' indices and j runs from 0 to n."""
+    for product, digit in itertools.permutations([atom for atom, factor in form.terms.items() if factor == 1], 2):
+        if product.stmt is not None and product.stmt.op == "mul" and digit in survey.counters:
+            start, stop = survey.counters[digit]
+            for row, radix in itertools.permutations(product.stmt.args):
+                if radix is stop and row in survey.counters and survey.form(start).number == 0:
+                    yield product, row, digit
 
 
 def common_loops(a: Site, b: Site) -> Sequence[Stmt]:

@@ -90,6 +90,9 @@ class Role(enum.Enum):
     PER_LANE = "per-lane"  # made by `allocate`; each lane accumulates in its own copy, and a load combines them
 
 
+# Short of 2**31, so that an index plus a stencil's offset provably does not wrap.
+MAX_EXTENT = 2**31 - 2**16
+
 GRAD, DUAL = 1, 2
 CHANNEL_SUFFIXES = ("", ".grad", ".dual", ".grad.dual")
 

@@ -70,6 +70,7 @@ OPS: dict[str, Op] = {
     "round": Op(1, "float", _round),  # halves go away from zero
     "scale": Op(2, "float", lambda a, b: a * b if a != 0 else 0.0),  # a product in which a zero `a` always wins
     "detach": Op(1, "float", lambda a: a),  # the value without its derivative
+    "wrapped": Op(1, "int", lambda a: a),  # the value, which has no affine form: its arithmetic may have wrapped
     "floordiv": Op(2, "int", operator.floordiv),
     "mod": Op(2, "int", operator.mod),
     "truncdiv": Op(2, "int", _truncated_quotient),
@@ -91,7 +92,7 @@ OPS: dict[str, Op] = {
 
 def identity(combine: str, dtype: DType) -> float:
     """The number that leaves any other unchanged under an accumulation's operator."""
-    least, greatest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    least, greatest = (math.nan, math.nan) if dtype.is_float else dtype.limits  # an infinity would replace a NaN
     return dtype.convert({"mul": 1, "and": -1, "min": greatest, "max": least}.get(combine, 0))
 
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from adcc.ir.builder import Builder, Variable
 from adcc.ir.nodes import Block, Kernel, Stmt, Value, const
-from adcc.ir.ops import OPS
+from adcc.ir.ops import INTEGER_DIVISIONS, OPS
 
 
 class Rewriter:
@@ -127,8 +127,20 @@ class Recomputer(Rewriter):
         rebuilt: dict[Value, Value] = {}
         for stmt in pure_ancestors(value, self.copies.__contains__):
             args = tuple([rebuilt.get(arg) or self.copies.get(arg, arg) for arg in stmt.args])
-            rebuilt[stmt.result] = self.b.pure(stmt.op, args, stmt.result.dtype)
+            rebuilt[stmt.result] = self.rebuild(stmt, args)
         return rebuilt.get(value) or self.copies.get(value, value)
+
+    def rebuild(self, stmt: Stmt, args: tuple[Value, ...]) -> Value:
+        return self.b.pure(stmt.op, args, stmt.result.dtype)
+
+
+class Speculator(Recomputer):
+    """For values that the program itself may never compute: dividing by zero is then no error."""
+
+    def rebuild(self, stmt: Stmt, args: tuple[Value, ...]) -> Value:
+        if stmt.op in INTEGER_DIVISIONS and not stmt.result.dtype.is_float:
+            args = args[0], self.b.op("select", self.b.op("eq", args[1], 0), 1, args[1])
+        return super().rebuild(stmt, args)
 
 
 def pure_ancestors(value: Value, is_known: Callable[[Value], bool]) -> list[Stmt]:

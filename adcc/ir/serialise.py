@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from adcc.ir.builder import Builder
 from adcc.ir.dependence import Dependence
-from adcc.ir.nodes import Block, Stmt, Value
+from adcc.ir.nodes import TRUE, Block, Stmt, Value
 from adcc.ir.prune import prune
-from adcc.ir.rewrite import Recomputer, Rewriter, loop_bounds, nest_loops
+from adcc.ir.rewrite import Rewriter, Speculator, loop_bounds, nest_loops
 from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Site, Survey
+from adcc.ir.wrapping import Wrapping
 
 # Picks the possible conflicts that a back end has its own way to deal with.
 Excuse = Callable[[Survey, Site, Site], bool]
@@ -29,12 +29,29 @@ def serialise(stage: Block, excused: Excuse | None = None) -> Block:
 def in_order(stage: Block, reason: str) -> Block:
     """The stage, with its parallel loop made serial."""
     copier = Rewriter()
-    copier.block(Block(stmts=stage.stmts[:-1]))
-    _run_in_order(copier, stage.stmts[-1], reason)
+    _run_in_order(copier, _copy_prelude(stage, copier), reason)
     return copier.b.finish()
 
 
-def split_on_arguments(stage: Block, excused: Excuse | None = None) -> list[Block]:
+def versions(stage: Block, excused: Excuse | None = None) -> list[Block]:
+    """Stages of which a launch runs one: the loop in parallel if tests at launch allow that, and otherwise in order.
+
+    In all of them, indices equal their affine forms.
+    """
+    wrapping = Wrapping(stage)
+    cautious = _split_on_slices(wrapping.marked(), excused)
+    if parallel_loop(stage):
+        indices = wrapping.indices_to_test()
+        dividends = [] if parallel_loop(cautious[0]) else wrapping.dividends_to_test()
+        for trusted in [indices] * bool(indices) + [indices + dividends] * bool(dividends):
+            test = partial(wrapping.test, trusted)
+            hopeful = _split_on_slices(_parallel_if(test, stage, wrapping.marker(trusted)), excused)
+            if parallel_loop(hopeful[0]):
+                return [*hopeful, _in_order_unless(test, stage, wrapping.marker(), "an index may wrap")]
+    return cautious
+
+
+def _split_on_slices(stage: Block, excused: Excuse | None) -> list[Block]:
     """For a loop such as `x[new, i] = f(x[old, i - 1])`: one stage for `new != old` and a serial one for the rest."""
     loop = parallel_loop(stage)
     if loop is None:
@@ -49,21 +66,38 @@ def split_on_arguments(stage: Block, excused: Excuse | None = None) -> list[Bloc
     if not pairs:
         return [stage]
 
-    def apart(b: Builder) -> Value:
-        tests = [b.op("ne", Recomputer(b)[x], Recomputer(b)[y]) for x, y in pairs]
-        return b.reduce("and", tests, tests[0])
+    def apart(copier: Rewriter) -> Value:
+        b, fixed = copier.b, Speculator(copier.b)
+        return b.reduce("and", [b.op("ne", fixed[x], fixed[y]) for x, y in pairs], TRUE)
 
-    fast, slow = Rewriter(), Rewriter()
-    for copier in (fast, slow):
-        copier.block(Block(stmts=stage.stmts[:-1]))
-        copier.b.span = loop.span
-    fast.b.parallel(
-        [(fast[start], fast[stop]) for _, start, stop in loop_bounds(loop)],
-        lambda *indices: fast.b.branch(apart(fast.b), partial(fast.inline, loop.body, *indices)),
+    fast = serialise(_parallel_if(apart, stage, Rewriter()), excused)
+    if not parallel_loop(fast):
+        return [serialise(stage, excused)]
+    return [fast, _in_order_unless(apart, stage, Rewriter(), "the slices coincide")]
+
+
+def _parallel_if(test: Callable[[Rewriter], Value], stage: Block, copier: Rewriter) -> Block:
+    b, loop = copier.b, _copy_prelude(stage, copier)
+    holds = test(copier)
+    b.parallel(
+        [(copier[start], copier[stop]) for _, start, stop in loop_bounds(loop)],
+        lambda *indices: b.branch(holds, partial(copier.inline, loop.body, *indices)),
         [index.name for index in loop.body.params],
     )
-    slow.b.branch(slow.b.op("not", apart(slow.b)), partial(_run_in_order, slow, loop, "the slices coincide"))
-    return [serialise(prune(fast.b.finish()), excused), prune(slow.b.finish())]
+    return prune(b.finish())
+
+
+def _in_order_unless(test: Callable[[Rewriter], Value], stage: Block, copier: Rewriter, reason: str) -> Block:
+    b, loop = copier.b, _copy_prelude(stage, copier)
+    b.branch(b.op("not", test(copier)), partial(_run_in_order, copier, loop, reason))
+    return prune(b.finish())
+
+
+def _copy_prelude(stage: Block, copier: Rewriter) -> Stmt:
+    """Copies what comes before the stage's parallel loop, and returns that loop."""
+    copier.block(Block(stmts=stage.stmts[:-1]))
+    copier.b.span = stage.stmts[-1].span
+    return stage.stmts[-1]
 
 
 def _conflicts(survey: Survey, loop: Stmt, excused: Excuse | None) -> Iterator[tuple[Site, Site]]:
@@ -79,7 +113,6 @@ def _separating_arguments(survey: Survey, a: Site, b: Site) -> tuple[Value, Valu
 
 
 def _run_in_order(copier: Rewriter, loop: Stmt, reason: str) -> None:
-    copier.b.span = loop.span
     bounds = [(copier[start], copier[stop]) for _, start, stop in loop_bounds(loop)]
     outermost = nest_loops(copier.b, bounds, [i.name for i in loop.body.params], partial(copier.inline, loop.body))
     assert outermost is not None

@@ -71,7 +71,7 @@ class _Simplifier(Rewriter):
         for x, y in zip(a, b, strict=True):
             if x is not y:
                 here, there = self.form(x), self.form(y)
-                if here.constant != there.constant and here.terms == there.terms:
+                if (here.constant - there.constant) % 2**32 and here.terms == there.terms:
                     return True
         return False
 

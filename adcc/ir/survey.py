@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from adcc.ir.affine import Forms
 from adcc.ir.nodes import ACCESSES, LOOPS, WRITES, Block, Buffer, Stmt, Value
-from adcc.ir.ops import OPS
+from adcc.ir.ops import ELEMENTARY, OPS
 from adcc.ir.rewrite import loop_bounds
 
 Guard = tuple[Value, bool]
@@ -23,6 +24,10 @@ class Site(NamedTuple):
     guards: tuple[Guard, ...]
 
 
+class _Known(enum.IntEnum):
+    TO_HOST, AT_LAUNCH, BEFORE_LOOP, LATE = range(4)
+
+
 class Survey:
     def __init__(self, stage: Block) -> None:
         self.form = Forms()
@@ -30,32 +35,36 @@ class Survey:
         self.accesses: dict[Buffer, list[Site]] = defaultdict(list)
         self.counters: dict[Value, tuple[Value, Value]] = {}
         self._levels: dict[Value, int] = {}
-        self._from_launch: dict[Value, bool] = {}
+        self._known: dict[Value, _Known] = {}
         self._written: dict[Stmt, set[Buffer | None]] = {}
-        self._top_level = {result for stmt in stage.stmts for result in stmt.results}
-        self._visit(stage, (), ())
+        self._visit(stage, (), (), is_top=True)
 
     def level(self, value: Value) -> int:
         """The depth of the innermost loop in which the value changes from trip to trip; 0 if there is none."""
         return self._levels.get(value, 0)
 
+    def host_knows(self, value: Value) -> bool:
+        """Whether Python can compute the value, to the bit, from the kernel's parameters."""
+        return self._known.get(value, _Known.TO_HOST) == _Known.TO_HOST
+
     def from_launch(self, value: Value) -> bool:
         """Whether the value follows from the kernel's parameters alone."""
-        return self._from_launch.get(value, True)
+        return self._known.get(value, _Known.TO_HOST) <= _Known.AT_LAUNCH
 
     def is_fixed(self, value: Value) -> bool:
         """Whether the value is known, or can be recomputed, before the top-level loop that uses it."""
-        return self.from_launch(value) or value in self._top_level
+        return self._known.get(value, _Known.TO_HOST) <= _Known.BEFORE_LOOP
 
-    def _visit(self, block: Block, loops: tuple[Stmt, ...], guards: tuple[Guard, ...]) -> None:
-        levels, from_launch = self._levels, self._from_launch
+    def _visit(self, block: Block, loops: tuple[Stmt, ...], guards: tuple[Guard, ...], *, is_top: bool = False) -> None:
+        levels, known = self._levels, self._known
         for param in block.params:
-            levels[param], from_launch[param] = len(loops), False
+            levels[param], known[param] = len(loops), _Known.LATE
         for stmt in block.stmts:
             if stmt.op in OPS:
                 result = stmt.results[0]
                 levels[result] = max([levels.get(arg, 0) for arg in stmt.args])
-                from_launch[result] = all([from_launch.get(arg, True) for arg in stmt.args])  # noqa: C419
+                earliest = _Known.AT_LAUNCH if stmt.op in ELEMENTARY else _Known.TO_HOST  # libraries round differently
+                known[result] = max([known.get(arg, earliest) for arg in stmt.args] + [earliest])
                 continue
             site = self.sites[stmt] = Site(stmt, len(self.sites), loops, guards)
             if stmt.op in ACCESSES:
@@ -72,7 +81,7 @@ class Survey:
                 self._visit(stmt.body, loops, guards)
             for result in stmt.results:
                 levels[result] = self._load_level(stmt, loops) if stmt.op == "load" else len(loops)
-                from_launch[result] = False
+                known[result] = _Known.BEFORE_LOOP if is_top else _Known.LATE
 
     def _load_level(self, load: Stmt, loops: tuple[Stmt, ...]) -> int:
         rewritten = sum(load.buffer in self._written[loop] for loop in loops)

@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary, ref
 import numpy as np
 
 from adcc.ir.diagnostics import AdccError
-from adcc.ir.nodes import GRAD
+from adcc.ir.nodes import GRAD, MAX_EXTENT
 from adcc.ir.types import FROM_NUMPY
-from adcc.lang.container import MAX_EXTENT, Container
+from adcc.lang.container import Container
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.memory import Memory
 from adcc.parse.trace import error

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from adcc.ir.builder import Builder
-from adcc.ir.nodes import GRAD, Kernel, Value, const
+from adcc.ir.nodes import GRAD, MAX_EXTENT, Kernel, Value, const
 from adcc.ir.types import DType
 from adcc.lang.dtypes import ArgumentError, BoundsError, resolve
 from adcc.parse.annotations import Template
@@ -27,7 +27,6 @@ from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
 MAX_BYTES = 2**39
-MAX_EXTENT = 2**31 - 1
 MAX_AXES = 12
 
 MakeMatrix = Callable[[tuple[int, ...], Any], Any]

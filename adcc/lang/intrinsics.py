@@ -116,8 +116,7 @@ def _reversed(sequence: Any) -> Any:
     if isinstance(sequence, range):
         return sequence[::-1]
     if isinstance(sequence, IndexSpace) and type(sequence._step) is int and sequence._step == 1:
-        ((start, stop),) = sequence._ends
-        return IndexSpace([(stop - 1, start - 1)], step=-1)
+        return IndexSpace(sequence._ends, step=1, is_reversed=not sequence._is_reversed)
     return list(reversed(sequence))
 
 

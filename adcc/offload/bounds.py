@@ -6,6 +6,7 @@ extremes. Only the rest are made element by element.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from adcc.ir.affine import Affine
@@ -14,7 +15,7 @@ from adcc.ir.messages import DIVISION_BY_ZERO, bad_index
 from adcc.ir.nodes import ACCESSES, LOOPS, TRUE, Block, Buffer, Stmt, Value, const
 from adcc.ir.ops import INTEGER_DIVISIONS
 from adcc.ir.ranges import Ranges
-from adcc.ir.rewrite import Recomputer, Rewriter, loop_bounds
+from adcc.ir.rewrite import Rewriter, Speculator, loop_bounds
 from adcc.ir.survey import Site, Survey
 from adcc.ir.types import I64, U32, U64
 
@@ -43,19 +44,18 @@ class Prover(Rewriter):
     def __init__(self, stage: Block) -> None:
         super().__init__()
         self.survey = Survey(stage)
-        self.symbolic = Ranges(self.survey, self.survey.is_fixed)
-        self.constant = Ranges(self.survey)
+        self.ranges = Ranges(self.survey, self.survey.is_fixed)
 
     def doubtful_axes(self, site: Site) -> list[int]:
-        form = self.survey.form
-
-        def at_least_zero(gap: Affine) -> bool:
-            return any(ranges.interval(gap, site.guards)[0] >= 0 for ranges in (self.symbolic, self.constant))
+        def is_inside(form: Affine, extent: Value) -> bool:
+            """A form that stays within the axis has not wrapped, so it is the index."""
+            gaps = (form, self.survey.form(extent) - form - 1)
+            return all(self.ranges.is_nonnegative(gap, site.guards) for gap in gaps)
 
         return [
             axis
             for axis, (index, extent) in enumerate(zip(site.stmt.indices, site.stmt.target.shape, strict=True))
-            if not (at_least_zero(form(index)) and at_least_zero(form(extent) - form(index) - 1))
+            if not any(is_inside(form, extent) for form in self.ranges.spellings(index, site.guards))
         ]
 
     def check_index(self, buffer: Buffer, axis: int, index: Value, level: str) -> Value:
@@ -113,29 +113,49 @@ class _Checker(Prover):
         return not known
 
     def hoist(self, outermost: Stmt) -> None:
-        by_loops: dict[tuple[Stmt, ...], dict[tuple[Affine, Value], tuple[Site, int]]] = {}
+        by_place: dict[tuple[object, ...], list[tuple[Site, int]]] = {}
         for site in sorted(self.sites, key=lambda site: site.order):
             if site.loops[:1] != (outermost,):
                 continue
             for axis in list(self.doubtful[site.stmt]):
-                form = self.survey.form(site.stmt.indices[axis])
-                if self.symbolic.is_exact(form, site):
+                if self.ranges.is_exact(self.survey.form(site.stmt.indices[axis]), site):
                     self.doubtful[site.stmt].remove(axis)
-                    for end in self.symbolic.bounds(form):
-                        assert end is not None
-                        by_loops.setdefault(site.loops, {}).setdefault(
-                            (end, site.stmt.target.shape[axis]), (site, axis)
-                        )
-        for loops, extremes in by_loops.items():
-            self.check_extremes(loops, extremes)
+                    by_place.setdefault((site.loops, site.guards), []).append((site, axis))
+        for axes in by_place.values():
+            self.check_extremes(axes)
 
-    def check_extremes(self, loops: Sequence[Stmt], extremes: dict[tuple[Affine, Value], tuple[Site, int]]) -> None:
-        b, fixed = self.b, Recomputer(self.b, self.copies)
-        runs = [b.op("lt", fixed[start], fixed[stop]) for loop in loops for _, start, stop in loop_bounds(loop)]
+    def check_extremes(self, axes: Sequence[tuple[Site, int]]) -> None:
+        """For accesses that all lie in the same loops and branches."""
+        b, fixed, (place, _) = self.b, Speculator(self.b, self.copies), axes[0]
+        bounds = {
+            index: (fixed[start], fixed[stop]) for loop in place.loops for index, start, stop in loop_bounds(loop)
+        }
+        runs = [fixed[test] if holds else b.op("not", fixed[test]) for test, holds in place.guards]
+        runs += [b.op("lt", *ends) for ends in bounds.values()]
+
+        def extreme(form: Affine, sign: int) -> Value:
+            def at_end(atom: Value) -> Value:
+                if atom not in bounds:
+                    return fixed[atom]
+                return _last_index(b, *bounds[atom]) if form.terms[atom] * sign > 0 else bounds[atom][0]
+
+            return form.build(b, at_end)
 
         def check_all() -> None:
-            for (end, _), (site, axis) in extremes.items():
-                b.span = site.stmt.span
-                self.check_index(site.stmt.target, axis, end.build(b, fixed.__getitem__), "error")
+            checked = set()
+            for (site, axis), sign in itertools.product(axes, (-1, 1)):
+                b.span, buffer = site.stmt.span, site.stmt.target
+                index = extreme(self.survey.form(site.stmt.indices[axis]), sign)
+                if (index, buffer.shape[axis]) not in checked:
+                    checked.add((index, buffer.shape[axis]))
+                    self.check_index(buffer, axis, index, "error")
 
         b.branch(b.reduce("and", runs, TRUE), check_all)
+
+
+def _last_index(b: Builder, start: Value, stop: Value) -> Value:
+    """Of a loop that is not empty. A very long one is cut short where it has left any axis, but cannot wrap back."""
+    last = b.op("sub", stop, 1)
+    if start.dtype is not I64:
+        return last
+    return b.op("add", start, b.bitcast(b.op("min", b.bitcast(b.op("sub", last, start), U64), 2**32), I64))

@@ -44,4 +44,5 @@ def work(b: Builder, block: Block, known: Callable[[Value], Value | None]) -> Va
 
 
 def trip_count(b: Builder, start: Value, stop: Value) -> Value:
-    return b.op("max", b.op("sub", b.cast(stop, I64), b.cast(start, I64)), 0)
+    start, stop = b.cast(start, I64), b.cast(stop, I64)
+    return b.op("sub", b.op("max", stop, start), start)

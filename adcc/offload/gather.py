@@ -12,14 +12,16 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
+from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple
 
 from adcc.ir.affine import Affine
 from adcc.ir.builder import Builder, Variable
 from adcc.ir.dependence import Dependence, commute
-from adcc.ir.nodes import TRUE, WRITES, Block, Buffer, Stmt, Value, const
+from adcc.ir.nodes import MAX_EXTENT, TRUE, WRITES, Block, Buffer, Stmt, Value, const
 from adcc.ir.prune import prune
+from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import Recomputer, Rewriter, Without, loop_bounds
 from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Site, Survey
@@ -28,6 +30,7 @@ from adcc.offload.cost import size
 
 _Offset = tuple[int, ...]
 _FREE_COST_PER_OFFSET = 12
+_LARGEST_OFFSET = 2**13
 
 
 class _Target(NamedTuple):
@@ -50,9 +53,12 @@ def scatter_to_gather(stage: Block) -> list[Block]:
     affordable = sum(map(size, slices.values())) <= 2 * size(loop.body) + _FREE_COST_PER_OFFSET * len(slices)
     if not affordable or any(_reads_own_writes(part, dependence) for part in slices.values()):
         return [stage]
+    near_limits = _axes_near_limits(loop, by_offset, dependence.ranges)
+    if not all(_stays_near_zero(target, near_limits) for updates in by_offset.values() for target in updates.values()):
+        return [stage]
     moved = {update for updates in by_offset.values() for update in updates}
     rest = prune(Without(moved.__contains__).run(stage))
-    return [prune(_gather(stage, loop, slices)), *([rest] if parallel_loop(rest) else [])]
+    return [prune(_gather(stage, loop, slices, near_limits)), *([rest] if parallel_loop(rest) else [])]
 
 
 def _find_stencils(loop: Stmt, dependence: Dependence) -> dict[_Offset, dict[Stmt, _Target]]:
@@ -66,12 +72,30 @@ def _find_stencils(loop: Stmt, dependence: Dependence) -> dict[_Offset, dict[Stm
     for (buffer, forms), offsets in families.items():
         if len(set(offsets.values())) < 2 or not all(_is_isolated(survey.sites[s], dependence) for s in offsets):
             continue
+        if any(max(axis) - min(axis) > _LARGEST_OFFSET for axis in zip(*offsets.values(), strict=True)):
+            continue
         centre = [statistics.median_low(axis) for axis in zip(*set(offsets.values()), strict=True)]
         shift = dict(zip(counters, centre, strict=True))
         target = _Target(buffer, tuple(form + sum(shift.get(atom, 0) for atom in form.terms) for form in forms))
         for update, offset in offsets.items():
             by_offset[tuple(own - middle for own, middle in zip(offset, centre, strict=True))][update] = target
     return dict(sorted(by_offset.items()))
+
+
+def _axes_near_limits(loop: Stmt, offsets: Collection[_Offset], ranges: Ranges) -> set[Value]:
+    """The indices whose range might wrap once it is widened by the offsets."""
+    return {
+        index
+        for (index, _, _), shifts in zip(loop_bounds(loop), zip(*offsets, strict=True), strict=True)
+        for margin in [max(shifts) - min(shifts)]
+        if not all(ranges.fits(Affine.of(index) + by, index.dtype) for by in (-margin, margin + 1))
+    }
+
+
+def _stays_near_zero(target: _Target, indices: set[Value]) -> bool:
+    """Whether these loop indices are about the target's own, so that far outside any axis they update nothing."""
+    followers = (form for form in target.indices if not indices.isdisjoint(form.terms))
+    return all(len(form.terms) == 1 and abs(form.constant) <= _LARGEST_OFFSET for form in followers)
 
 
 def _split(site: Site, loop: Stmt, survey: Survey) -> tuple[tuple[Affine, ...], _Offset] | None:
@@ -141,11 +165,14 @@ class _Summer(Rewriter):
             super().stmt(stmt)
 
 
-def _gather(stage: Block, loop: Stmt, slices: dict[_Offset, Block]) -> Block:
+def _gather(stage: Block, loop: Stmt, slices: dict[_Offset, Block], near_limits: set[Value]) -> Block:
     b = Builder()
     outside = Rewriter(b)
     outside.block(Block(stmts=stage.stmts[:-1]))
-    bounds = [(outside[start], outside[stop]) for _, start, stop in loop_bounds(loop)]
+    bounds = [
+        _clamped(b, outside[start], outside[stop]) if index in near_limits else (outside[start], outside[stop])
+        for index, start, stop in loop_bounds(loop)
+    ]
     summer = _Summer(b, dict(outside.copies))
 
     def iteration(*indices: Value) -> None:
@@ -172,6 +199,12 @@ def _gather(stage: Block, loop: Stmt, slices: dict[_Offset, Block]) -> Block:
     names = ", ".join(dict.fromkeys(target.buffer.name for target in summer.totals))
     gather.note = f"{names}: constant offsets, so the scatter became this gather"
     return b.finish()
+
+
+def _clamped(b: Builder, start: Value, stop: Value) -> tuple[Value, Value]:
+    """Leaves out only iterations whose updates are out of bounds, and so are never made."""
+    least, greatest = -2 * _LARGEST_OFFSET, MAX_EXTENT + 2 * _LARGEST_OFFSET
+    return b.op("max", start, least), b.op("min", stop, greatest)
 
 
 def _build_index(b: Builder, form: Affine, here: Recomputer) -> Value:

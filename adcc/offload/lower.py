@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from adcc.ir.affine import Affine
 from adcc.ir.nodes import FALSE, TRUE, Block, Const, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import Rewriter, loop_initials
 from adcc.ir.survey import Guard, Survey, implied
 from adcc.ir.types import I32, I64
+from adcc.offload.cost import trip_count
 
 
 def drop_derivative_marks(stage: Block) -> Block:
@@ -36,35 +38,38 @@ def count_from_constants(stage: Block) -> Block:
             carried = [b.variable(self[value]) for value in loop_initials(stmt)]
 
             def trip(count: Value) -> None:
-                self.assign(carried, self.inline(stmt.body, b.op("add", count, start), *map(b.read, carried)))
+                index = b.op("add", b.cast(count, start.dtype), start)
+                self.assign(carried, self.inline(stmt.body, index, *map(b.read, carried)))
 
-            trips = b.op("sub", b.op("max", stop, start), start)
-            b.loop(const(0, start.dtype), trips, trip, "trip", reverse=stmt.attr).note = stmt.note
+            span = ranges.limit(stmt.args[1], 1) - ranges.limit(stmt.args[0], -1)
+            is_short = ranges.interval(span)[1] <= start.dtype.limits[1]
+            trips = b.op("sub", b.op("max", stop, start), start) if is_short else trip_count(b, start, stop)
+            b.loop(const(0, trips.dtype), trips, trip, "trip", reverse=stmt.attr).note = stmt.note
             return self.bind(stmt.results, map(b.read, carried))
 
-    return Rebaser().run(stage) if any(map(has_moving_start, stage.walk())) else stage
+    if not any(map(has_moving_start, stage.walk())):
+        return stage
+    ranges = Ranges(Survey(stage))
+    return Rebaser().run(stage)
 
 
 def decide_branches(stage: Block) -> Block:
     """Drops the comparisons in branch conditions that the ranges of loop indices already settle."""
     survey = Survey(stage)
     ranges = Ranges(survey, survey.is_fixed)
-    constant_ranges = Ranges(survey)
 
-    def least(left: Value, right: Value, guards: tuple[Guard, ...]) -> float:
-        gap = survey.form(left) - survey.form(right)
-        return max(ranges.interval(gap, guards)[0], constant_ranges.interval(gap, guards)[0])
+    def least_gap(larger: Value, smaller: Value, guards: tuple[Guard, ...]) -> Affine:
+        return ranges.limit(larger, -1, guards) - ranges.limit(smaller, 1, guards)
 
     def outcome(condition: Value, guards: tuple[Guard, ...]) -> Value | None:
         test = condition.stmt
         if test is None or test.op not in ("lt", "ge") or test.args[0].dtype not in (I32, I64):
             return None
         left, right = test.args
-        if ranges.cannot_wrap(left) and ranges.cannot_wrap(right):
-            if least(left, right, guards) >= 0:
-                return TRUE if test.op == "ge" else FALSE
-            if least(right, left, guards) > 0:
-                return TRUE if test.op == "lt" else FALSE
+        if ranges.is_nonnegative(least_gap(left, right, guards), guards):
+            return TRUE if test.op == "ge" else FALSE
+        if ranges.is_nonnegative(least_gap(right, left, guards) - 1, guards):
+            return TRUE if test.op == "lt" else FALSE
         return None
 
     class Decider(Rewriter):
@@ -75,6 +80,9 @@ def decide_branches(stage: Block) -> Block:
                 return super().branch(stmt)
             tests = [known or self[test] for known, (test, _) in zip(settled, parts, strict=True)]
             tests = [test if holds else self.b.op("not", test) for test, (_, holds) in zip(tests, parts, strict=True)]
-            return self.copy_branch(stmt, self.b.reduce("and", tests, TRUE))
+            self.copy_branch(stmt, self.b.reduce("and", tests, TRUE))
+            # What the branch gave was an atom when indices were proved not to wrap, and must stay one.
+            merged = [result for result in stmt.results if result.dtype in (I32, I64)]
+            return self.bind(merged, [self.b.op("wrapped", self[result]) for result in merged])
 
     return prune(Decider().run(stage))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -62,11 +63,15 @@ class Window:
         return [(const(0, I64), extent) for extent in self.shape]
 
 
+def is_touched(b: Builder, total: Value, operator: str) -> Value:
+    """Whether a running total differs from the identity that it started at."""
+    start = identity(operator, total.dtype)
+    return b.op("eq", total, total) if math.isnan(start) else b.op("ne", total, start)
+
+
 def unless_untouched(b: Builder, shared: Shared, apply: Update) -> Update:
     """An element that this chunk never updated may be another's, and even adding zero to it would race."""
-    dtype = shared.buffer.dtype
-    untouched = const(identity(shared.operator, dtype), dtype)
-    return lambda indices, value: b.branch(b.op("ne", value, untouched), lambda: apply(indices, value))
+    return lambda indices, value: b.branch(is_touched(b, value, shared.operator), lambda: apply(indices, value))
 
 
 class PerChunk:

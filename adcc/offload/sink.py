@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from adcc.ir.builder import Variable
 from adcc.ir.dependence import Dependence, commute
 from adcc.ir.nodes import Block, Buffer, Stmt, Value, const
 from adcc.ir.ops import identity
 from adcc.ir.prune import prune
+from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import Recomputer, Rewriter, pure_ancestors
 from adcc.ir.survey import Site, Survey
+from adcc.ir.wrapping import equals_its_form
 from adcc.offload.bounds import in_bounds
+from adcc.offload.partials import is_touched
 
 _Element = tuple[Buffer, tuple[Value, ...], str]
 
@@ -22,7 +27,7 @@ def sink_accumulations(stage: Block) -> Block:
         for site in sites:
             if site.stmt.op == "accumulate" and not site.stmt.results and (loop := _destination(site, dependence)):
                 moves.setdefault(loop, []).append(site.stmt)
-    return prune(_Sinker(moves).run(stage)) if moves else stage
+    return prune(_Sinker(moves, dependence.ranges).run(stage)) if moves else stage
 
 
 def _destination(site: Site, dependence: Dependence) -> Stmt | None:
@@ -53,9 +58,9 @@ def _can_recompute(value: Value, inside: set[Value]) -> bool:
 
 
 class _Sinker(Rewriter):
-    def __init__(self, moves: dict[Stmt, list[Stmt]]) -> None:
+    def __init__(self, moves: dict[Stmt, list[Stmt]], ranges: Ranges) -> None:
         super().__init__()
-        self.moves = moves
+        self.moves, self.ranges = moves, ranges
         self.totals: dict[Stmt, Variable] = {}
 
     def stmt(self, stmt: Stmt) -> None:
@@ -67,16 +72,22 @@ class _Sinker(Rewriter):
     def loop(self, stmt: Stmt) -> None:
         b, before = self.b, Recomputer(self.b, self.copies)
         elements: dict[_Element, Variable] = {}
+        may_wrap: set[_Element] = set()
         for update in self.moves.get(stmt, ()):
             buffer = update.target
             element = (buffer, tuple(before[index] for index in update.indices), update.attr)
             start = const(identity(update.attr, buffer.dtype), buffer.dtype)
             self.totals[update] = elements.setdefault(element, b.variable(start, f"{buffer.name}.total"))
+            if not all(map(partial(equals_its_form, self.ranges), update.indices, buffer.shape)):
+                may_wrap.add(element)
         super().loop(stmt)
         for element, total in elements.items():
-            self.update(element, b.read(total))
+            self.update(element, b.read(total), element in may_wrap)
 
-    def update(self, element: _Element, total: Value) -> None:
+    def update(self, element: _Element, total: Value, may_wrap: bool) -> None:
         # The loop may have made no update at all, and so no check of the index.
-        buffer, indices, operator = element
-        self.b.branch(in_bounds(self.b, buffer, indices), lambda: self.b.accumulate(buffer, indices, total, operator))
+        b, (buffer, indices, operator) = self.b, element
+        is_safe = in_bounds(b, buffer, indices)
+        if may_wrap:  # round to an element that is another iteration's
+            is_safe = b.op("and", is_safe, is_touched(b, total, operator))
+        b.branch(is_safe, lambda: b.accumulate(buffer, indices, total, operator))

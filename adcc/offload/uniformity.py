@@ -88,6 +88,6 @@ class Uniformity:
         elif stmt.op == "mul":
             factor = next((arg.value for arg in stmt.args if isinstance(arg, Const)), 0)
             step = factor * sum(steps)
-        elif stmt.op == "cast" and stmt.args[0].stmt is None:  # the index itself; a sum could wrap between lanes
-            step = steps[0]
+        elif stmt.op == "wrapped" or (stmt.op == "cast" and (stmt.result.dtype is I32 or stmt.args[0].stmt is None)):
+            step = steps[0]  # only the index itself may be widened: a sum could wrap between lanes
         return step if 0 < abs(step) < 2**20 else None

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from adcc.ir.builder import Variable
+from adcc.ir.builder import Builder, Variable
 from adcc.ir.nodes import FALSE, TRUE, Const, Message, Value, const
-from adcc.ir.types import I32, I64
+from adcc.ir.types import I32, I64, U64, DType
 from adcc.parse.memory import IndexSpace, Memory
 from adcc.parse.statements import Region, Statements
 from adcc.parse.trace import ParallelLoop, error
@@ -35,6 +35,25 @@ def _can_leave(body: Sequence[ast.stmt], jumps: tuple[type, ...] = (ast.Break, a
         ):
             return True
     return False
+
+
+def _count_steps(b: Builder, start: Value, stop: Value, step: Value, dtype: DType) -> Value:
+    """The length of a range of i64s whose ends came from `dtype`. It may be negative if the range is empty."""
+    is_up = b.op("gt", step, 0)
+    low, high = b.op("select", is_up, start, stop), b.op("select", is_up, stop, start)
+    distance, stride = b.op("sub", high, low), b.op("abs", step)
+    if dtype is I32 and (isinstance(step, Const) and abs(step.value) < 2**32):
+        return b.op("floordiv", b.op("add", distance, b.op("sub", stride, 1)), stride)
+    # The distance may need all 64 bits.
+    further = b.op("floordiv", b.bitcast(b.op("sub", distance, 1), U64), b.bitcast(stride, U64))
+    count = b.op("add", b.bitcast(b.op("min", further, I64.limits[1] - 1), I64), 1)
+    return b.op("select", b.op("lt", low, high), count, 0)
+
+
+def _most_steps(start: Value, stop: Value, step: Value) -> float:
+    """A bound on the magnitude of that length."""
+    (a, b), (c, d) = ((end.value,) * 2 if isinstance(end, Const) else end.dtype.limits for end in (start, stop))
+    return max(d - a, b - c) / (abs(step.value) or 1 if isinstance(step, Const) else 1) + 1
 
 
 class Loops(Statements):
@@ -112,7 +131,11 @@ class Loops(Statements):
         serial, trace.serialize_next_loop = trace.serialize_next_loop, False
         bounds = [self._ends(*pair) for pair in space._ends]
         position: Callable[[Value], Value] | None = None
-        if space._step is not None and not (type(space._step) is int and space._step == 1):
+        if space._is_reversed:
+            start, stop = bounds[0]
+            bounds[0], position = self._stepped(stop, start, const(-1), offset=-1)
+            serial = True
+        elif space._step is not None and not (type(space._step) is int and space._step == 1):
             step = to_index(space._step)
             bounds[0], position = self._stepped(*bounds[0], step)
             serial |= isinstance(step, Const) and step.value < 0  # nobody counts down unless the order matters
@@ -155,14 +178,19 @@ class Loops(Statements):
         dtype = I64 if any(end.dtype is I64 for end in ends) else I32
         return self.builder.cast(ends[0], dtype), self.builder.cast(ends[1], dtype)
 
-    def _stepped(self, start: Value, stop: Value, step: Value) -> tuple[tuple[Value, Value], Callable[[Value], Value]]:
+    def _stepped(
+        self, start: Value, stop: Value, step: Value, offset: int = 0
+    ) -> tuple[tuple[Value, Value], Callable[[Value], Value]]:
         """The bounds of a loop that counts the steps from 0, and the index that each count stands for."""
-        op, step = self.builder.op, self.builder.cast(step, start.dtype)
+        op, cast = self.builder.op, self.builder.cast
         self.builder.check(op("ne", step, 0), _ZERO_STEP)
-        count = op("neg", op("floordiv", op("sub", start, stop), step))
-        if isinstance(step, Const) and abs(step.value) == 1:
-            count = op("mul", op("sub", stop, start), step)
-        return (const(0, start.dtype), count), lambda trip: op("add", start, op("mul", trip, step))
+        count = _count_steps(self.builder, *(cast(value, I64) for value in (start, stop, step)), start.dtype)
+        count = cast(count, I32) if _most_steps(start, stop, step) <= I32.limits[1] else count
+
+        def position(trip: Value) -> Value:
+            return op("add", op("add", start, op("mul", cast(trip, start.dtype), cast(step, start.dtype))), offset)
+
+        return (const(0, count.dtype), count), position
 
     def _serial(self, bounds: Bounds, names: Sequence[str], body: Body, again: Variable | None) -> None:
         builder = self.builder

@@ -117,14 +117,18 @@ class IndexSpace:
 
     _noun = "range"
 
-    def __init__(self, bounds: Sequence[tuple[Any, Any]], *, step: Any = None, vector: Any = None) -> None:
+    def __init__(
+        self, bounds: Sequence[tuple[Any, Any]], *, step: Any = None, vector: Any = None, is_reversed: bool = False
+    ) -> None:
         self._ends = list(bounds)
         self._step = step
+        self._is_reversed = is_reversed  # only with a step of 1
         self._vector = vector  # makes one vector of the indices, if they are grouped
 
     def _ranges(self) -> list[range]:
         step = 1 if self._step is None else operator.index(self._step)
-        return [range(int(known(start)), int(known(stop)), step) for start, stop in self._ends]
+        ranges = [range(int(known(start)), int(known(stop)), step) for start, stop in self._ends]
+        return [axis[::-1] for axis in ranges] if self._is_reversed else ranges
 
     def __len__(self) -> int:
         return math.prod(len(axis) for axis in self._ranges())

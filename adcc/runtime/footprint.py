@@ -15,15 +15,21 @@ from typing import Any, NamedTuple
 from adcc.adjoint.overwrites import StageAdjoint
 from adcc.ir.affine import Affine
 from adcc.ir.boxes import hull
-from adcc.ir.nodes import WRITES, Const, Kernel, Role, Value
-from adcc.ir.ops import evaluate
+from adcc.ir.nodes import WRITES, Const, Kernel, Role, Stmt, Value
+from adcc.ir.ops import COMPARISONS, evaluate
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import pure_ancestors
 from adcc.ir.survey import Site, Survey
-from adcc.ir.types import DTYPES
+from adcc.ir.types import BOOL, DTYPES, F64, I32, I64
 from adcc.runtime.boxes import Box, empty_box
 
 BoxOf = Callable[..., Box]
+
+_EXACT = {
+    "lt": "{} < {}", "le": "{} <= {}", "gt": "{} > {}", "ge": "{} >= {}", "eq": "{} == {}", "ne": "{} != {}",
+    "min": "min({}, {})", "max": "max({}, {})", "and": "{} & {}", "or": "{} | {}", "wrapped": "{}",
+}  # fmt: skip
+_ARITHMETIC = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "abs": "abs({})"}
 
 
 class BoxSource(NamedTuple):
@@ -50,9 +56,8 @@ def box_source(kernel: Kernel, survey: Survey, sites: Sequence[Site]) -> BoxSour
         if isinstance(value, Const):
             return repr(value.value)
         for stmt in pure_ancestors(value, names.__contains__):
-            types = f"'{stmt.args[-1].dtype}', '{stmt.result.dtype}'"
             names[stmt.result] = name = f"t{len(setup)}"
-            setup.append(f"{name} = compute({stmt.op!r}, {types}, {', '.join(map(atom, stmt.args))})")
+            setup.append(f"{name} = {_expression(stmt, [f'({atom(arg)})' for arg in stmt.args])}")
         return names[value]
 
     def affine(form: Affine) -> str:
@@ -62,11 +67,27 @@ def box_source(kernel: Kernel, survey: Survey, sites: Sequence[Site]) -> BoxSour
     def extreme(pick: str, forms: Sequence[Affine]) -> str:
         return affine(forms[0]) if len(forms) == 1 else f"{pick}({', '.join(map(affine, forms))})"
 
-    axes = hull(Ranges(survey, survey.from_launch), sites)
+    axes = hull(Ranges(survey, survey.host_knows), sites)
     ends = [end for axis in axes for end in (extreme("min", axis.lows), extreme("max", axis.highs))]
     guards = [guard for guard in sites[0].guards if all(guard in site.guards for site in sites)]
-    tests = ["not " * (not holds) + atom(test) for test, holds in guards if survey.from_launch(test)]
+    tests = ["not " * (not holds) + atom(test) for test, holds in guards if survey.host_knows(test)]
     return BoxSource(setup, " and ".join(tests) or "True", ends or ["0", "0"])
+
+
+def _expression(stmt: Stmt, operands: Sequence[str]) -> str:
+    """The usual operations are spelled out, which is many times quicker than calling the interpreter."""
+    source, result = stmt.args[-1].dtype, stmt.result.dtype
+    is_widening = stmt.op == "cast" and source in (BOOL, I32) and result in (I32, I64, F64)
+    if stmt.op in _EXACT and (not source.is_float or stmt.op in COMPARISONS):
+        return _EXACT[stmt.op].format(*operands)
+    if is_widening:
+        return f"{'float' if result is F64 else 'int'}{operands[0]}"
+    if stmt.op in ("floordiv", "mod") and isinstance(stmt.args[1], Const) and stmt.args[1].value > 0:
+        return (" // " if stmt.op == "floordiv" else " % ").join(operands)
+    if stmt.op in _ARITHMETIC and (result is F64 or not result.is_float):
+        exact = _ARITHMETIC[stmt.op].format(*operands)
+        return exact if result is F64 else f"({exact} - {result.limits[0]}) % {2**result.bits} + {result.limits[0]}"
+    return f"compute({stmt.op!r}, '{source}', '{result}', {', '.join(operands)})"
 
 
 def _compute(op: str, source: str, result: str, *operands: Any) -> Any:

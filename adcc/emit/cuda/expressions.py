@@ -79,6 +79,8 @@ def operation(op: str, args: Sequence[Expression], source: DType, result: DType)
         return Expression("{} ? {} : {}".format(*(arg.within(COMPARISON) for arg in args)), LOOSE)
     if op in COMPARISONS:
         return infix(op, *args)
+    if op == "wrapped":
+        return args[0]
     if op == "cast":
         return _cast(args[0], source, result)
     if op == "bitcast":

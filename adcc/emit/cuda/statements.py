@@ -210,7 +210,7 @@ class Statements:
         self.start_carrying(stmt)
         go, trip = Value(BOOL, "go"), self.names[stmt.body.params[0]]
         self.out.put(f"bool {self.names[go]} = {self[stmt.args[0]]};")
-        with self.out.braces(f"for (i32 {trip} = 0; {self.names[go]}; {trip} = add({trip}, 1))"):
+        with self.out.braces(f"for (i64 {trip} = 0; {self.names[go]}; ++{trip})"):
             self.block(stmt.body)
             self.assign((go, *stmt.results), stmt.body.yields, at_once=True)
 

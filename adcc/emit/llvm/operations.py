@@ -77,6 +77,8 @@ class Operations:
         if op in ("shl", "shr"):
             instruction = "shl" if op == "shl" else "ashr" if signed else "lshr"
             return self._binary(instruction, a, self("and", args[1], a.dtype.bits - 1))
+        if op == "wrapped":
+            return a
         if op == "neg":
             return self("sub", 0, a)
         if op == "not":

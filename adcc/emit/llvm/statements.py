@@ -163,7 +163,7 @@ class Statements:
             return [again, op("add", trip, 1), *carried]
 
         go = v.within_mask(v.vector(stmt.args[0])) if diverges else v.scalar(stmt.args[0])
-        return self.f.loop([go, constant(0, I32), *self.carried_in(stmt)], lambda state: op.any(state[0]), body)[2:]
+        return self.f.loop([go, constant(0, I64), *self.carried_in(stmt)], lambda state: op.any(state[0]), body)[2:]
 
     # Lanes and threads
 
@@ -181,17 +181,20 @@ class Statements:
             v.mask = None
             return [op("add", state[0], width)]
 
-        def vectors(first: Term, limit: Term, masked: bool) -> Term:
-            return self.f.loop([first], lambda state: op("lt", state[0], limit).name, partial(vector, masked))[0]
+        def vectors(first: Term, extra: int, masked: bool) -> Term:
+            """As many as the trips, and `extra` more, would fill. Testing for equality survives a wrap at the end."""
+            count = op("add", op("sub", op("max", stop, start), start), extra)
+            end = op("add", start, op("and", count, -width))
+            return self.f.loop([first], lambda state: op("ne", state[0], end).name, partial(vector, masked))[0]
 
         trips = static_trips(*stmt.args)
         is_small = sum(1 for _ in stmt.body.walk()) <= _LARGEST_DUPLICATED_BODY
         if whole or width == 1:
-            vectors(start, stop, False)
+            vectors(start, 0, False)
         elif is_small and (trips is None or trips >= 4 * width):
-            vectors(vectors(start, op("sub", stop, width - 1), False), stop, True)
+            vectors(vectors(start, 0, False), width - 1, True)
         else:
-            vectors(start, stop, True)
+            vectors(start, width - 1, True)
         v.uniformity, v.width = None, 1
 
     def emit_chunks(self, stmt: Stmt) -> None:

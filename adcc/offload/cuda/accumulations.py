@@ -44,7 +44,7 @@ def map_to_grid(stage: Block, *, deterministic: bool) -> list[Task]:
         return [serial_task(stage)] if stage.stmts else []
     survey = Survey(stage)
     # The host makes the temporaries, so it must be able to tell their sizes.
-    ranges = Ranges(survey, survey.from_launch)
+    ranges = Ranges(survey, survey.host_knows)
     found = [replace(one, box=hull(ranges, one.sites)) for one in shared_accumulations(loop, Dependence(survey))]
     strategies = _choose(found, deterministic)
     for shared, strategy in strategies.items():

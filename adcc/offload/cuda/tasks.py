@@ -84,7 +84,7 @@ def has_growing_stack(block: Block) -> bool:
 def iterations(b: Builder, loop: Stmt, survey: Survey) -> Value | None:
     """The number of them, if the host can tell it."""
     bounds = [(start, stop) for _, start, stop in loop_bounds(loop)]
-    if not all(survey.from_launch(end) for ends in bounds for end in ends):
+    if not all(survey.host_knows(end) for ends in bounds for end in ends):
         return None
     rebuilt = Recomputer(b)
     return b.reduce("mul", (trip_count(b, rebuilt[start], rebuilt[stop]) for start, stop in bounds), const(1, I64))
@@ -106,7 +106,7 @@ def serial_task(stage: Block) -> Task:
     blocks: Value = const(bool(effects), I64)
     if len(effects) == 1 and effects[0].op == "if" and not effects[0].blocks[1].stmts:
         condition = effects[0].args[0]
-        blocks = b.cast(Recomputer(b)[condition], I64) if survey.from_launch(condition) else blocks
+        blocks = b.cast(Recomputer(b)[condition], I64) if survey.host_knows(condition) else blocks
     loop = next((stmt for stmt in stage.walk() if stmt.note.startswith("serial:")), None)
     return Task(stage, blocks, 1, serial_loop=loop, serial_trips=_nested_trips(b, loop, survey) if loop else None)
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from adcc.adjoint.activity import Flow
+from adcc.adjoint.activity import Flow, Node
 from adcc.adjoint.atomics import expand_atomics
 from adcc.adjoint.rules import RULES, Chain
 from adcc.adjoint.spectral import add_turns
-from adcc.ir.builder import Variable
+from adcc.ir.builder import Builder, Variable
 from adcc.ir.nodes import WRITES, Block, Buffer, Kernel, Stmt, Value, const
 from adcc.ir.prune import prune
-from adcc.ir.rewrite import Rewriter, loop_initials, loop_updates
+from adcc.ir.rewrite import Rewriter, loop_initials, loop_updates, map_stages
 
 
 def tangent(kernel: Kernel, has_dual: Callable[[Buffer], bool]) -> Kernel:
@@ -22,17 +22,23 @@ def tangent(kernel: Kernel, has_dual: Callable[[Buffer], bool]) -> Kernel:
     def carries(buffer: Buffer) -> bool:
         return has_dual(buffer.root)
 
-    stages = [add_turns(expand_atomics(stage, carries)) for stage in kernel.stages]
-    return replace(
-        kernel, name=f"{kernel.name}.tangent", stages=tuple(prune(Tangent(s, carries).run(s)) for s in stages)
-    )
+    def differentiate(stage: Block) -> Block:
+        stage = add_turns(expand_atomics(stage, carries))
+        return prune(Tangent(Flow(stage).varied(carries), carries).run(stage))
+
+    return replace(map_stages(kernel, differentiate), name=f"{kernel.name}.tangent")
 
 
 class Tangent(Rewriter):
-    def __init__(self, stage: Block, carries: Callable[[Buffer], bool]) -> None:
-        super().__init__()
-        self.carries = carries
-        self.active = Flow(stage).varied(carries)
+    def __init__(
+        self,
+        active: set[Node],
+        carries: Callable[[Buffer], bool],
+        builder: Builder | None = None,
+        copies: dict[Value, Value] | None = None,
+    ) -> None:
+        super().__init__(builder, copies)
+        self.active, self.carries = active, carries
         self.dots: dict[Value, Value] = {}
 
     def dot(self, value: Value) -> Value:

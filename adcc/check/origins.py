@@ -70,9 +70,8 @@ def _is_float(item: Buffer | Value) -> bool:
 
 class _Tracer(Tangent):
     def __init__(self, stage: Block, number: Callable[[Stmt], int]) -> None:
-        super().__init__(stage, _is_float)
+        super().__init__({result for stmt in stage.walk() for result in stmt.results if _is_float(result)}, _is_float)
         self.number = number
-        self.active = {result for stmt in stage.walk() for result in stmt.results if _is_float(result)}
         self.active |= {stmt.buffer for stmt in stage.walk() if stmt.buffer and _is_float(stmt.buffer)}
 
     def stmt(self, stmt: Stmt) -> None:

@@ -18,6 +18,14 @@ from adcc.runtime.program import Program
 
 _COMMENT = {"llvm": ";", "cuda": "//", "ptx": "//"}
 
+_GLOSSES = {
+    "scale": "scale(g, d) is g * d, except that it is 0 wherever g is 0.",
+    "unscale": "unscale(g, d) is g / d, except that it is 0 wherever g is 0.",
+    "ratio": "ratio(g, x, y) is g * x / y**2 with no overflow on the way, and is 0 wherever g is 0.",
+    "exceeds": "exceeds(x, limit) is abs(x) > limit.",
+    "wrapped": "wrapped(i) is i, whose arithmetic may have wrapped.",
+}
+
 
 def dump_file(path: Path, request: Request, stages: Sequence[str], target: Target | int) -> tuple[Census, list[str]]:
     """One text for each kernel and stage. The target is a CPU, or a GPU's compute capability."""
@@ -63,6 +71,6 @@ def _legend(program: Program, kernel: Kernel, variant: Variant) -> str:
     if variant.direction == "adjoint":
         names = sorted({buffer.name for stage in program.pipeline.stage_adjoints for buffer in stage.before})
         lines += [f"The kernel overwrites `{name}`; a tape restores the old values for this." for name in names]
-    if any(stmt.op == "scale" for stmt in kernel.walk()):
-        lines.append("scale(g, d) is g * d, except that it is 0 wherever g is 0.")
+    used = {stmt.op for stmt in kernel.walk()}
+    lines += [text for op, text in _GLOSSES.items() if op in used]
     return "".join(f"# {line}\n" for line in lines)

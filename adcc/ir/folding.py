@@ -17,9 +17,6 @@ if TYPE_CHECKING:
         def __call__(self, op: str, *args: Value | float) -> Value: ...
 
 
-_LARGEST_UNROLLED_POWER = 32
-
-
 def fold(make: Make, op: str, args: tuple[Value, ...], dtype: DType) -> Value | None:
     """A simpler value equal to the operation, or None. `make` builds any new operation that it needs."""
     if all(type(arg) is Const for arg in args):
@@ -104,15 +101,11 @@ def _pow(make: Make, base: Value, exponent: Value) -> Value | None:
     if type(exponent) is not Const:
         return None
     power = exponent.value
-    if power == 0.5:
-        return make("sqrt", base)
-    if not abs(power) <= _LARGEST_UNROLLED_POWER or power != int(power):
-        return None
-    if power <= 0:
-        return make("div", 1, make("pow", base, -power)) if power else const(1, base.dtype)
-    half = make("pow", base, power // 2)
-    square = make("mul", half, half)
-    return make("mul", square, base) if power % 2 else square
+    if power in (0, 1):
+        return base if power else const(1, base.dtype)
+    if power in (-1, 2):  # `powers.py` has the other whole ones
+        return make("mul", base, base) if power == 2 else make("div", 1, base)
+    return make("sqrt", base) if power == 0.5 else None
 
 
 def _select(make: Make, condition: Value, a: Value, b: Value) -> Value | None:
@@ -158,6 +151,8 @@ _RULES: dict[str, Callable[..., Value | None]] = {
     "mul": _mul,
     "scale": _scale,
     "div": _div,
+    "unscale": lambda make, a, b: a if _equals(a, 0) else None,
+    "ratio": lambda make, a, b, c: a if _equals(a, 0) else None,
     "pow": _pow,
     "select": _select,
     "and": _logical(FALSE),

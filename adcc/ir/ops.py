@@ -44,6 +44,11 @@ def _remainder(a: Any, b: Any) -> Any:
     return a - b * _truncated_quotient(a, b) if isinstance(a, int) else np.fmod(a, b)
 
 
+def _ratio(a: Any, b: Any, c: Any) -> Any:
+    (x, of_x), (y, of_y), (z, of_z) = (np.frexp(np.float64(number)) for number in (a, b, c))
+    return np.ldexp(x * y / (z * z), of_x + of_y - 2 * of_z) if a != 0 else 0.0
+
+
 def _rounded_once(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *numbers: function(*map(np.float64, numbers))
 
@@ -53,12 +58,13 @@ _ELEMENTARY = {
     "asin": np.arcsin, "acos": np.arccos, "atan2": np.arctan2, "pow": np.float_power,
 }  # fmt: skip
 ELEMENTARY = frozenset(_ELEMENTARY)
-COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
+COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "exceeds"})
 INTEGER_DIVISIONS = frozenset({"floordiv", "mod", "truncdiv", "rem"})
 
 OPS: dict[str, Op] = {
     **{name: Op(function.nin, "float", _rounded_once(function)) for name, function in _ELEMENTARY.items()},
-    **{name: Op(2, "any", getattr(operator, name)) for name in (*COMPARISONS, "add", "sub", "mul")},
+    **{name: Op(2, "any", getattr(operator, name)) for name in (*(COMPARISONS - {"exceeds"}), "add", "sub", "mul")},
+    "exceeds": Op(2, "float", lambda a, b: abs(a) > b),  # only to choose between two formulas for one value
     "neg": Op(1, "any", operator.neg),
     "abs": Op(1, "any", abs),
     "min": Op(2, "any", lambda a, b: a if a < b or b != b else b),  # a NaN operand is ignored
@@ -69,6 +75,8 @@ OPS: dict[str, Op] = {
     "ceil": Op(1, "float", np.ceil),
     "round": Op(1, "float", _round),  # halves go away from zero
     "scale": Op(2, "float", lambda a, b: a * b if a != 0 else 0.0),  # a product in which a zero `a` always wins
+    "unscale": Op(2, "float", lambda a, b: a / b if a != 0 else 0.0),  # likewise a quotient
+    "ratio": Op(3, "float", _ratio),  # likewise a * b / c**2, which overflows or underflows only if its result does
     "detach": Op(1, "float", lambda a: a),  # the value without its derivative
     "wrapped": Op(1, "int", lambda a: a),  # the value, which has no affine form: its arithmetic may have wrapped
     "floordiv": Op(2, "int", operator.floordiv),

@@ -16,7 +16,7 @@ _INNER_LOOPS = ("for", "while", "lanes")
 def statement_cost(stmt: Stmt) -> int:
     if stmt.op in ELEMENTARY:
         return 20
-    if stmt.op in ("div", "sqrt", "hash", "accumulate"):
+    if stmt.op in ("div", "unscale", "ratio", "sqrt", "hash", "accumulate"):
         return 4
     if stmt.op in OPS:
         return int(stmt.result.dtype.is_float)

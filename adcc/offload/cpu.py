@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from adcc.ir.builder import Builder
 from adcc.ir.nodes import Block, Kernel
+from adcc.ir.powers import unroll_powers
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import map_stages
 from adcc.ir.serialise import serialise
@@ -25,7 +26,7 @@ def offload(kernel: Kernel, machine: Machine, *, check_indices: bool = True) -> 
     """Stages stay one for one, since the tape runs them one at a time."""
 
     def offload_stage(stage: Block) -> Block:
-        stage = insert_checks(drop_derivative_marks(stage), indices=check_indices)
+        stage = insert_checks(unroll_powers(drop_derivative_marks(stage)), indices=check_indices)
         b = Builder()
         for task in scatter_to_gather(serialise(stage)):
             task = sink_accumulations(arrange_axes(task))

@@ -71,7 +71,8 @@ def _only_sums(loop: Stmt, within: Block) -> bool:
     # An adjoint may add in another order than its forward launch did, so no decision may rest on a reordered sum.
     inexact = {result for result in loop.results if result.dtype.is_float}
     for stmt in _after(loop, within):
-        if not inexact.isdisjoint([*stmt.args, *(value for block in stmt.blocks for value in block.yields)]):
+        used = [*stmt.args, *(value for block in stmt.blocks for value in block.yields)]
+        if stmt.op != "exceeds" and not inexact.isdisjoint(used):
             if stmt.op in ("floor", "ceil", "round", "rem", "save", "for", "while"):
                 return False
             if not all(result.dtype.is_float for result in stmt.results):

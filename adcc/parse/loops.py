@@ -184,7 +184,7 @@ class Loops(Statements):
         """The bounds of a loop that counts the steps from 0, and the index that each count stands for."""
         op, cast = self.builder.op, self.builder.cast
         self.builder.check(op("ne", step, 0), _ZERO_STEP)
-        count = _count_steps(self.builder, *(cast(value, I64) for value in (start, stop, step)), start.dtype)
+        count = _count_steps(self.builder, cast(start, I64), cast(stop, I64), cast(step, I64), start.dtype)
         count = cast(count, I32) if _most_steps(start, stop, step) <= I32.limits[1] else count
 
         def position(trip: Value) -> Value:

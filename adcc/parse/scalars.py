@@ -10,7 +10,7 @@ import numpy as np
 
 from adcc.ir.builder import Builder
 from adcc.ir.nodes import Const, Message, Value, const
-from adcc.ir.ops import COMPARISONS, evaluate
+from adcc.ir.ops import evaluate
 from adcc.ir.types import BOOL, DTYPES, F64, I32, I64, U64, DType
 from adcc.parse.trace import Trace, error
 
@@ -117,7 +117,8 @@ def _integer_power(builder: Builder, base: Value, exponent: Value) -> Value:
 
 
 _PYTHON: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in (*COMPARISONS, "add", "sub", "mul", "floordiv", "mod", "neg", "xor")},
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "xor")},
     "abs": abs,
     "and": operator.and_,
     "or": operator.or_,

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
+from adcc.adjoint.curvature import add_curvature
 from adcc.adjoint.cuts import Cuts, detach_loads, find_cuts
 from adcc.emit.abi import CHANNELS, SLOT, Layout, slot_format
 from adcc.ir.nodes import ACCESSES, DUAL, GRAD, Buffer, Kernel, Stmt
@@ -209,6 +210,16 @@ class Program:
     @cached_property
     def detached(self) -> Program:
         return Program(detach_loads(self.kernel), self.fields, self.pipeline.options)
+
+    @cached_property
+    def curved(self) -> Program:
+        """The program to run for second derivatives. It computes the same values."""
+        kernel = add_curvature(self.kernel)
+        if kernel is self.kernel:
+            return self
+        program = Program(kernel, self.fields, self.pipeline.options)
+        program.seeds = self.seeds
+        return program
 
     @cached_property
     def cuts(self) -> Cuts:

@@ -9,7 +9,7 @@ import pytest
 from adcc.emit.cuda.module import emit_cuda
 from adcc.ir.builder import Builder
 from adcc.ir.nodes import Kernel, const
-from adcc.ir.ops import ELEMENTARY, INTEGER_DIVISIONS, OPS, evaluate, identity
+from adcc.ir.ops import COMPARISONS, ELEMENTARY, INTEGER_DIVISIONS, OPS, evaluate, identity
 from adcc.ir.types import BOOL, DTYPES, I32, U64
 from adcc.runtime import memory
 from adcc.runtime.cuda import nvrtc
@@ -36,7 +36,7 @@ def operations(dtype):
         elif dtype is BOOL:
             yield from [(op, BOOL)] * (op in ("not", "and", "or", "xor", "eq", "ne"))
         elif accepts != ("int" if dtype.is_float else "float") and op != "select" and (op != "hash" or dtype is U64):
-            yield op, BOOL if op in ("lt", "le", "gt", "ge", "eq", "ne") else dtype
+            yield op, BOOL if op in COMPARISONS else dtype
 
 
 class Table:
@@ -70,7 +70,7 @@ class Table:
         x, y = (b.load(self.operands, (row, const(k))) for k in range(2))
         for (op, result), buffer in self.results.items():
             divisor = b.op("select", b.op("eq", y, 0), const(1, self.dtype), y) if op in INTEGER_DIVISIONS else y
-            b.store(buffer, [row], b.pure(op, (x, divisor)[: OPS[op].arity], result))
+            b.store(buffer, [row], b.pure(op, (x, divisor, y)[: OPS[op].arity], result))
         amount = b.cast(
             b.op("sub", b.op("mod", row, 5), 2) if self.dtype.is_signed else b.op("mod", row, 3), self.dtype
         )
@@ -96,8 +96,10 @@ def test_operations(gpu, dtype):
     np.testing.assert_array_equal(table.read(table.constants), np.array(samples(dtype), dtype.numpy))
     for (op, result), buffer in table.results.items():
         pairs = [(x, y or dtype.convert(1)) if op in INTEGER_DIVISIONS else (x, y) for x, y in table.pairs]
-        expected = np.array([evaluate(op, pair[: OPS[op].arity], dtype, result) for pair in pairs], result.numpy)
-        if op in ELEMENTARY:
+        expected = np.array(
+            [evaluate(op, (*pair, pair[1])[: OPS[op].arity], dtype, result) for pair in pairs], result.numpy
+        )
+        if op in (*ELEMENTARY, "ratio"):
             limits = np.finfo(dtype.numpy)
             np.testing.assert_allclose(table.read(buffer), expected, 4 * limits.eps, limits.tiny, err_msg=op)
         elif op == "bitcast" and dtype.is_float:  # NaN has many bit patterns

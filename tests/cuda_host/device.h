@@ -24,6 +24,7 @@ HOST_UNARY(exp) HOST_UNARY(log) HOST_UNARY(sin) HOST_UNARY(cos) HOST_UNARY(tan) 
 HOST_UNARY(acos) HOST_UNARY(sqrt) HOST_UNARY(floor) HOST_UNARY(ceil) HOST_UNARY(round) HOST_UNARY(fabs)
 HOST_BINARY(atan2) HOST_BINARY(pow) HOST_BINARY(fmod) HOST_BINARY(fmin) HOST_BINARY(fmax)
 double ldexp(double, int) noexcept;
+double frexp(double, int*) noexcept;
 unsigned short host_half_bits(float);
 float host_half_value(unsigned short);
 }

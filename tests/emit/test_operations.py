@@ -32,7 +32,7 @@ def applications(b, x, y, dtype):
             for divisor in (b.op("select", b.op("eq", y, 0), 3, y), 4, 3):
                 yield op, b.op(op, x, divisor)
         else:
-            yield op, b.op(op, *(x, y)[:arity])
+            yield op, b.op(op, *(x, y, y)[:arity])
     for other in DTYPES.values():
         # A float that an integer type cannot hold has no portable result.
         in_range = b.op("min", b.op("abs", x), 100) if dtype.is_float and not other.is_float else x
@@ -66,7 +66,7 @@ def test_compiled_operations_match_the_interpreter(dtype, vector):
     interpret(kernel, expected)
     Program(kernel, storages).launch()
     for out, name in names.items():
-        if name in ELEMENTARY:
+        if name in (*ELEMENTARY, "ratio"):
             np.testing.assert_allclose(storages[out].values, expected[out], 3 * np.finfo(dtype.numpy).eps, err_msg=name)
         else:
             np.testing.assert_array_equal(storages[out].values, expected[out], err_msg=name)

@@ -11,6 +11,7 @@ from adcc.adjoint.spectral.jets import SIZE, Jets
 from adcc.adjoint.spectral.region import Region
 from adcc.adjoint.spectral.spectrum import Spectrum
 from adcc.ir.nodes import TRUE, Block, Message, Stmt, Value, const
+from adcc.ir.powers import unroll_powers
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter
 
@@ -38,7 +39,7 @@ def add_turns(stage: Block) -> Block:
     count = len(list(_decompositions(stage)))
     if not count:
         return stage
-    stage = _Undo().run(stage)
+    stage = _Undo().run(unroll_powers(stage))
     for position in reversed(range(count)):  # later ones first: an earlier one's jets may pass through them
         home, source = list(_decompositions(stage))[position]
         useful = Flow(stage).useful(lambda buffer: True)
@@ -56,6 +57,15 @@ def _decompositions(block: Block) -> Iterator[tuple[Block, Stmt]]:
 
 class _Undo(Rewriter):
     """An adjoint holds what the pass added for first order, which second order must not count twice."""
+
+    def stmt(self, stmt: Stmt) -> None:
+        if stmt.op not in ("unscale", "ratio"):
+            return super().stmt(stmt)
+        # As products, these stay within the region when their derivative does.
+        b, (d, *factors, divisor) = self.b, self.all(stmt.args)
+        inverse = b.op("div", 1, divisor)
+        partial = b.op("mul", b.op("mul", factors[0], inverse), inverse) if factors else inverse
+        return self.bind(stmt.results, [b.op("scale", d, partial)])
 
     def custom(self, stmt: Stmt) -> None:
         if stmt.attr == _TURNED:

@@ -77,6 +77,8 @@ def operation(op: str, args: Sequence[Expression], source: DType, result: DType)
     """`source` is the type of the last operand."""
     if op == "select":
         return Expression("{} ? {} : {}".format(*(arg.within(COMPARISON) for arg in args)), LOOSE)
+    if op == "exceeds":
+        return infix("gt", _float_operation("abs", args[:1], source), args[1])
     if op in COMPARISONS:
         return infix(op, *args)
     if op == "wrapped":

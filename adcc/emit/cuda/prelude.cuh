@@ -92,10 +92,24 @@ template <class T, class F> ADCC_INLINE T to_integer(F x) {
   ADCC_INLINE T minimum(T a, T b) { return T(least(a, b)); }                                    \
   ADCC_INLINE T maximum(T a, T b) { return T(greatest(a, b)); }                                 \
   /* A product in which a zero `a` always wins, so that a zero derivative never becomes NaN. */ \
-  ADCC_INLINE T scale(T a, T b) { return a != 0.0f ? T(a * b) : T(0.0f); }
+  ADCC_INLINE T scale(T a, T b) { return a != 0.0f ? T(a * b) : T(0.0f); }                       \
+  ADCC_INLINE T unscale(T a, T b) { return a != 0.0f ? T(a / b) : T(0.0f); }
 ADCC_FLOAT_OPERATIONS(f16, fminf, fmaxf)
 ADCC_FLOAT_OPERATIONS(f32, fminf, fmaxf)
 ADCC_FLOAT_OPERATIONS(f64, fmin, fmax)
+
+// a * b / c^2, which overflows or underflows only if its result does. A zero `a` wins.
+template <class T> __device__ __noinline__ T wide_ratio(T a, T b, T c) {
+  int of_x = 0, of_y = 0, of_z = 0;
+  const f64 x = frexp(f64(a), &of_x), y = frexp(f64(b), &of_y), z = frexp(f64(c), &of_z), fraction = x * y / (z * z);
+  return T(fraction - fraction == 0 ? ldexp(fraction, of_x + of_y - 2 * of_z) : fraction);
+}
+template <class T> ADCC_INLINE T ratio(T a, T b, T c) {
+  const T inverse = 1 / c, factor = b * inverse * inverse, size = factor < 0 ? -factor : factor;
+  const bool is_usual = size > T(sizeof(T) == 8 ? 0x1p-970 : 0x1p-103) && size < T(infinity());
+  return a == 0 ? T(0) : is_usual || b == 0 ? a * factor : wide_ratio(a, b, c);
+}
+ADCC_INLINE f16 ratio(f16 a, f16 b, f16 c) { return f16(ratio(f32(a), f32(b), f32(c))); }
 
 // ---- Arguments, and reports for the host to read when it next waits
 

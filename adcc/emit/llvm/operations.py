@@ -6,11 +6,14 @@ traps or yields poison: lanes that are masked off still run them.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
 from adcc.emit.llvm import maths
-from adcc.emit.llvm.text import Function, Term, constant, sequence, type_name
+from adcc.emit.llvm.text import UNLIKELY, Function, Term, constant, sequence, type_name
 from adcc.ir.ops import COMPARISONS, ELEMENTARY, HASH_STEPS, INTEGER_DIVISIONS
 from adcc.ir.types import BOOL, F16, F32, F64, I32, I64, DType
 
@@ -43,6 +46,8 @@ class Operations:
         return args[0]._replace(name=self.f.call(f"llvm.{name}.{args[0].suffix}", args[0].type, *args))
 
     def _compare(self, op: str, a: Term, b: Term) -> Term:
+        if op == "exceeds":
+            return self("gt", self("abs", a), b)
         if a.dtype.is_float:
             instruction = "fcmp une" if op == "ne" else f"fcmp o{op}"
         else:
@@ -55,16 +60,36 @@ class Operations:
             return self._binary(_FLOAT_INSTRUCTIONS[op], *args)
         if op == "neg":
             return a._replace(name=self.f.pure(f"fneg {a}"))
-        if op == "scale":
-            return self("select", self("ne", a, 0), self("mul", *args), 0)
+        if op in ("scale", "unscale"):
+            return self("select", self("ne", a, 0), self("mul" if op == "scale" else "div", *args), 0)
         if a.dtype is F16:
             return self.cast(self(op, *(self.cast(arg, F32) for arg in args)), F16)
         if op in _FLOAT_INTRINSICS:
             return self._intrinsic(_FLOAT_INTRINSICS[op], *args)
+        if op == "ratio":
+            return self._ratio(*args)
         assert op in ELEMENTARY or op == "rem", op
-        key = ("fmod" if op == "rem" else op, a.dtype.bits, a.width)
+        return self._library("fmod" if op == "rem" else op, *args)
+
+    def _library(self, name: str, *args: Term) -> Term:
+        key = (name, args[0].dtype.bits, args[0].width)
         self.f.module.definitions.update(maths.definitions(*key))
-        return a._replace(name=self.f.call(maths.call_name(*key), a.type, *args))
+        return args[0]._replace(name=self.f.call(maths.call_name(*key), args[0].type, *args))
+
+    def _ratio(self, a: Term, b: Term, c: Term) -> Term:
+        """b / c^2 nearly always lies well within range, and then so does all that it is computed from."""
+        inverse, limits = self("div", 1, c), np.finfo(a.dtype.numpy)
+        factor = self("mul", self("mul", b, inverse), inverse)
+        size = self("abs", factor)
+        is_usual = self("and", self("gt", size, float(limits.tiny / limits.eps)), self("lt", size, math.inf))
+        is_rare = self("and", self("not", is_usual), self("ne", b, 0))
+        usual = self("mul", a, factor)
+
+        def mended() -> list[Term]:
+            return [self("select", is_rare, self._library("wide_ratio", a, b, c), usual)]
+
+        (product,) = self.f.branch(self.any(is_rare), mended, lambda: [usual], UNLIKELY)
+        return self("select", self("ne", a, 0), product, 0)
 
     def _integer(self, op: str, *args: Term) -> Term:
         a, signed = args[0], args[0].dtype.is_signed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from adcc.ir.nodes import Block, Kernel
+from adcc.ir.powers import unroll_powers
 from adcc.ir.serialise import serialise
 from adcc.offload.bounds import insert_checks
 from adcc.offload.cuda.accumulations import map_to_grid
@@ -21,7 +22,7 @@ def offload(kernel: Kernel, *, deterministic: bool, check_indices: bool = True) 
     excused = None if deterministic else is_scattered_store
 
     def offload_stage(stage: Block) -> tuple[Task, ...]:
-        stage = serialise(insert_checks(drop_derivative_marks(stage), indices=check_indices), excused)
+        stage = serialise(insert_checks(unroll_powers(drop_derivative_marks(stage)), indices=check_indices), excused)
         tasks: list[Task] = []
         for part in scatter_to_gather(stage):
             part = serialise(decide_branches(sink_accumulations(arrange_axes(part))), excused)

@@ -111,10 +111,11 @@ class Tape(Context):
     def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
         if not (self.in_custom or self.is_detached):
             self.cut_finder.note_gradient_as_data(f"`{program.kernel.name}.grad` is launched", caller_span())
-        super().launch_adjoint(program, scalars, arrays)
+        super().launch_adjoint(program.curved if self.duals else program, scalars, arrays)
 
     def _prepare(self, program: Program) -> Recording:
         launched = program.detached if self.is_detached and not self.in_custom else program
+        launched = launched.curved if self.duals and self.needs_backward else launched
         bound = self.binding(launched, "forward")
         adjoint = (
             launched.executable(self.variant(launched, "adjoint")) if self.reverses and not self.in_custom else None

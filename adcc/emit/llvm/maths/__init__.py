@@ -7,7 +7,7 @@ neighbours. The error bounds hold whether or not the processor fuses multiply an
 import functools
 from collections.abc import Callable
 
-from adcc.emit.llvm.maths import circular, exponential, power
+from adcc.emit.llvm.maths import circular, exponential, power, ratio
 from adcc.emit.llvm.maths.writer import Function, Value
 
 # Each operation's formula and number of arguments.
@@ -23,10 +23,11 @@ _FORMULAS: dict[str, tuple[Callable[..., Value], int]] = {
     "atan2": (circular.atan2, 2),
     "pow": (power.power, 2),
     "fmod": (power.fmod, 2),
+    "wide_ratio": (ratio.wide_ratio, 3),
 }
 _INLINED = frozenset({"exp", "log", "tanh", "sin", "cos"})
 
-OPERATIONS = tuple(_FORMULAS)
+OPERATIONS = tuple(name for name in _FORMULAS if name != "wide_ratio")  # those that the C library has too
 
 
 def call_name(op: str, bits: int, lanes: int) -> str:
@@ -46,6 +47,6 @@ def _definitions(op: str, bits: int, lanes: int) -> dict[str, str]:
     name = call_name(op, bits, lanes)
     formula, arity = _FORMULAS[op]
     function = Function(lanes)
-    arguments = [Value(function, f"f{bits}", f"%{letter}") for letter in "xy"[:arity]]
+    arguments = [Value(function, f"f{bits}", f"%{letter}") for letter in "xyz"[:arity]]
     text = function.text(name, arguments, formula(*arguments), "alwaysinline" if op in _INLINED else "noinline")
     return {**function.needs, name: text}

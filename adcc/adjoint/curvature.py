@@ -70,7 +70,7 @@ class _Curver(Rewriter):
             if rule and square in self.slopes.get(original, ()):
                 held = Value(arg.dtype)
                 dots[arg] = copies[held] = self.slopes[original][square]
-                parts.append(own.cast(rule(Chain(own, args, out, held, forward=True)), dtype))
+                parts.append(own.cast(rule(Chain(own, args, out, held, forward=False)), dtype))
         slope, block = own.reduce("add", parts, const(0, dtype)), own.finish()
         tangent = Tangent(Flow(block).downstream(dots), lambda buffer: False, self.b, copies)
         tangent.dots |= dots

@@ -12,7 +12,7 @@ from adcc.check.history import History
 from adcc.check.widen import has_narrow_floats, widen
 from adcc.ir.nodes import GRAD, Kernel, Message, Stmt
 from adcc.ir.rewrite import Rewriter, map_stages
-from adcc.ir.types import I32
+from adcc.ir.types import I64
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
@@ -29,13 +29,13 @@ class Bench:
         self.history = history
         self.wide = wide
         self.python_sees_wide = True
-        self.trip_limit = Storage.allocate(I32, ())
-        self.trip_limit.values[...] = I32.limits[1]
+        self.trip_limit = Storage.allocate(I64, ())
+        self.trip_limit.values[...] = I64.limits[1]
         self._twins: WeakKeyDictionary[Storage, Storage] = WeakKeyDictionary()
         self._mirrored: WeakKeyDictionary[Storage, Storage] = WeakKeyDictionary()
         self._kernels: dict[Program, Kernel] = {}
         self._programs: dict[Program, Program] = {}
-        self._limit = self.trip_limit.field_buffer("trip_limit", I32, needs_grad=False)
+        self._limit = self.trip_limit.field_buffer("trip_limit", I64, needs_grad=False)
 
     def twin(self, storage: Storage) -> Storage:
         twin = self._twins.get(storage)

@@ -41,6 +41,8 @@ class History(QuietTape):
     A host write to elements that no launch has used is a new input, so it goes into `initial` and is no step.
     """
 
+    outlives_block = True
+
     def __init__(self, on_first_use: Callable[[Storage], None] = lambda storage: None) -> None:
         super().__init__(on_first_use=self._note_first_use)
         self._tell_of_first_use = on_first_use

@@ -11,7 +11,6 @@ from adcc.check.bench import Bench
 from adcc.check.history import QuietTape
 from adcc.check.instrument import Fitting, Instrument, Scope
 from adcc.check.steps import Custom, Launch, Step, Write
-from adcc.check.widen import is_narrow
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime import native
 from adcc.runtime.config import settings
@@ -29,20 +28,12 @@ class _Fitted:
         self._bench = bench = machine.bench
         self.program = bench.program(origin)
         self._companions: list[Callable[[Sequence[Storage]], Storage]] = []
-        self._narrow = {k: param.dtype for k, param in enumerate(origin.kernel.params) if is_narrow(param.dtype)}
         if scope is not None:
             fitting = Fitting(machine.instrument, origin, self.program.kernel, scope)
             if body := machine.instrument.rewrite(fitting):
                 fields, options = self.program.fields | fitting.tables, origin.pipeline.options
                 self.program = machine.instrument.program(fitting.fitted(body), fields, options)
                 self._companions = list(fitting.companions.values())
-
-    def scalars(self, scalars: Sequence[Any]) -> Sequence[Any]:
-        if not self._narrow:
-            return scalars
-        return [
-            self._narrow[k].convert(scalar + 0) if k in self._narrow else scalar for k, scalar in enumerate(scalars)
-        ]
 
     def arrays(self, arrays: Sequence[Storage]) -> list[Storage]:
         return [*map(self._bench.twin, arrays), *(companion(arrays) for companion in self._companions)]
@@ -139,7 +130,7 @@ class Machine:
     def _prepare(self, launch: Launch) -> tuple[Program, Sequence[Any], list[Storage]]:
         fitted = self.fitted(launch.program, _scope(launch))
         settings.launches_with_random = launch.draws
-        return fitted.program, fitted.scalars(launch.scalars), fitted.arrays(launch.arrays)
+        return fitted.program, launch.scalars, fitted.arrays(launch.arrays)
 
     def _write(self, step: Write) -> None:
         values = self.bench.values(step.storage)
@@ -218,13 +209,13 @@ class Relay(Context):
 
     def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
         fitted = self._machine.fitted(program, None)
-        fitted.program.seeds.adopt(fitted.scalars(scalars), program.seeds, scalars)
+        fitted.program.seeds.adopt(program.seeds, scalars)
         self._relay(self._inner.launch_adjoint, fitted, scalars, arrays)
 
     def _relay(self, launch: Callable[..., Any], fitted: _Fitted, scalars: Any, arrays: Sequence[Storage]) -> Any:
         self._bench.absorb()
         try:
-            return launch(fitted.program, fitted.scalars(scalars), fitted.arrays(arrays))
+            return launch(fitted.program, scalars, fitted.arrays(arrays))
         finally:
             self._bench.publish()
 

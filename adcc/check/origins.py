@@ -42,6 +42,7 @@ class Origins(Instrument):
         program = Program(kernel, fields, options)
         # The cache's key knows nothing of these rules.
         program.pipeline = _TracingPipeline(kernel, replace(options, offline_cache=False), self.origins)
+        program.curved = program  # its tangents are no derivatives
         return program
 
     def numbered(self, number: float) -> Origin | None:

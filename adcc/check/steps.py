@@ -116,9 +116,9 @@ def bound_storages(program: Program, arrays: Sequence[Storage]) -> dict[Buffer, 
 
 
 def _function(call: Any) -> Any:
-    while isinstance(call, functools.partial):
+    while isinstance(call := inspect.unwrap(call), functools.partial):
         call = call.func
-    return inspect.unwrap(call)
+    return call
 
 
 def _definition(call: Any) -> Span | None:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import codecs
-import importlib
-import importlib.abc
 import importlib.util
 import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -18,6 +16,7 @@ from typing import Any, NamedTuple
 import adcc
 import adcc.lang.ad
 import adcc.lang.session
+from adcc.driver.alias import stand_in_for_taichi
 from adcc.driver.failures import bad_input, scripts
 from adcc.driver.session import Session
 from adcc.ir.diagnostics import Span
@@ -58,9 +57,7 @@ class Script:
         """Raises whatever the script does, except SystemExit and StopScript."""
         scripts.add(self.file)
         code = self._compile()
-        resolve_taichi_to_adcc()
-        settings.overrides = self.session.overrides
-        settings.configure()
+        stand_in_for_taichi(self.session.overrides)
         backend_for(settings.options.arch)  # refuses `--arch cuda` where it cannot run
         sys.argv = [str(self.path), *self.session.script_args]
         self.namespace = vars(self._make_module(as_main))
@@ -126,31 +123,3 @@ def _status_of(request: SystemExit) -> int:
         return (request.code or 0) % 256
     print(request.code, file=sys.stderr)
     return 1
-
-
-class _TaichiFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if f"{name}.".startswith("taichi.examples."):
-            # These are programs, not the language: they come from Taichi's own files if it is installed.
-            installed = PathFinder.find_spec("taichi")
-            is_top = name == "taichi.examples"
-            return PathFinder.find_spec(name, installed.submodule_search_locations) if installed and is_top else None
-        if name.startswith("taichi.") and importlib.util.find_spec(_translated(name)):
-            return ModuleSpec(name, self)
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(_translated(module.__name__))
-
-
-def _translated(name: str) -> str:
-    return "adcc" + name.removeprefix("taichi")
-
-
-def resolve_taichi_to_adcc() -> None:
-    if sys.modules.get("taichi") is not adcc:
-        for name in [name for name in sys.modules if name.startswith("taichi.")]:
-            del sys.modules[name]
-        sys.modules["taichi"] = adcc
-    if not any(isinstance(finder, _TaichiFinder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _TaichiFinder())

@@ -24,6 +24,7 @@ from adcc.ir.types import FROM_NUMPY
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
 from adcc.runtime.config import settings
+from adcc.runtime.native import ieee_floats
 
 _KEPT_CALLS = 64
 _DIGEST = Spec((16,), np.dtype(np.uint8))
@@ -148,7 +149,8 @@ def _differentiable(
 
 def _callback(work: Callable[..., Arrays], results: Sequence[Spec], *operands: Any) -> list[jax.Array]:
     def on_host(*values: Any) -> Arrays:
-        return work(*jax.tree.map(np.asarray, values))
+        with ieee_floats():
+            return work(*jax.tree.map(np.asarray, values))
 
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(operands)):
         return [jnp.asarray(array) for array in on_host(*operands)]  # nothing to compile, and errors stay as they are

@@ -85,6 +85,8 @@ class Pass(Tape):
 class Journal(Pass):
     """Runs forward only. `note` is shown everything that decides what the steps compute."""
 
+    outlives_block = True
+
     def __init__(self, cleanup: ExitStack, note: Callable[..., None] | None, *, is_quiet: bool) -> None:
         super().__init__(cleanup, is_quiet=is_quiet, reverses=False)
         self.steps: list[Step] = []

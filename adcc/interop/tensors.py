@@ -10,6 +10,7 @@ import torch
 from adcc.interop.functions import Spec
 from adcc.ir.types import FROM_NUMPY
 from adcc.lang.dtypes import ArgumentError
+from adcc.lang.tensors import host_view
 from adcc.parse.trace import error
 
 TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in FROM_NUMPY}
@@ -29,7 +30,7 @@ def spec_of(tensor: torch.Tensor) -> Spec:
 
 
 def to_arrays(tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
-    return [tensor.numpy(force=True) for tensor in tensors]
+    return [host_view(tensor) for tensor in tensors]
 
 
 def to_tensors(arrays: Sequence[np.ndarray]) -> tuple[torch.Tensor, ...]:

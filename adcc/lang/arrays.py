@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
-from typing import Any
-from weakref import WeakValueDictionary, ref
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from adcc.ir.diagnostics import AdccError
-from adcc.ir.nodes import GRAD, MAX_EXTENT
+from adcc.ir.nodes import MAX_EXTENT
 from adcc.ir.types import FROM_NUMPY
 from adcc.lang.container import Container
 from adcc.lang.dtypes import ArgumentError
+from adcc.lang.tensors import LentTensor, host_view, is_tensor
 from adcc.parse.memory import Memory
 from adcc.parse.trace import error
 from adcc.parse.values import describe
@@ -25,17 +24,17 @@ from adcc.runtime.storage import Storage
 
 # A tape tells memory apart by its Storage, so one stretch of memory has one for as long as anything holds it.
 _foreign: WeakValueDictionary[tuple[Any, ...], Storage] = WeakValueDictionary()
-_of_tensors: WeakValueDictionary[int, Storage] = WeakValueDictionary()  # by the tensor's `id`
+
+
+class Foreign(NamedTuple):
+    values: np.ndarray
+    grad: np.ndarray | None = None
+    tensor: LentTensor | None = None
 
 
 def is_array(value: Any) -> bool:
     """Whether this is a NumPy array, a tensor, or a GPU array such as CuPy's."""
-    return isinstance(value, np.ndarray) or _is_tensor(value) or hasattr(type(value), "__cuda_array_interface__")
-
-
-def _is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return isinstance(value, np.ndarray) or is_tensor(value) or hasattr(type(value), "__cuda_array_interface__")
 
 
 def as_storage(obj: Any) -> Storage:
@@ -48,35 +47,14 @@ def as_storage(obj: Any) -> Storage:
     if not is_array(obj):
         message = f"expected a field or an array, but this is {describe(obj)}"
         raise error("type-mismatch", message, "pass a field, an ndarray, a NumPy array or a tensor", ArgumentError)
-    values, grad = memory_of(obj, "the array")
+    values, grad, tensor = memory_of(obj, "the array")
     if not is_direct(values):
         message = "the array is not contiguous in C order with the machine's byte order"
         raise error("bad-array", message, "pass a copy made by `np.ascontiguousarray`", ArgumentError)
-    return follow(obj, foreign_storage(values, grad))
-
-
-def follow(array: Any, storage: Storage) -> Storage:
-    """Lets a tape notice what PyTorch does to a tensor that has a gradient."""
-    if storage.channels[GRAD] is None:
-        return storage
-    tensor, ours = ref(array), _grad_of(array)
-
-    def adopt_gradient() -> None:
-        if (owner := tensor()) is not None and (assigned := _grad_of(owner)) is not ours:
-            ours.zero_() if assigned is None else ours.copy_(assigned.detach())
-            owner.grad = ours
-
-    storage.edits, storage.adopt_gradient = array._version, adopt_gradient
-    _of_tensors[id(array)] = storage
+    storage = foreign_storage(values, grad)
+    if tensor is not None:
+        tensor.backing(storage).show_gradient()
     return storage
-
-
-def _grad_of(tensor: Any) -> Any:
-    if tensor.is_leaf:
-        return tensor.grad
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # PyTorch warns about the `.grad` of a tensor that is not a leaf
-        return tensor.grad
 
 
 def is_direct(values: np.ndarray) -> bool:
@@ -88,24 +66,25 @@ def is_direct(values: np.ndarray) -> bool:
 def foreign_storage(values: np.ndarray, grad: np.ndarray | None) -> Storage:
     key = (address(values), values.shape, values.dtype, values.flags.writeable, grad is None or address(grad))
     storage = _foreign.get(key)
-    if storage is None:
+    if storage is None or storage.has_moved:
         storage = _foreign[key] = Storage(values, grad, foreign=True)
     return storage
 
 
-def memory_of(array: Any, label: str) -> tuple[np.ndarray, np.ndarray | None]:
+def memory_of(array: Any, label: str) -> Foreign:
     """The values of a NumPy array or a tensor, and its gradient if it has one, without a copy."""
     if isinstance(array, np.ndarray):
-        values, grad = np.asarray(array), None
+        found = Foreign(np.asarray(array))
     else:
-        values, grad = _tensor_memory(array, label) if _is_tensor(array) else (_borrowed(array, label), None)
+        found = _tensor_memory(array, label) if is_tensor(array) else Foreign(_borrowed(array, label))
+    values = found.values
     if values.dtype not in FROM_NUMPY and values.dtype.newbyteorder("=") not in FROM_NUMPY:
         message = f"{label} holds {values.dtype}, which kernels cannot use"
         raise error("bad-array", message, "convert it to booleans, integers or floats of up to 64 bits", ArgumentError)
     if max(values.shape, default=0) > MAX_EXTENT:
         message = f"{label} has over {MAX_EXTENT:,} elements on one axis"
         raise error("too-large", message, "reshape it to more axes", ArgumentError)
-    return values, grad
+    return found
 
 
 def _borrowed(array: Any, label: str) -> Any:
@@ -121,10 +100,14 @@ def _borrowed(array: Any, label: str) -> Any:
 
 
 def _view(tensor: Any, label: str) -> np.ndarray:
-    return _borrowed(tensor.detach(), label) if tensor.is_cuda else tensor.detach().numpy()
+    if tensor.is_cuda:
+        return _borrowed(tensor.detach(), label)
+    # Only `numpy()` keeps PyTorch from freeing the memory, and it does so for good.
+    needs_pinning = (context := current()) is not None and context.outlives_block
+    return tensor.detach().numpy() if needs_pinning or tensor.is_neg() else host_view(tensor)
 
 
-def _tensor_memory(tensor: Any, label: str) -> tuple[np.ndarray, np.ndarray | None]:
+def _tensor_memory(tensor: Any, label: str) -> Foreign:
     try:
         values = _view(tensor, label)
     except AdccError:
@@ -132,15 +115,8 @@ def _tensor_memory(tensor: Any, label: str) -> tuple[np.ndarray, np.ndarray | No
     except (KeyError, TypeError, RuntimeError) as failure:
         message = f"{label} is a tensor ({tensor.dtype}, on {tensor.device}) that kernels cannot use: {failure}"
         raise error("bad-array", message, "pass a dense tensor of a type that NumPy has", ArgumentError) from None
-    if not tensor.requires_grad:
-        return values, None
-    if not tensor.is_contiguous():
+    if tensor.requires_grad and not tensor.is_contiguous():
         message = f"{label} is a tensor that requires a gradient but is not contiguous"
         raise error("bad-array", message, "pass `tensor.contiguous()`, and read the `.grad` of that", ArgumentError)
-    known, context = _of_tensors.get(id(tensor)), current()
-    if known and known.adopt_gradient and context and known in context.storages:
-        known.adopt_gradient()
-    grad = _grad_of(tensor)
-    if grad is None or not grad.is_contiguous():
-        grad = tensor.grad = tensor.new_zeros(tensor.shape) if grad is None else grad.contiguous()
-    return values, _view(grad, label)
+    lent = LentTensor.of(tensor)
+    return Foreign(values, None if lent.gradient is None else _view(lent.gradient, label), lent)

@@ -1,34 +1,51 @@
-"""A kernel compiled for one kind of arguments."""
+"""A kernel compiled for one kind of arguments, and for the Python values that it captured."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
-from adcc.ir.nodes import WRITES, Buffer, Role
+from adcc.adjoint.activity import Flow
+from adcc.ir.nodes import LOOPS, WRITES, Block, Buffer, Role
+from adcc.ir.rewrite import loop_bounds
 from adcc.ir.types import BOOL
 from adcc.lang.dtypes import ArgumentError
-from adcc.lang.parameters import Arguments
+from adcc.lang.guards import compile_guard
+from adcc.lang.parameters import Arguments, ScalarParameter
+from adcc.lang.tensors import backward_may_follow
+from adcc.offload.vectorise import static_trips
 from adcc.parse.functions import Translation
 from adcc.parse.trace import error
 from adcc.parse.values import map_leaves
+from adcc.runtime.context import current
 from adcc.runtime.memory import overlap
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
+_LONG_RUN = 1 << 24  # statements
+
 
 class Compiled:
-    """Keeps its `templates` alive, since they are known by their ids."""
+    """Keeps its `templates` alive, since they are known by their ids.
 
-    def __init__(self, translation: Translation, templates: list[Any]) -> None:
-        kernel = translation.kernel
+    `guard()` gives the scalars that follow the arguments, or None if a captured value that it holds has changed.
+    """
+
+    def __init__(self, translation: Translation, templates: list[Any], differentiated: Collection[Buffer]) -> None:
+        kernel, captures = translation.kernel, translation.captures
         fields = {buffer: key for key, buffer in translation.buffers.items() if isinstance(key, Storage)}
         self.program = Program(kernel, fields)
+        self.program.captures = captures
+        self.guard = compile_guard(captures)
+        self.captured = [ScalarParameter(read.name, dtype).convert(read.value) for read, dtype in captures.params]
         self.result = translation.result
+        self.may_run_long = _most_statements(kernel.stages[0]) > _LONG_RUN
         self.arrays = [buffer for buffer in kernel.buffers if buffer.role is Role.ARRAY]
         stored = {stmt.buffer for stmt in kernel.walk() if stmt.op in WRITES} if self.arrays else ()
         self.written = [position for position, buffer in enumerate(self.arrays) if buffer in stored]
-        self._templates = templates
+        self._templates, self._differentiated = templates, differentiated
 
     def returned(self, numbers: Sequence[Any]) -> Any:
         if isinstance(self.result, Buffer):
@@ -38,7 +55,7 @@ class Compiled:
 
     def check_writes(self, arguments: Arguments) -> None:
         """Refuses to write to a foreign array that is read-only, or that partly overlaps another."""
-        memory = [arguments.copies.get(k, storage.values) for k, storage in enumerate(arguments.arrays)]
+        memory = [storage.values if storage.original is None else storage.original for storage in arguments.arrays]
         for position in self.written:
             name = self.arrays[position].name
             if not memory[position].flags.writeable:
@@ -48,3 +65,36 @@ class Compiled:
                 if buffer is not self.arrays[position] and overlap(memory[position], other):
                     message = f"the kernel writes to `{name}`, which partly overlaps `{buffer.name}`"
                     raise error("bad-array", message, "pass the very same array for both, or a copy", ArgumentError)
+
+    def tell_tensors(self, arguments: Arguments, *, is_adjoint: bool) -> None:
+        """Before a launch: marks those that it writes, and gives a `.grad` to those that a gradient can reach."""
+        in_custom = (context := current()) is not None and context.in_custom  # its backward function may do anything
+        reachable = self._differentiated if in_custom else self._reachable
+        for position, tensor in arguments.tensors:
+            buffer = self.arrays[position]
+            if position in self.written and not is_adjoint:
+                tensor.note_write()
+            if tensor.gradient is not None and (
+                buffer in self.program.touches_gradients
+                or (buffer in reachable and (is_adjoint or backward_may_follow()))
+            ):
+                tensor.show_gradient()
+
+    @cached_property
+    def _reachable(self) -> set[Buffer]:
+        """The arrays whose gradients the adjoint reads or adds to."""
+        flow = Flow(self.program.kernel.stages[0], through=lambda buffer: buffer.role is Role.SCRATCH)
+        useful = flow.useful(lambda buffer: buffer.needs_grad and buffer.role is not Role.SCRATCH)
+        used = [*(load for load in flow.loads if load.result in useful), *flow.writes]
+        return {access.target for access in used if access.target in self._differentiated}
+
+
+def _most_statements(block: Block) -> float:
+    """A bound on how many a run of the block executes."""
+    total: float = len(block.stmts)
+    for stmt in block.stmts:
+        trips = [static_trips(*ends) for _, *ends in loop_bounds(stmt)] if stmt.op in LOOPS - {"while"} else []
+        if stmt.op == "while" or None in trips:
+            return math.inf
+        total += math.prod(count or 1 for count in trips) * sum(map(_most_statements, stmt.blocks))
+    return total

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,6 +15,7 @@ from adcc.ir.builder import Builder
 from adcc.ir.nodes import GRAD, MAX_EXTENT, Kernel, Value, const
 from adcc.ir.types import DType
 from adcc.lang.dtypes import ArgumentError, BoundsError, resolve
+from adcc.lang.tensors import host_view, is_tensor
 from adcc.parse.annotations import Template
 from adcc.parse.cells import assign, load
 from adcc.parse.functions import Function
@@ -56,8 +56,7 @@ def allocate(dtype: DType, shape: tuple[int, ...], element_shape: tuple[int, ...
 
 
 def as_numpy(data: Any) -> np.ndarray:
-    torch = sys.modules.get("torch")
-    array = data.detach().cpu().numpy() if torch and isinstance(data, torch.Tensor) else np.asarray(data)
+    array = host_view(data.cpu()) if is_tensor(data) else np.asarray(data)
     if array.dtype.kind not in "biuf":
         message = f"expected an array of real numbers, but this holds {array.dtype}"
         raise error("bad-type", message, "convert it with `.astype(...)`", ArgumentError)

@@ -40,15 +40,19 @@ class _Home:
                 registry.forget_programs()
 
 
-class Field(Container):
-    """A dense array of a fixed shape, which kernels use by name."""
+class Field(Memory):
+    """Memory of a fixed shape, which kernels use by name."""
+
+
+class DenseField(Field, Container):
+    """A field of scalars, vectors or matrices, with a storage of its own."""
 
     def __init__(
         self, dtype: DType, element_shape: tuple[int, ...] = (), matrix: MakeMatrix | None = None, name: str = ""
     ) -> None:
         super().__init__(dtype, element_shape, matrix, 0)
         self._home = _Home(name)
-        self._twins: dict[int, Field] = {}
+        self._twins: dict[int, DenseField] = {}
         self._span: Span | None = caller_span()
         registry.add_field(self)
 
@@ -170,11 +174,11 @@ class Field(Container):
         return element_cells(trace, buffer, indices, self._element_shape)
 
 
-class ScalarField(Field):
+class ScalarField(DenseField):
     pass
 
 
-class MatrixField(Field):
+class MatrixField(DenseField):
     """A field of vectors or of matrices."""
 
     @property
@@ -203,7 +207,7 @@ class MatrixField(Field):
         return Component(self, component)
 
 
-class Component(Memory):
+class Component(Field):
     """What `get_scalar_field` gives."""
 
     def __init__(self, whole: MatrixField, component: tuple[int, ...]) -> None:

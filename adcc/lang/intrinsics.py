@@ -16,12 +16,13 @@ from adcc.parse.expressions import is_traced
 from adcc.parse.memory import IndexSpace, Memory
 from adcc.parse.text import show, to_template
 from adcc.parse.trace import current, error
-from adcc.parse.values import Operand, Scalar, Tensor, apply, convert, describe, known, leaves, to_value
+from adcc.parse.values import Late, Operand, Scalar, Tensor, apply, convert, describe, known, leaves, to_value
 
 
 def static(x: Any, *xs: Any) -> Any:
     """Evaluates at compile time: unrolls a `for`, decides an `if`, or gives a field or a constant another name."""
-    return (known(x), *map(known, xs)) if xs else known(x)
+    values = [value if isinstance(value, Late) else known(value) for value in (x, *xs)]
+    return tuple(values) if xs else values[0]
 
 
 static._is_static = True  # type: ignore[attr-defined]
@@ -122,6 +123,8 @@ def _reversed(sequence: Any) -> Any:
 
 def _conversion(kind: type) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], Late):
+            return args[0].compute(kind, *args)
         if len(args) == 1 and isinstance(args[0], (Operand, list, tuple)) and (kind is not bool or is_traced(args)):
             return convert(args[0], resolve(kind))
         return kind(*args)

@@ -6,12 +6,11 @@ import dataclasses
 import functools
 import inspect
 import itertools
-import struct
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic
-from adcc.ir.nodes import Value
+from adcc.ir.nodes import Buffer, Value
 from adcc.lang import registry
 from adcc.lang.compiled import Compiled
 from adcc.lang.dtypes import ArgumentError, defaults
@@ -20,15 +19,17 @@ from adcc.lang.matrix import make_matrix
 from adcc.lang.parameters import ANNOTATION_HELP, Arguments, Inputs, Parameter, parameter
 from adcc.lang.profiler import stopwatch
 from adcc.lang.shortcuts import NO_SHORTCUT, Shortcuts
+from adcc.parse.captures import History
 from adcc.parse.functions import Function, translate
 from adcc.parse.source import MISSING, Source, bind_arguments
 from adcc.parse.trace import Dialect, Trace, active, error
 from adcc.runtime.config import settings
 from adcc.runtime.context import current
+from adcc.runtime.native import keep_watching_interrupts
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
-_MISFITS = (struct.error, TypeError, OverflowError)  # what packing the scalars can raise
+_MOST_COMPILATIONS = 32  # for one kind of arguments
 
 
 class _BoundKernels(dict["Kernel", "Kernel"]):
@@ -39,7 +40,10 @@ class _BoundKernels(dict["Kernel", "Kernel"]):
 
 
 class Kernel:
-    """A function that is compiled at its first call, and again for each new template or kind of array."""
+    """A function that is compiled at its first call, and again for each new template or kind of array.
+
+    A launch takes the earliest compilation whose captured values hold, so equal values always run the same code.
+    """
 
     _noun = "kernel"
     __name__: str
@@ -52,9 +56,9 @@ class Kernel:
         registry.add_kernel(self)
 
     def _forget(self) -> None:
-        self._plain: Program | None = None  # when every parameter is a scalar and nothing is returned
         self._shortcuts: Shortcuts | None = None
-        self._compiled: dict[Hashable, Compiled] = {}
+        self._compiled: dict[Hashable, list[Compiled]] = {}
+        self._history = History()
         self._described: list[Parameter] | None = None
 
     def __repr__(self) -> str:
@@ -82,36 +86,32 @@ class Kernel:
         return kernels.setdefault(self, Kernel(self._source, owner))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        program = self._plain
-        if program is not None and not kwargs:
-            try:
-                program.launch(args)
-                return None
-            except _MISFITS:
-                pass
-        elif self._shortcuts is not None and not kwargs:
-            try:
-                result = self._shortcuts.launch(args)
-                if result is not NO_SHORTCUT:
-                    return result
-            except _MISFITS:
-                pass
-        compiled, arguments = self._prepare(args, kwargs)
-        if not stopwatch.is_on:  # a shortcut would bypass it
-            self._add_shortcut(args, compiled, arguments)
+        if self._shortcuts is not None and not kwargs:
+            result = self._shortcuts.launch(args)
+            if result is not NO_SHORTCUT:
+                return result
+        compiled, arguments = self._prepare(args, kwargs, shortcut=not stopwatch.is_on)  # which would bypass it
+        self._before_launch(compiled, arguments, is_adjoint=False)
         launch = stopwatch.timed(self.__name__, compiled.program) if stopwatch.is_on else compiled.program.launch
         numbers = launch(arguments.scalars, arguments.arrays)
-        for position, original in arguments.copies.items():
-            if position in compiled.written:
+        for copy in (arguments.arrays[position] for position in compiled.written):
+            if copy.original is not None:
                 if context := current():
-                    context.use(Storage(original, foreign=True))  # so that a trial run can undo this
-                original[...] = arguments.arrays[position].values
+                    context.use(Storage(copy.original, foreign=True))  # so that a trial run can undo this
+                copy.original[...] = copy.values
         return None if compiled.result is None else compiled.returned(numbers)
 
     def grad(self, /, *args: Any, **kwargs: Any) -> None:
         """Runs the kernel's adjoint: adds to the inputs' gradients, from the outputs'."""
-        program, scalars, arrays = self._specialise(*args, **kwargs)
-        program.launch_adjoint(scalars, arrays)
+        compiled, arguments = self._prepare(args, kwargs)
+        self._before_launch(compiled, arguments, is_adjoint=True)
+        compiled.program.launch_adjoint(arguments.scalars, arguments.arrays)
+
+    def _before_launch(self, compiled: Compiled, arguments: Arguments, *, is_adjoint: bool) -> None:
+        if compiled.may_run_long:
+            keep_watching_interrupts()
+        if arguments.tensors:
+            compiled.tell_tensors(arguments, is_adjoint=is_adjoint)
 
     def _specialise(self, /, *args: Any, **kwargs: Any) -> tuple[Program, list[Any], list[Storage]]:
         """Compiles for these arguments, and gives what to launch."""
@@ -152,25 +152,38 @@ class Kernel:
     def _bad_definition(self, message: str, remedy: str) -> CompileError:
         return CompileError(Diagnostic("bad-annotation", message, self._source.definition, remedy))
 
-    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, Arguments]:
+    def _prepare(
+        self, given: tuple[Any, ...], kwargs: dict[str, Any], *, shortcut: bool = False
+    ) -> tuple[Compiled, Arguments]:
         if active.trace:
             raise error("kernel-in-kernel", "a kernel cannot call a kernel", "make the callee a `@ti.func`")
         parameters, arguments = self._described or self._parameters, Arguments()
+        args: Sequence[Any] = given
         if kwargs or len(args) != len(parameters):
             args = list(bind_arguments(self.__name__, self._signature, args, kwargs, ArgumentError).values())
         key = tuple([part.collect(args[k], arguments) for k, part in enumerate(parameters)])
-        compiled = self._compiled.get(key)
-        if compiled is None:
-            compiled = self._compiled[key] = self._compile(args, key)
+        compilations = self._compiled.get(key, [])
+        captured: Sequence[Any] | None
+        for compiled in compilations:
+            if (captured := compiled.guard()) is not None:
+                break
+        else:
+            compiled = self._compile(args, key)
+            captured, compilations = compiled.captured, self._compiled.setdefault(key, compilations)
+            compilations[:] = [*compilations[1 - _MOST_COMPILATIONS :], compiled]
             for observer in registry.compile_observers:
                 observer(self, args, compiled.program)
         if arguments.has_foreign:
             compiled.check_writes(arguments)
-        arguments.scalars += arguments.extents
+        if shortcut:
+            self._shortcuts = self._shortcuts or Shortcuts(parameters)
+            self._shortcuts.add(given, compilations, arguments)
+        arguments.scalars += (*arguments.extents, *captured)
         return compiled, arguments
 
     def _compile(self, args: Sequence[Any], key: tuple[Any, ...]) -> Compiled:
         templates: list[Any] = []
+        differentiated: set[Buffer] = set()
 
         def bind(trace: Trace, params: list[Value]) -> dict[str, Any]:
             inputs, names = Inputs(trace, self._source.visible()), {}
@@ -179,21 +192,12 @@ class Kernel:
             for part, arg, part_key in zip(self._parameters, args, key, strict=True):
                 names[part.name] = part.stand_in(arg, part_key, inputs)
             params += itertools.chain(inputs.scalars, inputs.extents)
-            for buffer in inputs.arrays:
-                if buffer.needs_grad and buffer not in inputs.differentiated:
-                    trace.builder.stop_gradient(buffer)  # stores must still hide what they overwrite
+            differentiated.update(inputs.differentiated)
             templates.extend(inputs.templates)
             return names
 
         dialect = Dialect(defaults.fp, defaults.ip, settings.options.bounds, make_matrix, BUILTINS)
-        return Compiled(translate(self._source, dialect, bind), templates)
-
-    def _add_shortcut(self, args: tuple[Any, ...], compiled: Compiled, arguments: Arguments) -> None:
-        if self._shortcuts is None:
-            self._shortcuts = Shortcuts(self._parameters)
-            if compiled.result is None and all(part.kind == "scalar" for part in self._parameters):
-                self._plain = compiled.program
-        self._shortcuts.add(args, compiled, arguments)
+        return Compiled(translate(self._source, dialect, bind, self._history), templates, differentiated)
 
 
 def kernel(fn: Callable[..., Any]) -> Kernel:

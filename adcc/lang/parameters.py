@@ -7,21 +7,23 @@ import math
 import numbers
 import sys
 from collections.abc import Hashable
+from ctypes import c_float
 from typing import Any
 
 import numpy as np
 
 from adcc.ir.nodes import Buffer, Role, Value, const
-from adcc.ir.types import BOOL, FROM_NUMPY, I32, DType
-from adcc.lang.arrays import follow, foreign_storage, is_array, is_direct, memory_of
+from adcc.ir.types import BOOL, F32, F64, FROM_NUMPY, I32, DType
+from adcc.lang.arrays import foreign_storage, is_array, is_direct, memory_of
 from adcc.lang.container import has_grad
 from adcc.lang.dtypes import ArgumentError, defaults, resolve
 from adcc.lang.matrix_types import MatrixType
 from adcc.lang.ndarrays import Ndarray
 from adcc.lang.structs import StructType
+from adcc.lang.tensors import LentTensor
 from adcc.parse.annotations import is_template, scalar_type, tuple_items
 from adcc.parse.cells import Local
-from adcc.parse.memory import ArrayView, Memory
+from adcc.parse.memory import Annotated, ArrayView, Memory
 from adcc.parse.source import defining_locals
 from adcc.parse.trace import Trace, error
 from adcc.parse.values import Record, Tensor, describe, describe_shape, flatten, layout, leaves, map_leaves
@@ -58,26 +60,33 @@ class NdarrayType:
 
 
 class Arguments:
-    """One launch's arguments, flattened. `copies` pairs a position in `arrays` with the array it stands in for."""
+    """One launch's arguments, flattened. `tensors` pairs a position in `arrays` with a tensor that lies there."""
 
-    __slots__ = ("arrays", "copies", "extents", "has_foreign", "scalars")
+    __slots__ = ("arrays", "extents", "has_foreign", "scalars", "tensors")
 
     def __init__(self) -> None:
         self.scalars: list[Any] = []
         self.extents: list[int] = []
         self.arrays: list[Storage] = []
-        self.copies: dict[int, np.ndarray] = {}
+        self.tensors: list[tuple[int, LentTensor]] = []
         self.has_foreign = False
 
     def storage_for(self, values: np.ndarray, grad: np.ndarray | None) -> Storage:
         self.has_foreign = True
         if is_direct(values):
             return foreign_storage(values, grad)
-        for position, original in self.copies.items():
-            if original.__array_interface__ == values.__array_interface__:
-                return self.arrays[position]
-        self.copies[len(self.arrays)] = values
-        return Storage(np.array(values, values.dtype.newbyteorder("="), order="C"), foreign=True)
+        for known in self.arrays:
+            if known.original is not None and known.original.__array_interface__ == values.__array_interface__:
+                return known
+        copy = Storage(np.array(values, values.dtype.newbyteorder("="), order="C"), foreign=True)
+        copy.original = values
+        return copy
+
+    def position(self, storage: Storage, rank: int) -> int:
+        if storage not in self.arrays:
+            self.arrays.append(storage)
+            self.extents += storage.values.shape[:rank]
+        return self.arrays.index(storage)
 
 
 class Inputs:
@@ -130,34 +139,39 @@ class ScalarParameter(Parameter):
 
     def __init__(self, name: str, annotation: Any) -> None:
         super().__init__(name, annotation)
-        dtype = self.dtype = resolve(annotation)
-        self._usual: Any = float if dtype.is_float else bool if dtype is BOOL else int
-        largest = float(np.finfo(dtype.numpy).max) if dtype.is_float else 0
-        self._least, self._most = (-largest, largest) if dtype.is_float else dtype.limits
+        self.dtype = resolve(annotation)
 
     def collect(self, argument: Any, into: Arguments) -> None:
-        if type(argument) is self._usual and self._least <= argument <= self._most:
-            into.scalars.append(argument)
-        else:
-            into.scalars.append(self._converted(argument))
+        into.scalars.append(self.convert(argument))
 
-    def _converted(self, argument: Any) -> Any:
-        """A float stays the object it is, since a tape may have marked it."""
+    def convert(self, argument: Any) -> Any:
+        """The very number that the kernel will see. The tape, the seeds and the checker see only this."""
         dtype = self.dtype
+        if dtype is F32 and type(argument) is float:
+            return c_float(argument).value
         if not isinstance(argument, (int, float)):
             if not isinstance(argument, (numbers.Real, np.bool_)) and not (is_array(argument) and not argument.ndim):
                 raise self._refuse(f"a number ({dtype})", describe(argument))
             argument = argument.item() if hasattr(argument, "item") else float(argument)
+            if not isinstance(argument, (int, float, np.floating)):
+                raise self._refuse(f"a number ({dtype})", describe(argument))
         if dtype is BOOL:
             return bool(argument)
         if dtype.is_float:
-            overflows = abs(argument) > sys.float_info.max or math.isinf(dtype.convert(argument))
-            return (math.inf if argument > 0 else -math.inf) if overflows else argument
-        if isinstance(argument, float):
+            is_vast = isinstance(argument, int) and abs(argument) > sys.float_info.max
+            number = (math.inf if argument > 0 else -math.inf) if is_vast else dtype.convert(argument)
+            return argument.derive(number) if hasattr(argument, "derive") else number  # a tape has marked it
+        if not isinstance(argument, int):
             raise self._refuse(f"an integer ({dtype})", f"the float {argument}", "convert it with `int(...)`")
-        if not self._least <= argument <= self._most:
+        if not dtype.limits[0] <= argument <= dtype.limits[1]:
             raise self._refuse(f"an integer ({dtype})", f"{argument}, which does not fit", "annotate a wider type")
-        return argument
+        return int(argument)
+
+    def needs_converting(self, variable: str) -> str:
+        """As Python source: a quick test that is false only if `convert` would give the argument back."""
+        if self.dtype.is_float or self.dtype is BOOL:
+            return f"type({variable}) is not float" if self.dtype is F64 else "True"
+        return f"type({variable}) is not int or not {self.dtype.limits[0]} <= {variable} <= {self.dtype.limits[1]}"
 
     def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
         return inputs.scalar(self.name, self.dtype)
@@ -243,15 +257,16 @@ class ArrayParameter(Parameter):
         self._accepted: set[Hashable] = set()
 
     def collect(self, argument: Any, into: Arguments) -> Hashable:
+        tensor = None
         if isinstance(argument, Ndarray):
             storage, element_rank = argument._memory, len(argument.element_shape) or len(self.element_shape)
             if argument._channel:
                 storage = foreign_storage(storage.channel(argument._channel), None)
                 storage.is_gradient = True
         elif is_array(argument):
-            storage, element_rank = into.storage_for(*memory_of(argument, f"`{self.name}`")), len(self.element_shape)
+            values, grad, tensor = memory_of(argument, f"`{self.name}`")
+            storage, element_rank = into.storage_for(values, grad), len(self.element_shape)
             storage.name = storage.name or self.name
-            follow(argument, storage)
         elif isinstance(argument, Memory):
             self._check_field(argument)
             return argument
@@ -263,11 +278,10 @@ class ArrayParameter(Parameter):
         if kind not in self._accepted:
             self._check(FROM_NUMPY[kind[0]], *kind[1:])
             self._accepted.add(kind)
-        if storage in into.arrays:
-            return into.arrays.index(storage), kind
-        into.arrays.append(storage)
-        into.extents += shape[:rank]
-        return len(into.arrays) - 1, kind
+        position = into.position(storage, rank)
+        if tensor is not None:
+            into.tensors.append((position, tensor.backing(storage)))
+        return position, kind
 
     def _check_field(self, field: Any) -> None:
         if not hasattr(field, "_element_shape"):
@@ -291,7 +305,7 @@ class ArrayParameter(Parameter):
     def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
         if isinstance(key, Memory):
             key._introduce(inputs.trace, inputs.name_of(key, self.name))
-            return key
+            return self._annotated(key)
         position, (numpy_type, rank, element, with_grad) = key
         if position == len(inputs.arrays):
             extents = [Value(I32, f"{self.name}.shape{axis}") for axis in range(rank)]
@@ -306,7 +320,11 @@ class ArrayParameter(Parameter):
         buffer.needs_grad = with_grad
         if self.annotation.needs_grad is not False:
             inputs.differentiated.add(buffer)
-        return ArrayView(buffer, element, has_grad=with_grad, clamp=self.annotation.boundary == "clamp")
+        return self._annotated(ArrayView(buffer, element, has_grad=with_grad))
+
+    def _annotated(self, memory: Memory) -> Memory:
+        clamps, detaches = self.annotation.boundary == "clamp", self.annotation.needs_grad is False
+        return Annotated(memory, clamps=clamps, detaches=detaches) if clamps or detaches else memory
 
 
 class TupleParameter(Parameter):

@@ -44,7 +44,7 @@ _TUNING = """
     ad_stack_size advanced_optimization auto_mesh_local cache_loop_invariant_global_vars cfg_optimization
     check_out_of_bound constant_folding cpu_block_dim_adaptive cuda_stack_limit debug default_ad_stack_size
     default_cpu_block_dim default_gpu_block_dim default_up demote_dense_struct_fors demote_no_access_mesh_fors
-    detect_read_only device_memory_fraction device_memory_GB dynamic_index enable_fallback excepthook
+    detect_read_only device_memory_fraction device_memory_GB dynamic_index excepthook
     experimental_auto_mesh_local external_optimization_level fast_math flatten_if force_scalarize_matrix
     gdb_trigger gpu_max_reg half2_vectorization kernel_profiler log_level lower_access make_block_local
     make_cpu_multithreading_loop make_mesh_block_local make_thread_local max_block_dim
@@ -63,13 +63,17 @@ def init(arch: Any = None, default_fp: Any = None, default_ip: Any = None, **opt
     """Starts afresh, as `reset` does, with these options. Taichi's tuning options are accepted and change nothing.
 
     `default_fp` and `default_ip` are what `float`, `int` and literals mean. `random_seed`, `cpu_max_num_threads`,
-    `offline_cache`, `deterministic` and `bounds` ("error" or "warn") take effect too.
+    `offline_cache`, `deterministic` and `bounds` ("error" or "warn") take effect too. With `enable_fallback=False`,
+    an arch that cannot be used is an error.
     """
     _check_options(options)
     fp, ip = _default("default_fp", default_fp, F32), _default("default_ip", default_ip, I32)
     wanted = _archs(arch)
     sync()
     chosen, obstacle = _choose(wanted)
+    if obstacle and not options.get("enable_fallback", True):
+        message = f"this program asks for a GPU and forbids falling back to the CPU, but {obstacle}"
+        raise error("no-gpu", message, "run it where there is a GPU, or remove `enable_fallback=False`")
     registry.clear()
     stopwatch.restart(bool(options.get("kernel_profiler")))
     defaults.fp, defaults.ip = fp, ip
@@ -115,7 +119,7 @@ def _default(name: str, given: Any, standard: DType) -> DType:
 
 
 def _check_options(options: dict[str, Any]) -> None:
-    known = [*_OPTIONS, *_TUNING.split(), "arch", "default_fp", "default_ip"]
+    known = [*_OPTIONS, *_TUNING.split(), "arch", "default_fp", "default_ip", "enable_fallback"]
     for name in options:
         if name not in known:
             message = f"`ti.init` has no option `{name}`"

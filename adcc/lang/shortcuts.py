@@ -1,11 +1,7 @@
-"""Lets a launch skip the checks of its arguments when it differs from an earlier one only in its scalars.
-
-Packing the scalars checks those.
-"""
+"""Lets a launch skip the checks of its arguments when it differs from an earlier one only in its scalars."""
 
 from __future__ import annotations
 
-import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from ctypes import addressof, c_char
@@ -14,70 +10,93 @@ from typing import Any
 from numpy import ndarray
 
 from adcc.lang.compiled import Compiled
-from adcc.lang.parameters import Arguments, Parameter
+from adcc.lang.parameters import Arguments, Parameter, ScalarParameter
 from adcc.parse.memory import Memory
+from adcc.runtime.native import keep_watching_interrupts
 from adcc.runtime.program import PackedArrays, SameArrays, this_thread
 
 NO_SHORTCUT = object()
-_MOST_PLACES = 256  # a caller may pass new memory every time
 
+_MOST_PLACES = 256  # a caller may pass new memory every time
 _first_byte: Callable[[Any], c_char] = c_char.from_buffer
 
+# With the arrays, their extents, and weak references.
+_Shortcut = tuple[Sequence[Compiled], Any, tuple[int, ...], list[Any]]
 
-_Shortcut = tuple[Compiled, Any, tuple[int, ...], list[Any]]  # with the arrays, their extents, and weak references
+# Written out for each signature, since loops over the arguments would double the time of a launch.
+_LAUNCH = """
+def launch(args):
+    if len(args) != {arity}:
+        return NO_SHORTCUT
+    ({arguments}) = args
+    known = by_id.get(({ids}))
+    if known is None:
+        known = by_place.get(places(({others}))) if by_place and this_thread.context is None else None
+        if known is None:
+            return NO_SHORTCUT
+    compilations, arrays, extents, _ = known
+{conversions}
+    for compiled in compilations:
+        captured = compiled.guard()
+        if captured is not None:
+            if compiled.may_run_long:
+                keep_watching_interrupts()
+            numbers = compiled.program.launch(({scalars}) + extents + captured, arrays)
+            return None if compiled.result is None else compiled.returned(numbers)
+    return NO_SHORTCUT
+"""
 
 
 class Shortcuts:
-    """Templates and ndarrays are known by their ids, and NumPy arrays by where they lie."""
+    """Templates and ndarrays are known by their ids, and NumPy arrays by where they lie.
+
+    `launch(args)` gives what the kernel returns, or `NO_SHORTCUT` before it has done anything.
+    """
 
     def __init__(self, parameters: Sequence[Parameter]) -> None:
-        others = [k for k, part in enumerate(parameters) if part.kind != "scalar"]
+        scalars = {f"a{k}": part for k, part in enumerate(parameters) if isinstance(part, ScalarParameter)}
+        self._others = {k: part.kind for k, part in enumerate(parameters) if not isinstance(part, ScalarParameter)}
         self._arity = len(parameters)
-        self._kinds = [parameters[k].kind for k in others]
-        self._scalars_of = _getter([k for k in range(len(parameters)) if k not in others])
-        self._others_of = _getter(others)
         self._by_id: dict[Hashable, _Shortcut] = {}
         self._by_place: dict[Hashable, _Shortcut] = {}
+        source = _LAUNCH.format(
+            arity=self._arity,
+            arguments="".join(f"a{k}, " for k in range(self._arity)),
+            ids="".join(f"id(a{k}), " for k in self._others),
+            others="".join(f"a{k}, " for k in self._others),
+            conversions="".join(
+                f"    if {p.needs_converting(a)}: {a} = convert_{a}({a})\n" for a, p in scalars.items()
+            ),
+            scalars="".join(f"{name}, " for name in scalars),
+        )
+        names: dict[str, Any] = {f"convert_{name}": part.convert for name, part in scalars.items()}
+        names |= {"by_id": self._by_id, "by_place": self._by_place, "places": _places, "this_thread": this_thread}
+        names |= {"NO_SHORTCUT": NO_SHORTCUT, "keep_watching_interrupts": keep_watching_interrupts}
+        names["__name__"] = __name__  # so that messages pass over it to the caller
+        exec(source, names)
+        self.launch: Callable[[tuple[Any, ...]], Any] = names.pop("launch")
 
-    def launch(self, args: tuple[Any, ...]) -> Any:
-        """What the kernel returns, or `NO_SHORTCUT`."""
-        if len(args) != self._arity:
-            return NO_SHORTCUT
-        others = self._others_of(args)
-        known = self._by_id.get(tuple(map(id, others))) if self._by_id else None
-        if known is None and self._by_place and this_thread.context is None:
-            known = self._by_place.get(_places(others))
-        if known is None:
-            return NO_SHORTCUT
-        compiled, arrays, extents, _ = known
-        numbers = compiled.program.launch(self._scalars_of(args) + extents, arrays)
-        return None if compiled.result is None else compiled.returned(numbers)
-
-    def add(self, args: tuple[Any, ...], compiled: Compiled, arguments: Arguments) -> None:
+    def add(self, args: tuple[Any, ...], compilations: Sequence[Compiled], arguments: Arguments) -> None:
+        """`compilations` is the kernel's own list for these arguments, which grows."""
         if len(args) != self._arity or (arguments.has_foreign and this_thread.context is not None):
             return
-        others, extents = self._others_of(args), tuple(arguments.extents)
-        if not all(map(_stays_the_same, self._kinds, others)):
+        others, kinds, extents = tuple([args[k] for k in self._others]), self._others.values(), tuple(arguments.extents)
+        if not all(map(_stays_the_same, kinds, others)):
             return
+        has_copies = any(array.original is not None for array in arguments.arrays)
         arrays: Any
         if not arguments.has_foreign:
             table, key, arrays = self._by_id, tuple(map(id, others)), SameArrays(arguments.arrays)
-        elif arguments.copies or compiled.program.backend.on_device or (key := _places(others)) is None:
+        elif has_copies or compilations[0].program.backend.on_device or (key := _places(others)) is None:
             return
         else:
             table, arrays = self._by_place, PackedArrays.of(arguments.arrays)
             if len(table) >= _MOST_PLACES:
                 table.clear()
         # An id may be reused once its owner is gone.
-        mortal = [other for other, kind in zip(others, self._kinds, strict=True) if _may_die(kind, other)]
+        mortal = [other for other, kind in zip(others, kinds, strict=True) if _may_die(kind, other)]
         watchers = [weakref.ref(other, lambda _: table.pop(key, None)) for other in mortal]
-        table[key] = compiled, arrays or (), extents, watchers
-
-
-def _getter(positions: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+        table[key] = compilations, arrays or (), extents, watchers
 
 
 def _places(others: tuple[Any, ...]) -> Any:

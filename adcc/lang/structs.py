@@ -10,12 +10,12 @@ from typing import Any
 from adcc.ir.nodes import Buffer, Value
 from adcc.lang.container import fill_in_kernel
 from adcc.lang.dtypes import ArgumentError, resolve
-from adcc.lang.fields import field, place
+from adcc.lang.fields import Field, field, place
 from adcc.lang.layout import SNode
 from adcc.lang.matrix import Matrix
 from adcc.parse.annotations import CompoundType
 from adcc.parse.cells import Cell, assign, load
-from adcc.parse.memory import Memory, element_at
+from adcc.parse.memory import element_at
 from adcc.parse.source import defining_locals
 from adcc.parse.text import show
 from adcc.parse.trace import Trace, active, error, suggest
@@ -240,7 +240,7 @@ class _LiveMembers(MutableMapping[str, Any]):
         return len(self._fields)
 
 
-class StructField(Memory):
+class StructField(Field):
     """One field for each member, which is also an attribute."""
 
     def __init__(self, members: dict[str, Any], methods: Mapping[str, Any]) -> None:

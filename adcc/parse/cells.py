@@ -60,8 +60,11 @@ class Element(Cell):
     def value(self) -> Value:
         trace = self._trace
         trace.spend()
-        value = trace.builder.load(self.buffer, self.indices)
-        return trace.builder.op("detach", value) if trace.builder.is_stopped(self.buffer) else value
+        return self._as_read(trace.builder.load(self.buffer, self.indices))
+
+    def _as_read(self, value: Value) -> Value:
+        builder = self._trace.builder
+        return builder.op("detach", value) if builder.is_stopped(self.buffer) else value
 
     def store(self, value: Value) -> None:
         self._trace.spend()
@@ -75,9 +78,18 @@ class Element(Cell):
         elif op == "sub":
             op, value = "add", builder.op("neg", value)
         if want_old:
-            return builder.exchange(self.buffer, self.indices, value, op)
+            return self._as_read(builder.exchange(self.buffer, self.indices, value, op))
         builder.accumulate(self.buffer, self.indices, value, op)
         return None
+
+
+class DetachedElement(Element):
+    """What is read from it passes no gradient back."""
+
+    __slots__ = ()
+
+    def _as_read(self, value: Value) -> Value:
+        return self._trace.builder.op("detach", value) if self._dtype.is_float else value
 
 
 class Local(Cell):
@@ -192,14 +204,14 @@ def pick(options: Sequence[Any], index: Any, what: str) -> Any:
 def _along_axis(trace: Trace, options: Sequence[Any], position: Value) -> Element | None:
     """The element at a run-time position, if the options are one whole axis of a buffer."""
     first = options[0]
-    if not all(isinstance(option, Element) and option.buffer is first.buffer for option in options):
+    if not isinstance(first, Element) or not all(type(x) is type(first) and x.buffer is first.buffer for x in options):
         return None
     for axis, extent in enumerate(first.buffer.shape):
         before, after = first.indices[:axis], first.indices[axis + 1 :]
         if extent is const(len(options)) and all(
             option.indices == (*before, const(k), *after) for k, option in enumerate(options)
         ):
-            return Element(trace, first.buffer, (*before, position, *after))
+            return type(first)(trace, first.buffer, (*before, position, *after))
     return None
 
 

@@ -16,18 +16,23 @@ import numpy as np
 from adcc.ir.diagnostics import AdccError
 from adcc.ir.nodes import Const, Value, const
 from adcc.ir.types import DType
+from adcc.parse.captures import Captures, Read, constants
 from adcc.parse.cells import LocalList, Outcomes, declare, load, pick
 from adcc.parse.memory import Memory, element_at
+from adcc.parse.snapshots import has_attributes
 from adcc.parse.source import MISSING, Source, bind_arguments
 from adcc.parse.text import percent_format, show
 from adcc.parse.trace import MAX_STEPS, Trace, error, is_internal, suggest
 from adcc.parse.values import (
+    Late,
     Operand,
     Scalar,
     Tensor,
     apply,
     convert,
     describe,
+    is_run_time,
+    known,
     leaves,
     members_of,
     not_a_number,
@@ -49,6 +54,7 @@ _UNSUPPORTED = {
 }  # fmt: skip
 _LIST_CHANGES = frozenset({"append", "extend", "insert", "pop", "remove", "clear", "reverse", "sort"})
 _HAVE_SIGNATURES = (FunctionType, MethodType, functools.partial)
+_INQUIRIES = (len, isinstance, hasattr, getattr)
 _LARGEST_TABLE = 1024
 _LARGEST_EXPONENT = 4096
 
@@ -69,12 +75,14 @@ def is_traced(value: Any) -> bool:
 
 
 def _is_plain_python(callee: Any) -> bool:
-    function = getattr(callee, "__func__", callee)
+    function = callee.func if isinstance(callee, functools.partial) else getattr(callee, "__func__", callee)
     return not (is_internal(type(function).__module__) or is_internal(getattr(function, "__module__", None)))
 
 
 def _typed(dtype: DType, value: Any) -> Any:
     """`ti.f64(0.1)`: unlike a cast, it does not round a constant to the default type first."""
+    if isinstance(value, Late) and dtype.is_float:
+        return Scalar(value.as_type(dtype))
     return Scalar(const(value, dtype)) if isinstance(value, (int, float)) else convert(value, dtype)
 
 
@@ -89,6 +97,7 @@ class Expressions:
         self.trace = trace
         self.builder = trace.builder
         self.source = source
+        self.captures: Captures = trace.captures
         self.scopes: list[Scope] = []
         self.expired: set[str] = set()
 
@@ -114,6 +123,11 @@ class Expressions:
         return load(self.place(node))
 
     def place(self, node: ast.expr) -> Any:
+        found = self.reach(node)
+        return python(self.captures.take, found) if isinstance(found, Read) else found
+
+    def reach(self, node: ast.expr) -> Any:
+        """Like `place`, but leaves a Python container or object as a Read, for a caller that wants only a part."""
         result = getattr(self, "on_" + type(node).__name__, self.unsupported)(node)
         if isinstance(result, Memory) and id(result) not in self.trace.names:
             result._introduce(self.trace, ast.unparse(node))
@@ -166,29 +180,33 @@ class Expressions:
         value = self.source.lookup(name)
         if value is MISSING:
             self.at(node)
-            known = [*(name for scope in self.scopes for name in scope), *self.source.visible(), "range", "print"]
-            remedy = suggest(name, known, "assign it before this line")
+            visible = [*(name for scope in self.scopes for name in scope), *self.source.visible(), "range", "print"]
+            remedy = suggest(name, visible, "assign it before this line")
             if name in self.expired:
                 remedy = "a variable ends with the block that first assigns it; give it a value before that block"
             raise error("unknown-name", f"`{name}` is not defined", remedy)
-        return value
+        holder = self.source.holder(name)
+        if holder is None or self.source.is_library or (isinstance(value, ModuleType) and not has_attributes(value)):
+            return value
+        return self.captures.variable(holder, name)
 
     def on_Attribute(self, node: ast.Attribute) -> Any:
-        owner, name = self.place(node.value), node.attr
+        owner, name = self.reach(node.value), node.attr
         self.at(node)
         if name.startswith("__") and not name.endswith("__"):
             *_, outer, _ = ("", *self.source.function.__qualname__.split("."))
             name = f"_{outer.lstrip('_')}{name}"
         if isinstance(owner, Tensor) and name != "fill" and callable(getattr(type(owner), name, None)):
             owner = load(owner)
-        elif isinstance(owner, list) and name in _LIST_CHANGES:
-            return self._list_change(owner, name)
-        found = MISSING if isinstance(owner, Scalar) else python(getattr, owner, name, MISSING)
+        elif name in _LIST_CHANGES and isinstance(self.captures.peek(owner), list):
+            return self._list_change(self.captures.peek(owner), name)
+        found = MISSING if is_run_time(owner) else python(self.captures.attribute, owner, name)
         if found is MISSING:
+            owner = self.captures.peek(owner)
             what = f"`{ast.unparse(node.value)}`"
             what += "" if isinstance(owner, (ModuleType, type)) else f", {describe(owner)},"
-            known = () if isinstance(owner, Scalar) else dir(owner)
-            raise error("unknown-attribute", f"{what} has no `{name}`", suggest(name, known, "check the name"))
+            names = () if isinstance(owner, Scalar) else dir(owner)
+            raise error("unknown-attribute", f"{what} has no `{name}`", suggest(name, names, "check the name"))
         return found
 
     def _list_change(self, items: list[Any], method: str) -> Callable[..., Any]:
@@ -204,15 +222,17 @@ class Expressions:
         return change
 
     def on_Subscript(self, node: ast.Subscript) -> Any:
-        owner, key = self.place(node.value), self.value(node.slice)
+        owner, key = self.reach(node.value), self.value(node.slice)
         self.at(node)
+        if any(map(is_run_time, leaves(key))):
+            owner = python(self.captures.take, owner)
         if isinstance(owner, Memory):
             return element_at(self.trace, owner, key)
         if isinstance(owner, Scalar):
             raise error("index-count", f"{describe(owner)} cannot be indexed", "remove the index")
-        if isinstance(owner, (list, tuple, np.ndarray)) and is_traced(key):
-            return self._lookup(owner, key)
-        item = python(operator.getitem, owner, key)
+        if isinstance(owner, (list, tuple, np.ndarray)) and any(map(is_run_time, leaves(key))):
+            return self._lookup(owner, constants(key))
+        item = python(self.captures.item, owner, key)
         if isinstance(item, Memory) and isinstance(key, (int, str)) and id(item) not in self.trace.names:
             item._introduce(self.trace, f"{ast.unparse(node.value)}[{key!r}]")
         return item
@@ -288,6 +308,11 @@ class Expressions:
     def on_BinOp(self, node: ast.BinOp) -> Any:
         left, right = self.value(node.left), self.value(node.right)
         self.at(node)
+        if isinstance(node.op, ast.Mult):  # a count of repeats
+            left, right = (
+                known(x) if isinstance(x, Late) and isinstance(other, (list, tuple)) else x
+                for x, other in ((left, right), (right, left))
+            )
         if isinstance(left, str) and isinstance(node.op, ast.Mod) and is_traced(right):
             return python(percent_format, left, right)
         if isinstance(node.op, (ast.Pow, ast.LShift)) and type(left) is type(right) is int:
@@ -323,6 +348,9 @@ class Expressions:
             last = position + 1 == len(node.ops)
             return holds if last else self._short_circuit("and", holds, lambda: rest(right, position + 1))
 
+        if len(node.ops) == 1 and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
+            operands = self.reach(node.left), self.value(node.comparators[0])
+            return self.captures.inquire(_OPERATORS[type(node.ops[0])], [load(operand) for operand in operands])
         return rest(self.value(node.left), 0)
 
     def _contains(self, container: Any, item: Any) -> Any:
@@ -349,7 +377,7 @@ class Expressions:
     def _short_circuit(self, op: str, left: Any, right: Callable[[], Any]) -> Any:
         if isinstance(left, Tensor):
             return apply(f"logical_{op}", left, right())
-        if not isinstance(left, Scalar):
+        if not is_run_time(left):
             return right() if python(bool, left) == (op == "and") else left
         test = to_condition(left)
         # A boolean that decides the result is a known constant, which keeps the merged value simple.
@@ -360,7 +388,7 @@ class Expressions:
         test = self.value(node.test)
         if isinstance(test, Tensor):
             return apply("select", test, self.value(node.body), self.value(node.orelse))
-        if not isinstance(test, Scalar):
+        if not is_run_time(test):
             return self.place(node.body if python(bool, test) else node.orelse)
         self.at(node)
         return self._either(to_condition(test), lambda: self.value(node.body), lambda: self.value(node.orelse))
@@ -379,6 +407,11 @@ class Expressions:
 
     def on_Call(self, node: ast.Call) -> Any:
         callee = self.place(node.func)
+        is_simple = node.args and not node.keywords and not any(isinstance(arg, ast.Starred) for arg in node.args)
+        if is_simple and any(callee is inquiry for inquiry in _INQUIRIES):
+            args = [load(self.reach(node.args[0])), *map(self.value, node.args[1:])]
+            self.at(node)
+            return python(self.captures.inquire, callee, args)
         callee = self.trace.dialect.builtins.get(id(callee), callee)
         self.at(node)
         if callee is super and not node.args:
@@ -391,10 +424,11 @@ class Expressions:
             raise error("not-callable", f"{describe(callee)} cannot be called", "index with `[...]`, or add a `*`")
         args, kwargs = self._arguments(node, callee)
         self.at(node)
+        is_plain = _is_plain_python(callee) and not self.source.is_library
         if _is_plain_python(callee) and is_traced((args, kwargs)):
             self.trace.lent_at = self.builder.span
         try:
-            return python(callee, *args, **kwargs)
+            return python(self.captures.call, callee, args, kwargs) if is_plain else python(callee, *args, **kwargs)
         except AdccError as failure:
             if failure.diagnostic.code == "python-error" and isinstance(callee, _HAVE_SIGNATURES):
                 bind_arguments(ast.unparse(node.func), inspect.signature(callee), args, kwargs)

@@ -14,6 +14,7 @@ from adcc.ir.diagnostics import CompileError, Diagnostic, Span
 from adcc.ir.nodes import Block, Buffer, Kernel, Stmt, Value
 from adcc.ir.verify import InvalidIR, verify
 from adcc.parse.annotations import conform, is_template
+from adcc.parse.captures import Captures, History
 from adcc.parse.cells import declare, load
 from adcc.parse.loops import Loops
 from adcc.parse.scalars import NUMBERS
@@ -23,6 +24,8 @@ from adcc.parse.values import Scalar, describe, leaves, map_leaves, to_value
 
 _STEPS_IN_A_CALL = 10
 _PYTHON_FRAMES = 12_000  # enough for MAX_INLINING and MAX_NESTING together
+_FRAMES_FOR_A_BLOCK, _FRAMES_FOR_THE_CALLER = 30, 600
+_MOST_ATTEMPTS = 8
 _limits_to_restore: list[int] = []  # a stack, so that the last thread to finish restores the first limit
 
 
@@ -95,11 +98,38 @@ class Translation(NamedTuple):
     kernel: Kernel
     buffers: dict[Any, Buffer]
     result: Any
+    captures: Captures
 
 
-def translate(source: Source, dialect: Dialect, bind: Callable[[Trace, list[Value]], dict[str, Any]]) -> Translation:
-    """`bind` gives what each parameter's name stands for, and appends the kernel's run-time parameters."""
-    trace, params = Trace(dialect), list[Value]()
+Bind = Callable[[Trace, list[Value]], dict[str, Any]]
+
+
+def translate(source: Source, dialect: Dialect, bind: Bind, history: History) -> Translation:
+    """`bind` gives what each parameter's name stands for, and appends the kernel's run-time parameters.
+
+    The captured numbers that `history` has seen change come last among those, unless the kernel needs constants.
+    """
+    captures = Captures(dialect, history)
+    try:
+        return _translate(source, Trace(dialect, captures), bind)
+    except CompileError:
+        if not captures.candidates:
+            raise
+    refused = history.refused
+    for site in sorted(captures.candidates)[:_MOST_ATTEMPTS]:
+        history.refused = refused | {site}
+        with contextlib.suppress(CompileError):
+            return _translate(source, Trace(dialect, Captures(dialect, history)), bind)
+    history.refused = refused | captures.candidates
+    try:
+        return translate(source, dialect, bind, history)
+    except CompileError:
+        history.refused = refused
+        raise
+
+
+def _translate(source: Source, trace: Trace, bind: Bind) -> Translation:
+    params = list[Value]()
     span = trace.builder.span = caller_span() if source.is_library else source.definition
     with _activate(trace):
         frame = Loops(trace, source)
@@ -107,13 +137,23 @@ def translate(source: Source, dialect: Dialect, bind: Callable[[Trace, list[Valu
         result = frame.run(bind(trace, params))
         trace.builder.span = span
         result = _store_result(trace, result, frame.returns)
+    trace.captures.finish()
+    params += trace.captures.params.values()
+    _make_room_for_passes(trace.deepest)
     stage = Block(stmts=_with_preludes(trace.builder.finish().stmts, trace.preludes))
     results = () if result is None else tuple(leaves(result))
     buffers = tuple(trace.buffers.values())
     kernel = Kernel(source.function.__name__, tuple(params), buffers, (stage,), span, results, trace.seed)
     if trace.lent_at:
         _check_nothing_escaped(kernel, trace.lent_at)
-    return Translation(kernel, trace.buffers, result)
+    return Translation(kernel, trace.buffers, result, trace.captures)
+
+
+def _make_room_for_passes(depth: int) -> None:
+    """They recurse into nested blocks, and may run at any later launch, so a deep kernel raises the limit for good."""
+    needed = depth * _FRAMES_FOR_A_BLOCK + _FRAMES_FOR_THE_CALLER
+    _limits_to_restore[:] = [max(limit, needed) for limit in _limits_to_restore]
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), needed))
 
 
 @contextlib.contextmanager

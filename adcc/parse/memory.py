@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from adcc.ir.nodes import Buffer, Value, const
-from adcc.parse.cells import Element
+from adcc.parse.cells import DetachedElement, Element
 from adcc.parse.trace import Trace, error
-from adcc.parse.values import Scalar, Tensor, known, to_index
+from adcc.parse.values import Scalar, Tensor, known, map_leaves, to_index
 
 
 class Memory:
@@ -81,8 +81,8 @@ class ArrayView(Memory):
 
     _noun = "array"
 
-    def __init__(self, buffer: Buffer, element_shape: tuple[int, ...], *, has_grad: bool, clamp: bool) -> None:
-        self._buffer, self._has_grad, self._clamp = buffer, has_grad, clamp
+    def __init__(self, buffer: Buffer, element_shape: tuple[int, ...], *, has_grad: bool) -> None:
+        self._buffer, self._has_grad = buffer, has_grad
         self.dtype = buffer.dtype
         self.element_shape = element_shape
         self.shape = tuple([Scalar(extent) for extent in buffer.shape[: len(buffer.shape) - len(element_shape)]])
@@ -94,7 +94,7 @@ class ArrayView(Memory):
         if not self._has_grad:
             remedy = "make it with `needs_grad=True`, or pass a tensor with `requires_grad`"
             raise error("no-gradient", f"the array `{self._buffer.name}` has no gradient", remedy)
-        return ArrayView(self._buffer.grad, self.element_shape, has_grad=False, clamp=self._clamp)
+        return ArrayView(self._buffer.grad, self.element_shape, has_grad=False)
 
     def _bounds(self) -> Sequence[tuple[Any, Any]]:
         return [(0, extent) for extent in self.shape]
@@ -103,13 +103,41 @@ class ArrayView(Memory):
         return [self._buffer]
 
     def _element(self, trace: Trace, indices: Sequence[Value]) -> Any:
-        if self._clamp:
-            op, cast = trace.builder.op, trace.builder.cast
-            indices = [
-                op("max", op("min", index, op("sub", cast(extent.value, index.dtype), 1)), 0)
-                for index, extent in zip(indices, self.shape, strict=True)
-            ]
         return element_cells(trace, self._buffer, indices, self.element_shape)
+
+
+class Annotated(Memory):
+    """A field or an array, seen through a parameter that clamps its indices or stops its gradient."""
+
+    def __init__(self, memory: Memory, *, clamps: bool, detaches: bool) -> None:
+        self._memory, self._clamps, self._detaches = memory, clamps, detaches
+        self._noun = memory._noun
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._memory, name)
+        if isinstance(found, Memory):
+            return Annotated(found, clamps=self._clamps, detaches=self._detaches)
+        return found
+
+    def _bounds(self) -> Sequence[tuple[Any, Any]]:
+        return self._memory._bounds()
+
+    def _buffers(self, trace: Trace) -> Sequence[Buffer]:
+        return self._memory._buffers(trace)
+
+    def _element(self, trace: Trace, indices: Sequence[Value]) -> Any:
+        op, cast = trace.builder.op, trace.builder.cast
+        if self._clamps:
+            indices = [
+                op("max", op("min", index, op("sub", cast(to_index(stop), index.dtype), 1)), start)
+                for index, (start, stop) in zip(indices, self._bounds(), strict=True)
+            ]
+        cells = self._memory._element(trace, indices)
+        return (
+            map_leaves(lambda cell: DetachedElement(trace, cell.buffer, cell.indices), cells)
+            if self._detaches
+            else cells
+        )
 
 
 class IndexSpace:

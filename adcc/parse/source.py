@@ -87,6 +87,10 @@ class Source:
             return self._surroundings.get(name, MISSING)  # a postponed annotation captures no variables
         return vars(builtins).get(name, MISSING) if value is MISSING else value
 
+    def holder(self, name: str) -> Any:
+        """The closure's cell or the globals that hold a name which `lookup` finds. None for a built-in one."""
+        return self._cells.get(name, self.function.__globals__ if name in self.function.__globals__ else None)
+
     def visible(self) -> dict[str, Any]:
         return {**self.function.__globals__, **{name: self.lookup(name) for name in self._cells}}
 

@@ -45,8 +45,10 @@ class ParallelLoop:
 
 
 class Trace:
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Dialect, captures: Any) -> None:
         self.dialect = dialect
+        self.captures = captures  # see `captures.py`
+        self.deepest = 0
         self.builder = Builder()
         self.buffers: dict[Hashable, Buffer] = {}
         self.names: dict[int, tuple[object, str]] = {}  # what the user calls each field, by `id`
@@ -78,6 +80,7 @@ class Trace:
         if self.nesting >= MAX_NESTING:
             raise error("too-deep", f"branches and loops nest more than {MAX_NESTING} deep", "split the kernel")
         self.nesting += 1
+        self.deepest = max(self.deepest, self.builder.depth)
         try:
             yield
         finally:

@@ -114,6 +114,39 @@ class Scalar(Operand):
         return format(self) if active.trace else repr(self)
 
 
+class Late(Scalar):
+    """A Python number that is fetched or computed anew at each launch. See `captures.py`."""
+
+    __slots__ = ()
+
+    @property
+    def value(self) -> Value:
+        return self.as_type(self.dtype)
+
+    def as_type(self, dtype: DType) -> Value:
+        """The parameter that holds it."""
+        raise NotImplementedError
+
+    def pin(self) -> Any:
+        """The number as it is now. The kernel is compiled again if that changes."""
+        raise NotImplementedError
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """A function of numbers, among them this one."""
+        raise NotImplementedError
+
+    def __bool__(self) -> bool:
+        return self.compute(bool, self)
+
+    def item(self) -> Late:
+        return self
+
+
+def is_run_time(value: Any) -> bool:
+    """Whether this is a number that only the running kernel has."""
+    return isinstance(value, Scalar) and not isinstance(value, Late)
+
+
 def _is_marked(number: Any) -> bool:
     """Whether this is a float of the subclass by which a tape follows what Python does with its values."""
     return isinstance(number, float) and type(number) not in (float, np.float64)
@@ -187,6 +220,8 @@ def known(value: Any) -> Any:
     """The Python number behind a Scalar, which must be a constant. Other things pass through."""
     if not isinstance(value, Scalar):
         return value
+    if isinstance(value, Late):
+        return value.pin()
     number = value.value
     if not isinstance(number, Const):
         raise error(
@@ -223,7 +258,7 @@ def to_condition(value: Any) -> Value:
         raise error("type-mismatch", f"a condition cannot be {describe(value)}", "reduce it with `.any()` or `.all()`")
     if hasattr(type(value), "_element"):
         raise not_a_number(value)
-    return current().builder.cast(to_value(value if isinstance(value, Scalar) else bool(value)), BOOL)
+    return current().builder.cast(to_value(value if is_run_time(value) else bool(value)), BOOL)
 
 
 def to_index(scalar: Any) -> Value:
@@ -297,10 +332,16 @@ def apply(op: str, *operands: Any) -> Any:
             if not isinstance(operand, _OPERANDS):
                 raise not_a_number(operand)
             return elementwise(lambda *entries: apply(op, *entries), *operands)
+    if traced and not any(map(is_run_time, operands)):
+        return next(operand for operand in operands if isinstance(operand, Late)).compute(_compute, op, *operands)
     if traced:
         return Scalar(lower(current(), op, [to_value(operand) for operand in operands]))
     if active.trace:
         active.trace.spend()
+    return _compute(op, *operands)
+
+
+def _compute(op: str, *operands: Any) -> Any:
     result = compute(op, list(operands))
     if type(result) is float and op not in _STEPS:
         return next((operand.derive(result) for operand in operands if hasattr(operand, "derive")), result)

@@ -18,12 +18,15 @@ class Context:
     `on_first_use`, if given, sees each storage before anything in this context touches it.
     """
 
+    outlives_block = False  # whether it may touch the memory that it used after the program has gone on
+
     def __init__(self, *, duals: bool = False, on_first_use: Callable[[Storage], None] | None = None) -> None:
         self.duals = duals
         self.on_first_use = on_first_use
         self.storages: dict[Storage, None] = {}
         self.still_to_clear: dict[Storage, int] = {}  # a channel to zero at first use
         self.is_detached = False
+        self.in_custom = False
         self._bindings: dict[tuple[Program, str], Binding] = {}
 
     @contextmanager

@@ -17,6 +17,22 @@ Array = Any  # a NumPy array, or a device's stand-in for one
 CACHE_LINE = 64
 
 
+class Borrowed:
+    """A CPU tensor's memory, for NumPy to view. Unlike `tensor.numpy()`, this lets PyTorch resize it afterwards."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor, self.address = tensor, tensor.data_ptr()
+        dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+        strides = tuple([stride * dtype.itemsize for stride in tensor.stride()])
+        layout = {"shape": tuple(tensor.shape), "strides": strides, "typestr": dtype.str}
+        self.__array_interface__ = {"version": 3, "data": (self.address or id(self), False), **layout}
+
+
+def has_moved(array: Array) -> bool:
+    owner = getattr(array, "base", None)
+    return isinstance(owner, Borrowed) and owner.tensor.data_ptr() != owner.address
+
+
 def on_device(array: Array) -> bool:
     return not isinstance(array, np.ndarray)
 

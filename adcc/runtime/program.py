@@ -13,6 +13,7 @@ from adcc.adjoint.cuts import Cuts, detach_loads, find_cuts
 from adcc.emit.abi import CHANNELS, SLOT, Layout, slot_format
 from adcc.ir.nodes import ACCESSES, DUAL, GRAD, Buffer, Kernel, Stmt
 from adcc.ir.survey import Survey
+from adcc.parse.captures import Captures
 from adcc.runtime.backend import backend_for
 from adcc.runtime.build import Build, Executable
 from adcc.runtime.config import Options, settings
@@ -114,12 +115,13 @@ class Program:
         self._forward: Binding | None = None
         self._conditions: dict[Stmt, Callable[..., Any]] = {}
         self.seeds = Seeds(kernel.name)
+        self.captures: Captures | None = None  # how the front end got the kernel's values from Python
 
     def launch(self, scalars: Sequence[Any] = (), arrays: Sequence[Storage] = ()) -> Sequence[Any]:
         """Runs the kernel, on this thread's tape if one is open, and returns the values of `kernel.results`.
 
-        `scalars` are Python numbers for `kernel.params`; `arrays` are C-contiguous, one for each array buffer
-        in the order of `kernel.buffers`. A scalar that does not fit its type raises `struct.error`.
+        `scalars` are Python numbers for `kernel.params`, already rounded to their types. `arrays` are C-contiguous,
+        one for each array buffer in the order of `kernel.buffers`.
         """
         context = this_thread.context
         if context is not None:
@@ -145,7 +147,6 @@ class Program:
 
     def run_adjoint(self, bound: Binding, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
         inputs = (*scalars, self.seeds.for_adjoint(scalars)) if self.kernel.seed else scalars
-        bound.pack(b"", *inputs)  # refuses a wrong argument before the ranges are worked out from it
         self._hazards.check(inputs)
         bound.run(inputs, arrays)
 

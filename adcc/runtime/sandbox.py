@@ -34,6 +34,8 @@ class Sandbox:
         settings.launches_with_random = self._launches_with_random
         for storage, values, channels, addresses in reversed(self._originals):
             storage.channels[:], storage.addresses[:] = channels, addresses
+            if storage.has_moved:
+                continue
             if storage in self._gradients_of_tensors:
                 storage.channel(GRAD)[...] = self._gradients_of_tensors[storage]
             if storage.values.flags.writeable:

@@ -35,9 +35,9 @@ class Seeds:
         self._latest[tuple(scalars)] = _Latest(seed, 1 if earlier.adjoints else earlier.launches + 1)
         return seed
 
-    def adopt(self, scalars: Sequence[Any], other: Seeds, its_scalars: Sequence[Any]) -> None:
+    def adopt(self, other: Seeds, scalars: Sequence[Any]) -> None:
         """Lets a rewritten kernel's adjoint draw what the original's launch drew."""
-        if latest := other._latest.get(tuple(its_scalars)):
+        if latest := other._latest.get(tuple(scalars)):
             self._latest[tuple(scalars)] = _Latest(latest.seed, launches=1)
 
     def recall(self, scalars: Sequence[Any], seed: int, launches: int) -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from adcc.ir.nodes import GRAD, Buffer, Role, const
 from adcc.ir.types import DType
+from adcc.parse.trace import error
 from adcc.runtime import memory
 from adcc.runtime.backend import backend_for
 from adcc.runtime.config import settings
@@ -28,6 +29,7 @@ class Storage:
         self.name = ""
         self.values = values
         self.foreign = foreign
+        self.original: np.ndarray | None = None  # the strided array that this is a copy of
         self.is_gradient = False  # another storage's gradient, passed as an array; no tape restores it
         self.edits = 0  # for a tensor with a gradient, how often PyTorch has changed it in place
         self.adopt_gradient: Callable[[], None] | None = None  # for a tensor, whose `.grad` can be assigned anew
@@ -54,6 +56,11 @@ class Storage:
                 plane = (-(-plane * item // _CACHE_LINE) | 1) * _CACHE_LINE // item
             strides = [*_c_strides(full[:rank]), *(plane * stride for stride in _c_strides(full[rank:]))]
         return cls(backend_for(settings.options.arch).zeros(dtype.numpy, full, [stride * item for stride in strides]))
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether its owner has freed the memory, as PyTorch does when it resizes a tensor."""
+        return self.foreign and any(map(memory.has_moved, self.channels))
 
     def attach(self, channel: int, array: np.ndarray) -> None:
         """`array` must have the layout of `values`."""
@@ -83,6 +90,14 @@ class Storage:
             element_rank=element_rank,
             offset=offset,
         )
+
+
+def refuse_moved(storages: Iterable[Storage]) -> None:
+    """Call it before a tape goes back to memory that it was lent earlier."""
+    for storage in storages:
+        if storage.has_moved:
+            message = f"PyTorch resized the tensor `{storage.name}` while a tape was still using its memory"
+            raise error("bad-array", message, "make a new tensor, or resize it after the tape")
 
 
 def _planar_rank(shape: Sequence[int]) -> int:

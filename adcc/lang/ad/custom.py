@@ -6,11 +6,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from adcc.lang.ad.python_state import PythonState
 from adcc.lang.dtypes import ArgumentError
 from adcc.lang.kernel import Kernel
 from adcc.parse.trace import error
 from adcc.parse.values import Tensor
 from adcc.runtime.context import current
+from adcc.runtime.tape import Tape
 
 _Function = Callable[..., Any]
 _REPLACED = "_adcc_gradient_is_replaced"
@@ -29,10 +31,31 @@ def grad_replaced(func: _Function) -> _Function:
             remedy = f"define it under `@ti.ad.grad_for({func.__name__})`"
             raise error("no-backward", f"`{func.__name__}` has no backward function", remedy)
         kept = {name: _by_value(value) for name, value in kwargs.items()}
-        return context.call_custom(forward, functools.partial(_bound(backward, tuple(map(_by_value, args))), **kept))
+        backward = functools.partial(_bound(backward, tuple(map(_by_value, args))), **kept)
+        if isinstance(context, Tape) and context.needs_backward:
+            return context.call_custom(*_sharing_python_state(context, forward, backward))
+        return context.call_custom(forward, backward)
 
     vars(replaced).update({_REPLACED: True, "grad": None})
     return replaced
+
+
+def _sharing_python_state(tape: Tape, forward: _Function, backward: _Function) -> tuple[_Function, _Function]:
+    launches, first, states = tape.launches, len(tape.launches), list[PythonState]()
+
+    @functools.wraps(forward)
+    def noting() -> Any:
+        result = forward()
+        if not states:  # the checker calls it again
+            states.append(PythonState(launches[first:]))
+        return result
+
+    @functools.wraps(backward)
+    def restoring() -> None:
+        with states[0].restored():
+            backward()
+
+    return noting, restoring
 
 
 def grad_for(primal: _Function) -> Callable[[_Function], _Function]:

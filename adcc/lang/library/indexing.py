@@ -120,7 +120,7 @@ def _memory(name: str, operand: Any) -> np.ndarray:
     if not is_array(operand):
         remedy = "pass a field, an ndarray, a NumPy array or a tensor"
         raise error("bad-argument", f"`{name}` must be an array, but is {describe(operand)}", remedy, ArgumentError)
-    return memory_of(operand, f"`{name}`")[0]
+    return memory_of(operand, f"`{name}`").values
 
 
 def _check_types(types: dict[str, DType]) -> None:

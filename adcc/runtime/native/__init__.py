@@ -7,9 +7,9 @@ Kernels may import:
     @adcc_interrupted = external global i32             nonzero from Ctrl-C until Python has seen it
 """
 
-from adcc.runtime.native.calls import INTERRUPTED, Replay, entry, replay
+from adcc.runtime.native.calls import INTERRUPTED, Replay, entry, ieee_floats, replay
 from adcc.runtime.native.library import set_reporter, set_threads, support, threads, use_disk_cache
-from adcc.runtime.native.signals import acknowledge_interrupt, watch_interrupts
+from adcc.runtime.native.signals import acknowledge_interrupt, keep_watching_interrupts, watch_interrupts
 from adcc.runtime.native.views import copy, copy_call, zero, zero_call
 
 __all__ = [
@@ -19,6 +19,8 @@ __all__ = [
     "copy",
     "copy_call",
     "entry",
+    "ieee_floats",
+    "keep_watching_interrupts",
     "kernel_imports",
     "replay",
     "set_reporter",

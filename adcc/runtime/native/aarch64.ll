@@ -18,3 +18,7 @@ define internal void @set_float_mode(i64 %mode) alwaysinline {
   call void @llvm.aarch64.set.fpcr(i64 %mode)
   ret void
 }
+
+define internal i64 @ieee_float_mode() alwaysinline {
+  ret i64 0
+}

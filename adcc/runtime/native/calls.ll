@@ -36,3 +36,13 @@ done:
   %result = or i64 %high, %low
   ret i64 %result
 }
+
+; Sets this thread's rounding and flush-to-zero settings, and returns the old ones. -1 stands for IEEE 754's defaults.
+define i64 @adcc_swap_float_mode(i64 %mode) nounwind {
+  %old = call i64 @float_mode()
+  %standard = call i64 @ieee_float_mode()
+  %wants_standard = icmp eq i64 %mode, -1
+  %new = select i1 %wants_standard, i64 %standard, i64 %mode
+  call void @set_float_mode(i64 %new)
+  ret i64 %old
+}

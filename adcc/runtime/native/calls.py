@@ -4,7 +4,8 @@ import ctypes
 import functools
 import struct
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from adcc.runtime.native.library import support
 
@@ -51,6 +52,17 @@ def replay(functions: Sequence[int], blocks: Sequence[bytes]) -> tuple[int, int]
         status = _remembered_entry(functions[0])(blocks[0])
         return status, int(not status)
     return Replay(functions, blocks).run()
+
+
+@contextmanager
+def ieee_floats() -> Iterator[None]:
+    """Around work on another library's thread, which may flush subnormal numbers to zero."""
+    swap = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(support().address("adcc_swap_float_mode"))
+    theirs = swap(-1)
+    try:
+        yield
+    finally:
+        swap(theirs)
 
 
 _remembered_entry = functools.lru_cache(maxsize=256)(entry)

@@ -13,3 +13,8 @@ define internal i64 @float_mode() alwaysinline {
 define internal void @set_float_mode(i64 %mode) alwaysinline {
   ret void
 }
+
+; Those that round to nearest and keep subnormal numbers.
+define internal i64 @ieee_float_mode() alwaysinline {
+  ret i64 0
+}

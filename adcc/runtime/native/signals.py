@@ -8,12 +8,16 @@ import ctypes
 import signal
 import threading
 import traceback
+from time import monotonic
 from types import FrameType
 
 from adcc.runtime.native.library import report, support
 
 _get_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _set_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)(("PyOS_setsig", ctypes.pythonapi))
+
+_SECONDS_BETWEEN_LOOKS = 20e-6
+_next_look = 0.0
 
 
 def watch_interrupts() -> None:
@@ -28,6 +32,16 @@ def watch_interrupts() -> None:
         ctypes.c_size_t.from_address(library.address("adcc_next_handler")).value = current
         signal.signal(signal.SIGINT, _on_interrupt)
         _set_handler(signal.SIGINT, ours)
+
+
+def keep_watching_interrupts() -> None:
+    """For a launch that may take long. Any call of `signal.signal` drops the native handler, and Jupyter makes one
+    around every cell. Looking takes a system call, which launches in quick succession share.
+    """
+    global _next_look
+    if monotonic() >= _next_look:
+        watch_interrupts()
+        _next_look = monotonic() + _SECONDS_BETWEEN_LOOKS
 
 
 def acknowledge_interrupt() -> None:

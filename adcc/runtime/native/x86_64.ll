@@ -25,3 +25,7 @@ define internal void @set_float_mode(i64 %mode) alwaysinline {
   call void @llvm.x86.sse.ldmxcsr(ptr %cell)
   ret void
 }
+
+define internal i64 @ieee_float_mode() alwaysinline {
+  ret i64 8064 ; every exception masked
+}

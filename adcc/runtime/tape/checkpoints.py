@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from adcc.runtime import reports
-from adcc.runtime.storage import Storage
+from adcc.runtime.storage import Storage, refuse_moved
 from adcc.runtime.tape.budget import Budget
 from adcc.runtime.tape.demand import Demand, write_weight
 from adcc.runtime.tape.recording import Recording
@@ -59,6 +59,7 @@ class Checkpoints(Forward):
 
     def _log(self, method: str, args: tuple[Any, ...], weight: int, contents: Sequence[Saved] = ()) -> None:
         if len(self._first) < len(self._demand.state):
+            refuse_moved(() if self._first else self._demand.foreign)
             self._keep_originals()
         if self._budget.is_strict and self._demand.least_limit > self._budget.limit:
             return  # the tape will fail at its end, when it knows how much it needs
@@ -79,6 +80,7 @@ class Checkpoints(Forward):
                     checkpoint.state[key] = original
 
     def _capture(self) -> _Snapshot:
+        refuse_moved(self._demand.foreign)
         return {key: Saved([array]) for key, array in self._demand.state.items()}
 
     def _room(self) -> int:
@@ -120,7 +122,8 @@ class Checkpoints(Forward):
 
     def _advance_to(self, number: int) -> None:
         start, _, snapshot = self._schedule.return_to(number)
-        for saved in snapshot.values():
+        # Last first: an array that joined the snapshot afterwards may be a view of one that was in it.
+        for saved in reversed(snapshot.values()):
             saved.restore()
         for passed in range(start, number):
             self._repeat(passed, Forward())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -29,9 +30,13 @@ class Demand:
         self.gradients: dict[int, Array] = {}  # those in `state`, because kernels use them as data
         self._duals = duals
         self._lent: dict[Storage, tuple[Saved, bool]] = {}  # the latest contents, and whether a kernel made them
+        self._computed: list[Storage] = []  # those that a kernel made, which do not overlap, by address
+        self.foreign: dict[Storage, None] = {}  # those in `state`
         self._weights: dict[object, int] = {}
 
     def add_state(self, storage: Storage) -> int:
+        if storage.foreign:
+            self.foreign[storage] = None
         return sum(map(self.add_array, state_of(storage, self._duals)))
 
     def add_array(self, array: Array) -> int:
@@ -59,10 +64,30 @@ class Demand:
     def lending(self, arrays: Sequence[Storage]) -> Iterator[list[Saved]]:
         """Around a use of arrays. Gives what the host put in the foreign ones, which recomputation must put there."""
         foreign = [array for array in arrays if array.foreign and not array.is_gradient]
+        for array in foreign:
+            self._stop_relying_on_overlaps(array)
         yield [saved for array in foreign if (saved := self._given(array))]
         for array in foreign:
             if id(array.values) in self.state and not self._lent[array][0].is_current():
                 self._lent[array] = Saved([array.values]), True
+                position = self._stop_relying_on_overlaps(array)
+                if array not in self._computed[position : position + 1]:
+                    self._computed.insert(position, array)
+
+    def _stop_relying_on_overlaps(self, array: Storage) -> int:
+        """What is put into this array goes into other views of its memory too, so recomputation will not give them.
+
+        Returns the array's place in `_computed`.
+        """
+        start, computed = array.addresses[0], self._computed
+        first = bisect_right(computed, start, key=lambda other: other.addresses[0] + other.values.nbytes)
+        stop = bisect_left(computed, start + array.values.nbytes, key=lambda other: other.addresses[0])
+        for other in computed[first:stop]:
+            if other is not array and self._lent[other][1]:
+                self._lent[other] = self._lent[other][0], False
+                self.given_bytes += other.values.nbytes
+        computed[first:stop] = [other for other in computed[first:stop] if other is array]
+        return first
 
     def _given(self, array: Storage) -> Saved | None:
         latest, is_computed = self._lent.get(array, (None, False))
@@ -71,6 +96,7 @@ class Demand:
         self._lent[array] = Saved([array.values]), False
         self.given_bytes += array.values.nbytes
         if latest is not None:
+            self.foreign[array] = None
             self.add_array(array.values)
         return self._lent[array][0]
 

@@ -15,7 +15,7 @@ from adcc.runtime import memory
 from adcc.runtime.config import settings
 from adcc.runtime.context import Context, write
 from adcc.runtime.program import Program
-from adcc.runtime.storage import Storage
+from adcc.runtime.storage import Storage, refuse_moved
 from adcc.runtime.tape.budget import Budget
 from adcc.runtime.tape.checkpoints import Checkpoints
 from adcc.runtime.tape.cuts import CutFinder
@@ -42,7 +42,6 @@ class Tape(Context):
         self.reverses = reverses
         self.launches: list[Launch] = []
         self.seeded: set[Storage] = set()
-        self.in_custom = False
         self.undoes_custom_writes = True
         self.cut_finder = CutFinder()
         self._recordings: dict[tuple[Program, bool, bool], Recording] = {}
@@ -63,6 +62,7 @@ class Tape(Context):
 
     def backward(self) -> None:
         """Adds to the gradients, starting from those that are set."""
+        refuse_moved(self.storages)
         budget = self._budget
         if budget.is_strict and self.track is not self._undo and self._demand.least_limit > budget.limit:
             raise budget.too_small(self._demand.least_limit)

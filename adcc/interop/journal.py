@@ -74,6 +74,7 @@ class Pass(Tape):
         if self._is_quiet and program.prints:
             bound = copy.copy(bound)
             bound.pack = partial(self._pack_quietly, bound.pack)
+            bound.pack_plain = partial(bound.pack, bound.header)
         return bound
 
     def _pack_quietly(self, pack: Callable[..., bytes], *values: Any) -> bytes:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import keyword
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from types import CellType, FunctionType
 from typing import Any
 
 from adcc.lang.parameters import ScalarParameter
@@ -23,10 +24,11 @@ def compile_guard(captures: Captures) -> Guard:
     It is generated, since a loop over the reads would take several times as long as the rest of a launch.
     """
     writer = _Writer()
-    for read in needed_reads(captures):
-        writer.lines += writer.fetch(read)
-        if read.pinned is not MISSING:
-            writer.lines.append(f"if {writer.has_changed(read)}: return None")
+    used = {read for read, _ in captures.params}
+    for read in reversed(captures.reads.values()):
+        if read in used or read.pinned is not MISSING:
+            writer.lines[:0] = writer.check(read, is_used=read in used)
+            used.update(operand for operand in read.operands if isinstance(operand, Read))
     arguments = []
     for read, dtype in captures.params:
         own, constant = writer.name(read), writer.name
@@ -36,22 +38,19 @@ def compile_guard(captures: Captures) -> Guard:
             writer.lines.append(f"if not isinstance({own}, {constant(INTEGERS)}): return None")
         arguments.append(f"{constant(ScalarParameter(read.name, dtype).convert)}({own}), ")
     # Compiling again meets the same failure, and reports it at its line.
-    body = "".join(f"\n  {line}" for line in [*writer.lines, f"return ({''.join(arguments)})"])
-    exec(f"def guard():\n try:{body}\n except Exception: return None", writer.constants)
-    return writer.constants["guard"]
-
-
-def needed_reads(captures: Captures) -> list[Read]:
-    needed = {read for read, _ in captures.params} | {r for r in captures.reads.values() if r.pinned is not MISSING}
-    for read in reversed(captures.reads.values()):
-        if read in needed:
-            needed.update(operand for operand in read.operands if isinstance(operand, Read))
-    return [read for read in captures.reads.values() if read in needed]
+    body = "".join(f"\n   {line}" for line in [*writer.lines, f"return ({''.join(arguments)})"])
+    source = f"def enclose({', '.join(writer.cells)}):\n def guard():\n  try:{body}\n  except Exception: return None"
+    exec(f"{source}\n return guard.__code__", writer.constants)
+    code = writer.constants.pop("enclose")(*writer.cells)
+    return FunctionType(code, writer.constants, closure=tuple([writer.cells[name] for name in code.co_freevars]))
 
 
 class _Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self.cells: dict[
+            str, CellType
+        ] = {}  # the guard shares the kernel's own, which is the quickest way to read them
         self.constants: dict[str, Any] = {"__name__": __name__}
 
     def name(self, thing: Any) -> str:
@@ -61,29 +60,38 @@ class _Writer:
         self.constants[name] = thing
         return name
 
-    def fetch(self, read: Read) -> Iterator[str]:
-        operands, key = [self.name(operand) for operand in read.operands], read.operands[1] if read.is_variable else ""
-        if read.function is operator.getitem:
-            expression = "{}[{}]".format(*operands)
-        elif read.function is getattr and read.is_variable and key.isidentifier() and not keyword.iskeyword(key):
-            expression = f"{operands[0]}.{key}"
-        else:
-            expression = f"{self.name(read.function)}({', '.join(operands)})"
-        if read.is_variable and read.pinned is not MISSING:  # one that was deleted keeps its value, as in Taichi
-            yield f"try: {self.name(read)} = {expression}"
-            gone = (
-                "KeyError"
-                if read.function is operator.getitem
-                else "ValueError"
-                if key == "cell_contents"
-                else "AttributeError"
-            )
-            yield f"except {gone}: {self.name(read)} = {self.name(read.value)}"
-        else:
-            yield f"{self.name(read)} = {expression}"
+    def check(self, read: Read, *, is_used: bool) -> list[str]:
+        """Fetches the value if later lines use it, and tests it if it is pinned."""
+        own, (expression, gone) = self.name(read), self.expression(read)
+        is_inline = not is_used and read.is_variable and not can_change_inside(read.value)
+        lines = [] if is_inline else [f"{own} = {expression}"]
+        if read.pinned is MISSING:
+            return lines
+        lines.append(f"if {self.has_changed(read, expression if is_inline else own)}: return None")
+        if not read.is_variable:
+            return lines
+        # A variable that was deleted keeps its value, as in Taichi.
+        return ["try:", *(f" {line}" for line in lines), f"except {gone}: {own} = {self.name(read.value)}"]
 
-    def has_changed(self, read: Read) -> str:
-        own, value = self.name(read), read.value
+    def expression(self, read: Read) -> tuple[str, str]:
+        """With the exception that it raises for a variable that no longer exists."""
+        holder, key, *_ = *read.operands, None, None
+        if isinstance(holder, CellType):
+            self.cells[f"cell{read.site}"] = holder
+            return f"cell{read.site}", "NameError"
+        if read.function is operator.getitem:
+            return f"{self.name(holder)}[{self.name(key)}]", "KeyError"
+        if (
+            read.function is getattr
+            and read.is_variable
+            and str(key).isidentifier()
+            and not keyword.iskeyword(str(key))
+        ):
+            return f"{self.name(holder)}.{key}", "AttributeError"
+        return f"{self.name(read.function)}({', '.join(map(self.name, read.operands))})", "AttributeError"
+
+    def has_changed(self, read: Read, own: str) -> str:
+        value = read.value
         differs = f"{self.name(snapshot)}({own}) != {self.name(read.pinned)}"
         if isinstance(value, Memory):  # a script may reuse a field's name, as in `x = x.to_numpy()`
             differs = f"isinstance({own}, {self.name(Memory)})"

@@ -6,8 +6,9 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic
 from adcc.ir.nodes import Buffer, Value
@@ -18,7 +19,7 @@ from adcc.lang.intrinsics import BUILTINS
 from adcc.lang.matrix import make_matrix
 from adcc.lang.parameters import ANNOTATION_HELP, Arguments, Inputs, Parameter, parameter
 from adcc.lang.profiler import stopwatch
-from adcc.lang.shortcuts import NO_SHORTCUT, Shortcuts
+from adcc.lang.shortcuts import Shortcuts
 from adcc.parse.captures import History
 from adcc.parse.functions import Function, translate
 from adcc.parse.source import MISSING, Source, bind_arguments
@@ -56,6 +57,7 @@ class Kernel:
         registry.add_kernel(self)
 
     def _forget(self) -> None:
+        self._launch: Callable[..., Any] = self._checked_launch
         self._shortcuts: Shortcuts | None = None
         self._compiled: dict[Hashable, list[Compiled]] = {}
         self._history = History()
@@ -85,11 +87,15 @@ class Kernel:
             (type if isinstance(owner, type) else object).__setattr__(owner, "_adcc_kernels", kernels)
         return kernels.setdefault(self, Kernel(self._source, owner))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._shortcuts is not None and not kwargs:
-            result = self._shortcuts.launch(args)
-            if result is not NO_SHORTCUT:
-                return result
+    # A method here would only pass the arguments on, which would take a tenth of a small launch's time.
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    else:
+        __call__ = property(operator.attrgetter("_launch"))
+
+    def _checked_launch(self, /, *args: Any, **kwargs: Any) -> Any:
         compiled, arguments = self._prepare(args, kwargs, shortcut=not stopwatch.is_on)  # which would bypass it
         self._before_launch(compiled, arguments, is_adjoint=False)
         launch = stopwatch.timed(self.__name__, compiled.program) if stopwatch.is_on else compiled.program.launch
@@ -176,7 +182,8 @@ class Kernel:
         if arguments.has_foreign:
             compiled.check_writes(arguments)
         if shortcut:
-            self._shortcuts = self._shortcuts or Shortcuts(parameters)
+            self._shortcuts = self._shortcuts or Shortcuts(parameters, self._checked_launch, compilations[0])
+            self._launch = self._shortcuts.launch
             self._shortcuts.add(given, compilations, arguments)
         arguments.scalars += (*arguments.extents, *captured)
         return compiled, arguments

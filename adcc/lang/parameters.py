@@ -171,7 +171,8 @@ class ScalarParameter(Parameter):
         """As Python source: a quick test that is false only if `convert` would give the argument back."""
         if self.dtype.is_float or self.dtype is BOOL:
             return f"type({variable}) is not float" if self.dtype is F64 else "True"
-        return f"type({variable}) is not int or not {self.dtype.limits[0]} <= {variable} <= {self.dtype.limits[1]}"
+        least, greatest = max(self.dtype.limits[0], 1 - 2**30), min(self.dtype.limits[1], 2**30 - 1)  # quick to compare
+        return f"type({variable}) is not int or {variable} < {least} or {variable} > {greatest}"
 
     def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
         return inputs.scalar(self.name, self.dtype)

@@ -15,8 +15,6 @@ from adcc.parse.memory import Memory
 from adcc.runtime.native import keep_watching_interrupts
 from adcc.runtime.program import PackedArrays, SameArrays, this_thread
 
-NO_SHORTCUT = object()
-
 _MOST_PLACES = 256  # a caller may pass new memory every time
 _first_byte: Callable[[Any], c_char] = c_char.from_buffer
 
@@ -25,35 +23,40 @@ _Shortcut = tuple[Sequence[Compiled], Any, tuple[int, ...], list[Any]]
 
 # Written out for each signature, since loops over the arguments would double the time of a launch.
 _LAUNCH = """
-def launch(args):
-    if len(args) != {arity}:
-        return NO_SHORTCUT
+def launch(*args, **kwargs):
+    if kwargs or len(args) != {arity}:
+        return checked(*args, **kwargs)
     ({arguments}) = args
+{conversions}
+    if first_guard is not None and first_guard() is not None:
+        first_program.launch(({scalars}))
+        return None
     known = by_id.get(({ids}))
     if known is None:
         known = by_place.get(places(({others}))) if by_place and this_thread.context is None else None
         if known is None:
-            return NO_SHORTCUT
+            return checked(*args)
     compilations, arrays, extents, _ = known
-{conversions}
+    scalars = ({scalars}) + extents if extents else ({scalars})
     for compiled in compilations:
         captured = compiled.guard()
         if captured is not None:
             if compiled.may_run_long:
                 keep_watching_interrupts()
-            numbers = compiled.program.launch(({scalars}) + extents + captured, arrays)
+            numbers = compiled.program.launch(scalars + captured if captured else scalars, arrays)
             return None if compiled.result is None else compiled.returned(numbers)
-    return NO_SHORTCUT
+    return checked(*args)
 """
 
 
 class Shortcuts:
     """Templates and ndarrays are known by their ids, and NumPy arrays by where they lie.
 
-    `launch(args)` gives what the kernel returns, or `NO_SHORTCUT` before it has done anything.
+    `launch` takes the kernel's arguments. If it knows no shortcut for them, it hands them to `checked`.
+    The `first` compilation of a kernel that takes only scalars needs no lookup at all.
     """
 
-    def __init__(self, parameters: Sequence[Parameter]) -> None:
+    def __init__(self, parameters: Sequence[Parameter], checked: Callable[..., Any], first: Compiled) -> None:
         scalars = {f"a{k}": part for k, part in enumerate(parameters) if isinstance(part, ScalarParameter)}
         self._others = {k: part.kind for k, part in enumerate(parameters) if not isinstance(part, ScalarParameter)}
         self._arity = len(parameters)
@@ -71,10 +74,15 @@ class Shortcuts:
         )
         names: dict[str, Any] = {f"convert_{name}": part.convert for name, part in scalars.items()}
         names |= {"by_id": self._by_id, "by_place": self._by_place, "places": _places, "this_thread": this_thread}
-        names |= {"NO_SHORTCUT": NO_SHORTCUT, "keep_watching_interrupts": keep_watching_interrupts}
+        names |= {"checked": checked, "keep_watching_interrupts": keep_watching_interrupts}
+        is_plain = not (self._others or first.captured or first.may_run_long) and first.result is None
+        names |= {
+            "first_guard": first.guard if is_plain else None,
+            "first_program": first.program if is_plain else None,
+        }
         names["__name__"] = __name__  # so that messages pass over it to the caller
         exec(source, names)
-        self.launch: Callable[[tuple[Any, ...]], Any] = names.pop("launch")
+        self.launch: Callable[..., Any] = names.pop("launch")
 
     def add(self, args: tuple[Any, ...], compilations: Sequence[Compiled], arguments: Arguments) -> None:
         """`compilations` is the kernel's own list for these arguments, which grows."""

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from adcc.adjoint.overwrites import StageAdjoint
 from adcc.ir.affine import Affine
 from adcc.ir.boxes import hull
-from adcc.ir.nodes import WRITES, Const, Kernel, Role, Stmt, Value
+from adcc.ir.nodes import WRITES, Buffer, Const, Kernel, Role, Stmt, Value
 from adcc.ir.ops import COMPARISONS, evaluate
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import pure_ancestors
@@ -41,10 +41,12 @@ class BoxSource(NamedTuple):
 
     def compile(self, kernel: Kernel) -> BoxOf:
         otherwise = empty_box(len(self.ends) // 2)
-        return _function(kernel, [*self.setup, f"return ({', '.join(self.ends)}) if {self.condition} else {otherwise}"])
+        return _define(
+            _parameters(kernel), [*self.setup, f"return ({', '.join(self.ends)}) if {self.condition} else {otherwise}"]
+        )
 
     def compile_condition(self, kernel: Kernel) -> Callable[..., Any]:
-        return _function(kernel, [*self.setup, f"return {self.condition}"])
+        return _define(_parameters(kernel), [*self.setup, f"return {self.condition}"])
 
 
 def box_source(kernel: Kernel, survey: Survey, sites: Sequence[Site]) -> BoxSource:
@@ -97,8 +99,11 @@ def _compute(op: str, source: str, result: str, *operands: Any) -> Any:
         return 0  # the launch reports it, unless a branch avoids it
 
 
-def _function(kernel: Kernel, lines: Sequence[str], leading: Sequence[str] = ()) -> Callable[..., Any]:
-    params = ", ".join([*leading, *(f"p{number}" for number in range(len(kernel.inputs)))])
+def _parameters(kernel: Kernel) -> str:
+    return ", ".join(f"p{number}" for number in range(len(kernel.inputs)))
+
+
+def _define(params: str, lines: Sequence[str]) -> Callable[..., Any]:
     names: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "compute": _compute}
     exec(f"def function({params}):" + "".join(f"\n {line}" for line in lines), names)
     return names["function"]
@@ -143,7 +148,7 @@ class StageFootprint(NamedTuple):
 class Footprint:
     """What each stage writes, and what its adjoint needs to find again.
 
-    `admit(needed, *inputs)` is the tape's fast path. `needed` has a box for each buffer, to which it adds this
+    `admit(needed, inputs)` is the tape's fast path. `needed` has a box for each buffer, to which it adds this
     launch's needs. It returns False as soon as a write would destroy something needed.
     """
 
@@ -154,7 +159,8 @@ class Footprint:
             for *groups, replayed in json.loads(description)
         ]
         self.needs = {number for (before, _, after), _ in self._stages for number in (*before, *after)}
-        self.admit = _function(kernel, [*self._admission(), "return True"], ["needed"])
+        unpacking = f"[{_parameters(kernel)}] = inputs"
+        self.admit = _define("needed, inputs", [unpacking, *self._admission(), "return True"])
 
     @cached_property
     def stages(self) -> list[StageFootprint]:
@@ -175,13 +181,17 @@ class Footprint:
                 for number, source in sources.items():
                     if not is_cell[number]:
                         yield from (f"box = needed[{number}]", *source.setup, f"if {source.condition}:")
-                        yield from (f" {line}" for line in lines(source.ends))
+                        yield from (f" {line}" for line in lines(source.ends, self._kernel.buffers[number]))
 
 
-def _extension(ends: Sequence[str]) -> list[str]:
-    return [f"if {end} {'>' if k & 1 else '<'} box[{k}]: box[{k}] = {end}" for k, end in enumerate(ends)]
+def _extension(ends: Sequence[str], buffer: Buffer) -> list[str]:
+    """The last axes are often needed whole, and one assignment is quicker than their comparisons."""
+    whole = [end for n in buffer.shape for end in ("0", str(n.value - 1) if isinstance(n, Const) else "")]
+    rest = next(k for k in range(0, len(ends) + 1, 2) if k == len(ends) or list(ends[k:]) == whole[k:])
+    lines = [f"if {end} {'>' if k & 1 else '<'} box[{k}]: box[{k}] = {end}" for k, end in enumerate(ends[:rest])]
+    return lines + [f"box[{rest}:] = {', '.join(ends[rest:])}"] * (rest < len(ends))
 
 
-def _refusal(ends: Sequence[str]) -> list[str]:
+def _refusal(ends: Sequence[str], buffer: Buffer) -> list[str]:
     tests = [f"{end} {'>=' if k & 1 else '<='} box[{k ^ 1}]" for k, end in enumerate(ends)]
     return [f"if {' and '.join(tests)}: return False"]

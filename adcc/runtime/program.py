@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 from adcc.adjoint.curvature import add_curvature
@@ -65,6 +65,7 @@ class Binding:
         self.pack = struct.Struct(layout.format).pack
         self._with_duals = variant.duals or frozenset()
         self.header = self._addresses(layout.fields, [program.fields[buffer] for buffer in layout.fields])
+        self.pack_plain = partial(self.pack, self.header)
         self.is_plain = not (layout.arrays or layout.cells or program.kernel.seed)
 
     def _addresses(self, buffers: Sequence[Buffer], storages: Sequence[Storage]) -> bytes:
@@ -131,7 +132,7 @@ class Program:
             bound = self._forward = Binding(self, Variant())
         if not bound.is_plain:
             return bound.run(self.inputs(scalars), arrays)
-        block = bound.pack(bound.header, *scalars)
+        block = bound.pack_plain(*scalars)
         status = bound.call(block)
         if status or deferred:
             raise_failure(status, block)

@@ -44,7 +44,7 @@ class Tape(Context):
         self.seeded: set[Storage] = set()
         self.undoes_custom_writes = True
         self.cut_finder = CutFinder()
-        self._recordings: dict[tuple[Program, bool, bool], Recording] = {}
+        self._recordings: dict[object, Recording] = {}
         self._host_writes = HostWrites(self.launches, duals)
         self._token = object()
         self._custom_depth = 0  # in either mode, and also in a backward function
@@ -86,10 +86,11 @@ class Tape(Context):
     # Launches
 
     def launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
-        recording = self._recordings.get((program, self.in_custom, self.is_detached)) or self._prepare(program)
+        key = (program, self.in_custom) if self.in_custom or self.is_detached else program
+        recording = self._recordings.get(key) or self._recordings.setdefault(key, self._prepare(program))
         bound, scratch = recording.bound, None
         if bound.is_plain:
-            inputs, block = scalars, bound.pack(bound.header, *scalars)
+            inputs, block = scalars, bound.pack_plain(*scalars)
         else:
             inputs = recording.program.inputs(scalars)
             for array in arrays:
@@ -120,8 +121,7 @@ class Tape(Context):
         adjoint = (
             launched.executable(self.variant(launched, "adjoint")) if self.reverses and not self.in_custom else None
         )
-        recording = self._recordings[program, self.in_custom, self.is_detached] = Recording(bound, adjoint)
-        return recording
+        return Recording(bound, adjoint)
 
     def _results(self, program: Program, scratch: Any) -> Sequence[Any]:
         results = program.results(scratch)

@@ -99,7 +99,7 @@ class UndoLog(Forward):
                 watch = watches[number] = self._watch(array)
                 needed[number] = watch.needed
                 needs_foreign |= array.foreign and number in recording.footprint.needs
-        if needs_foreign or not recording.footprint.admit(needed, *inputs):
+        if needs_foreign or not recording.footprint.admit(needed, inputs):
             self._run_by_stages(recording, block, inputs, partial(self._watch_at, recording, list(watches), scratch))
             return
         status = recording.bound.call(block)

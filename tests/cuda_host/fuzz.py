@@ -3,73 +3,57 @@
 import itertools
 import random
 import sys
-import warnings
+from collections import Counter
 from unittest import mock
 
-import numpy as np
-
 import adcc as ti
+from adcc.lang import registry
 from adcc.offload.cuda import accumulations
+from adcc.runtime.cuda.compiler import offloaded
+from adcc.runtime.pipeline import Variant
 from tests.cuda_host import host_driver, install
-from tests.fuzz.compare import Loaded, Unsuitable
+from tests.fuzz import strategies
+from tests.fuzz.compare import Loaded, Unsuitable, bits, compare_first_order, strict_warnings
 from tests.fuzz.generate import generate
-from tests.fuzz.oracle import Oracle, TooClose
-
-_STEEPEST = 1e4
+from tests.fuzz.loops import generate_loops
+from tests.fuzz.oracle import MayFail, Oracle, TooClose
 
 
 def compare(seed, reorder=lambda order: None):
-    """Values, reverse mode and forward mode. `reorder` changes the order in which blocks and threads run."""
-    choices, source = random.Random(seed), generate(seed)
-    deterministic, bounds = choices.random() < 0.5, choices.choice(["error"] * 9 + ["warn"])
+    """Values, reverse mode and forward mode. Returns the strategies that it reached.
+
+    `reorder` changes the order in which blocks and threads run.
+    """
+    choices, may_race, programs = random.Random(seed), seed % 2 == 1, []
+    source = generate_loops(seed) if may_race else generate(seed, wide=True)
+    # Only `deterministic` makes stores that race through data run in index order.
+    deterministic, bounds = choices.random() < 0.5 or may_race, choices.choice(["error"] * 9 + ["warn"])
     ti.init(ti.cuda, default_fp=ti.f64, offline_cache=False, deterministic=deterministic, bounds=bounds)
     # These programs are so small that their sums would otherwise all fit in each thread's own copies.
     copies = mock.patch.object(accumulations, "_MOST_COPIES_PER_THREAD", choices.choice([0, 1, 256]))
-    with copies, warnings.catch_warnings(action="error"):
+    observed = mock.patch.object(registry, "compile_observers", [lambda kernel, args, made: programs.append(made)])
+    with copies, observed, strict_warnings():
         program = Loaded(source, seed)
-        direction, weights = program.random_direction(), program.random_direction()
-        values, slopes = _expected(source, program.start, direction)
         reorder(seed)
-        gradients = program.gradients(weights)
-        got = program.values()
-        _agree(got, values)
-        _agree({"reverse mode": _dot(gradients, direction)}, {"reverse mode": _dot(slopes, weights)})
-        _agree(program.along(ti.ad.jvp, None, direction), slopes)
-        if deterministic:
+        try:
+            found = compare_first_order(program, Oracle(source, lenient=bounds == "warn"))
+        except (TooClose, MayFail):
+            raise Unsuitable from None
+        if found and deterministic:
             reorder(seed + 1)
-            again = program.gradients(weights), program.values()
-            assert _bits(*again) == _bits(gradients, got), "the bits depend on the order of the threads"
-
-
-def _expected(source, start, direction):
-    try:
-        values, slopes = Oracle(source).run(start, direction)
-    except TooClose:
-        raise Unsuitable from None
-    if max(np.abs(slope).max() for slope in slopes.values()) > _STEEPEST:
-        raise Unsuitable
-    return values, slopes
-
-
-def _dot(a, b):
-    return sum(np.sum(a[name] * b[name]) for name in b)
-
-
-def _bits(*groups):
-    return [array.tobytes() for group in groups for array in group.values()]
-
-
-def _agree(got, expected):
-    for name, array in expected.items():
-        np.testing.assert_allclose(got[name], array, 1e-9, 1e-9, equal_nan=False, err_msg=name)
+            again = bits(program.gradients(found[1]), program.values())
+            assert again == found[2], "the bits depend on the order of the threads"
+        kernels = [offloaded(made.pipeline, Variant(way)) for made in programs for way in ("forward", "adjoint")]
+    return {name for kernel in kernels for name in strategies.reached(kernel.flattened, on_cuda=True)}
 
 
 def main(count, first_seed=0):
     install()
     compared = failed = 0
+    reached = Counter(dict.fromkeys(sorted(strategies.ON_CUDA), 0))
     for seed in itertools.count(first_seed):
         try:
-            compare(seed, lambda order: setattr(host_driver(), "order_of_threads", order))
+            reached.update(compare(seed, lambda order: setattr(host_driver(), "order_of_threads", order)))
         except Unsuitable:
             continue
         except Exception as error:
@@ -79,6 +63,7 @@ def main(count, first_seed=0):
         if compared == count or compared % 100 == 0:
             print(f"seeds {first_seed} to {seed}: {compared - failed} passed, {failed} failed", flush=True)
         if compared == count:
+            print(", ".join(f"{name} {number}" for name, number in reached.items()))
             return bool(failed)
     return None
 

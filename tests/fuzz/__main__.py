@@ -1,58 +1,71 @@
-"""python -m tests.fuzz COUNT [FIRST_SEED]: compares that many random programs, and prints each failure, reduced."""
+"""python -m tests.fuzz COUNT [FIRST_SEED]: compares that many random programs, and prints each failure, reduced.
+
+It ends with how many programs of each family it compared, and how many reached each of the compiler's strategies.
+"""
 
 import ast
+import faulthandler
+import os
 import sys
+import tempfile
+from collections import Counter
 
-from tests.fuzz.compare import Unsuitable, compare
-from tests.fuzz.generate import generate
+from tests.fuzz import strategies
+from tests.fuzz.compare import Unsuitable, compare, family_of, trial_for
 
 
-def failure(source, seed):
-    """A short description of what goes wrong, or None."""
+def outcome(trial):
+    """The strategies that it reached, and a short description of what goes wrong or None."""
     try:
-        compare(source, seed, thorough=seed % 10 == 0)
+        return compare(trial), None
     except Unsuitable:
         raise
     except Exception as error:
         lines = [line for line in str(error).splitlines() if line and "tolerance" not in line]
-        return f"{type(error).__name__}: {lines[0][:60] if lines else ''}"
-    return None
+        return set(), f"{type(error).__name__}: {lines[0][:90] if lines else ''}"
 
 
-def reduce(source, seed, symptom):
+def reduce(trial, symptom):
     """Deletes statements from functions for as long as the same failure remains."""
-    nodes = [node for top in ast.parse(source).body if isinstance(top, ast.FunctionDef) for node in ast.walk(top)]
-    for node in nodes:
+    functions = [top for top in ast.parse(trial.source).body if isinstance(top, ast.FunctionDef)]
+    for node in (node for top in functions[-1 if trial.cache else 0 :] for node in ast.walk(top)):
         if isinstance(node, ast.stmt) and not isinstance(node, ast.FunctionDef):
-            lines = source.splitlines()
+            lines = trial.source.splitlines()
             if not lines[node.lineno - 1].strip() or "count" in lines[node.lineno - 1].split()[0]:
                 continue
-            lines[node.lineno - 1 : node.end_lineno] = [" " * node.col_offset + "pass"] + [""] * (
-                node.end_lineno - node.lineno
-            )
+            blanks = [""] * (node.end_lineno - node.lineno)
+            lines[node.lineno - 1 : node.end_lineno] = [" " * node.col_offset + "pass", *blanks]
+            smaller = trial._replace(source="\n".join(lines) + "\n")
             try:
-                if failure("\n".join(lines) + "\n", seed) == symptom:
-                    source = "\n".join(lines) + "\n"
+                trial = smaller if outcome(smaller)[1] == symptom else trial
             except Unsuitable:
                 continue
-    return "\n".join(line for line in source.splitlines() if line.strip())
+    shown = trial.source[trial.source.index("def run") :] if trial.cache else trial.source
+    return "\n".join(line for line in shown.splitlines() if line.strip())
 
 
 def main(count, first_seed=0):
-    compared, failed, seed = 0, 0, first_seed - 1
-    while compared < count:
+    families, reached, failed, seed = Counter(), Counter(dict.fromkeys(sorted(strategies.ON_CPU), 0)), 0, first_seed - 1
+    while families.total() < count:
         seed += 1
+        print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # the last word, if a guard page ends the process
+        trial = trial_for(seed)
         try:
-            symptom = failure(generate(seed), seed)
+            found, symptom = outcome(trial)
         except Unsuitable:
             continue
-        compared += 1
+        families[family_of(seed)] += 1
+        reached.update(found)
         if symptom:
             failed += 1
-            print(f"# seed {seed}: {symptom}\n{reduce(generate(seed), seed, symptom)}\n", flush=True)
-    print(f"seeds {first_seed} to {seed}: {compared - failed} passed, {failed} failed")
+            print(f"# {trial._replace(source='')}\n# {symptom}\n{reduce(trial, symptom)}\n", flush=True)
+    for counts in (families, reached):
+        print(", ".join(f"{name} {number}" for name, number in counts.items()))
+    print(f"seeds {first_seed} to {seed}: {count - failed} passed, {failed} failed")
     return bool(failed)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    faulthandler.enable()
+    with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
+        sys.exit(main(*map(int, sys.argv[1:])))

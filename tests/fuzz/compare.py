@@ -1,28 +1,82 @@
 """Holds every way of running one random program to the oracle."""
 
+import contextlib
 import linecache
 import random
 import re
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 
 import adcc as ti
 from adcc.emit.llvm.target import host_target
+from adcc.ir.diagnostics import AdccWarning
 from adcc.ir.interpret import interpret
-from adcc.ir.nodes import Role
+from adcc.ir.nodes import GRAD, Role
 from adcc.ir.verify import verify
 from adcc.runtime import native
 from adcc.runtime.config import settings
 from adcc.runtime.context import Context
 from adcc.runtime.pipeline import Variant
-from tests.fuzz.oracle import Oracle, TooClose
+from tests.fuzz import strategies
+from tests.fuzz.generate import generate
+from tests.fuzz.loops import generate_loops
+from tests.fuzz.machines import cpu_level, cpu_levels, guard_pages
+from tests.fuzz.oracle import BadIndex, MayFail, Oracle, TooClose
+from tests.fuzz.tapes import generate_tape
 
 _STEEPEST = 1e4
 
 
 class Unsuitable(Exception):
     """Rounding could decide this program's result, so it proves nothing."""
+
+
+class Trial(NamedTuple):
+    """A program, and how to compile it and what to compare."""
+
+    source: str
+    seed: int
+    cpu: str = "native"
+    chunk_work: int = 60_000
+    bounds: str = "error"
+    deterministic: bool = True
+    cache: bool = False
+    forward_mode: bool = True
+    steps: tuple = ("parse",)  # after which to interpret it
+    second_order: bool = False
+    limited_repeats: int = 0
+
+
+def family_of(seed):
+    return ("control flow", "loops", "loops", "tapes", "loops")[seed % 5]
+
+
+def trial_for(seed):
+    choices, family = random.Random(seed), family_of(seed)
+    is_thorough = choices.random() < 0.1
+    if family == "tapes":  # their kernels are always the same
+        source = generate_tape(seed)
+        has_cuts = source.count("frozen(") > 1  # which the oracle's differences would not see
+        return Trial(source, seed, cache=True, steps=(), second_order=is_thorough and not has_cuts, limited_repeats=4)
+    chunk_work = choices.choice([8, 60, 200, 60_000])  # small chunks reach every strategy
+    return Trial(
+        generate_loops(seed) if family == "loops" else generate(seed, wide=True),
+        seed,
+        cpu=choices.choice(cpu_levels()),
+        chunk_work=chunk_work,
+        bounds=choices.choice(["error"] * 9 + ["warn"]),
+        deterministic=choices.random() < 0.85,
+        forward_mode=is_thorough or choices.random() < 0.3,
+        steps=(
+            "parse",
+            *["ir"] * is_thorough,
+            *["offload"] * (is_thorough or (chunk_work < 1000 and choices.random() < 0.6)),
+        ),
+        second_order=is_thorough,
+        limited_repeats=12 * is_thorough,
+    )
 
 
 class Interpreting(Context):
@@ -36,14 +90,30 @@ class Interpreting(Context):
     def launch(self, program, scalars, arrays):
         kernel = self.product(program, "forward")
         bound = program.fields | dict(zip((b for b in kernel.buffers if b.role is Role.ARRAY), arrays, strict=True))
-        memory = {buffer: storage.values for buffer, storage in bound.items()}
-        results = interpret(kernel, memory, scalars)
-        if self.step == "offload":  # the interpreter notices chunks that race, whatever the state
-            memory = {buffer: values.copy() for buffer, values in memory.items()}
-            memory |= {buffer.grad: np.ones_like(values) for buffer, values in memory.items()}
-            with np.errstate(all="ignore"):
-                interpret(self.product(program, "adjoint"), memory, scalars)
+        before = {buffer: storage.values.copy() for buffer, storage in bound.items()}
+        results = interpret(kernel, {buffer: storage.values for buffer, storage in bound.items()}, scalars)
+        if self.step == "offload":
+            self.compare_adjoints(program, scalars, arrays, bound, before)
         return results
+
+    def compare_adjoints(self, program, scalars, arrays, bound, before):
+        """Compiled against interpreted, from one state. The interpreter also notices chunks that race."""
+        after = {buffer: storage.values.copy() for buffer, storage in bound.items()}
+        gradients = {buffer.grad: storage.channel(GRAD) for buffer, storage in bound.items() if buffer.needs_grad}
+        for gradient in gradients.values():
+            gradient[...] = np.cos(np.arange(gradient.size)).reshape(gradient.shape)
+        restored = {buffer for stage in program.pipeline.stage_adjoints for buffer in stage.before}
+        for buffer in restored & bound.keys():
+            bound[buffer].values[...] = before[buffer]
+        memory = {buffer: storage.values.copy() for buffer, storage in bound.items()}
+        memory |= {buffer: gradient.copy() for buffer, gradient in gradients.items()}
+        with np.errstate(all="ignore"):
+            interpret(self.product(program, "adjoint"), memory, scalars)
+        if len(program.pipeline.staged.stages) == 1:  # else that state may be none that it is meant for
+            self.binding(program, "adjoint").run(scalars, arrays)
+            _agree("the interpreted adjoint", gradients, {buffer: memory[buffer] for buffer in gradients})
+        for buffer, storage in bound.items():
+            storage.values[...] = after[buffer]
 
     def product(self, program, direction):
         if (program, direction) not in self.products:
@@ -57,15 +127,17 @@ class Loaded:
 
     def __init__(self, source, seed, filename="<random program>"):
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-        names = {"ti": ti, "__name__": "random_program"}
+        names = {"ti": ti, "np": np, "__name__": "random_program"}
         exec(compile(source, filename, "exec"), names)
         self.data, self.run, self.loss = names["DATA"], names["run"], names["loss"]
-        self.rng = np.random.default_rng(seed)
-        self.start = {name: self._initial(name, item.to_numpy()) for name, item in self.data.items()}
-        self.inputs = [name for name in self.data if name not in ("c", "table", "shuffle")]
+        self.rng, self._tables = np.random.default_rng(seed), names.get("TABLES", {})
+        self.start = {name: self._initial(name, like) for name, like in self.values().items()}
+        self.inputs = [name for name, item in self.data.items() if _has_gradient(item)]
         self.reset()
 
     def _initial(self, name, like):
+        if name in self._tables:
+            return np.array(self._tables[name], like.dtype)
         if like.dtype.kind == "i":
             return (
                 self.rng.permutation(like.size) if name == "shuffle" else self.rng.integers(0, 7, like.size)
@@ -74,13 +146,13 @@ class Loaded:
 
     def reset(self):
         for name, item in self.data.items():
-            item.from_numpy(self.start[name])
+            np.copyto(item, self.start[name]) if isinstance(item, np.ndarray) else item.from_numpy(self.start[name])
 
     def random_direction(self):
         return {name: self.rng.uniform(-1, 1, self.start[name].shape) for name in self.inputs}
 
     def values(self):
-        return {name: item.to_numpy() for name, item in self.data.items()}
+        return {name: x.copy() if isinstance(x, np.ndarray) else x.to_numpy() for name, x in self.data.items()}
 
     def gradients(self, weights, repeats=1, memory_limit=None):
         self.reset()
@@ -98,49 +170,89 @@ class Loaded:
         return dict(zip(self.inputs, slopes, strict=True))
 
 
-def compare(source, seed, *, thorough=False):
-    """Raises AssertionError on a disagreement. `thorough` adds second order, limits and each step's IR."""
-    choices = random.Random(seed)
-    bounds = choices.choice(["error"] * 9 + ["warn"])
-    settings.overrides["chunk_work"] = choices.choice([8, 60, 60_000])  # small chunks reach every strategy
+def _has_gradient(item):
+    return not isinstance(item, np.ndarray) and item._storage.channels[GRAD] is not None
+
+
+def compare(trial):
+    """Raises AssertionError on a disagreement. Returns the strategies that the program was seen to reach."""
+    settings.overrides["chunk_work"] = trial.chunk_work
+    options = {"offline_cache": trial.cache, "bounds": trial.bounds, "deterministic": trial.deterministic}
     try:
-        ti.init(default_fp=ti.f64, offline_cache=False, cpu_max_num_threads=1, bounds=bounds)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            _compare(Loaded(source, seed), Oracle(source), thorough)
-    except TooClose:
+        with cpu_level(trial.cpu), guard_pages(at_end=trial.seed % 3 > 0), strict_warnings():
+            ti.init(default_fp=ti.f64, cpu_max_num_threads=1, **options)
+            return _compare(
+                Loaded(trial.source, trial.seed), Oracle(trial.source, lenient=trial.bounds == "warn"), trial
+            )
+    except (TooClose, MayFail):
         raise Unsuitable from None
     finally:
         del settings.overrides["chunk_work"]
 
 
-def _compare(program, oracle, thorough):
-    direction, weights = program.random_direction(), program.random_direction()
-    values, slopes = oracle.run(program.start, direction)
-    if max(np.abs(slope).max() for slope in slopes.values()) > _STEEPEST:
-        raise Unsuitable
+@contextlib.contextmanager
+def strict_warnings():
+    with warnings.catch_warnings(action="error"):
+        warnings.filterwarnings("ignore", r"(?s).*(out-of-bounds|one-thread)", AdccWarning)
+        yield
 
+
+def compare_first_order(program, oracle, *, forward_mode=True):
+    """Returns the direction, the weights, and the gradients and values; or None if a bad index was rightly refused."""
+    direction, weights = program.random_direction(), program.random_direction()
+    try:
+        values, slopes = oracle.run(program.start, direction)
+    except BadIndex:
+        assert _is_refused(program), "a bad index went unnoticed"
+        return None
+    if oracle.has_read_outside and not oracle.fields[0].lenient and _is_refused(program):
+        return None
+    if not max(np.abs(slope).max() for slope in slopes.values()) <= _STEEPEST:
+        raise Unsuitable
     gradients = program.gradients(weights)
     compiled = program.values()
     _agree("compiled values", compiled, values)
     _agree("reverse mode", {"": _dot(gradients, direction)}, {"": _dot(slopes, weights)})
-    tangents = program.along(ti.ad.jvp, None, direction)
-    _agree("forward mode", tangents, slopes)
-    _agree("reverse against forward mode", {"": _dot(gradients, direction)}, {"": _dot(tangents, weights)})
+    if forward_mode:
+        tangents = program.along(ti.ad.jvp, None, direction)
+        _agree("forward mode", tangents, slopes)
+        _agree("reverse against forward mode", {"": _dot(gradients, direction)}, {"": _dot(tangents, weights)})
+    return direction, weights, bits(gradients, compiled)
 
+
+def _is_refused(program):
+    try:
+        program.run()
+        ti.sync()
+    except ti.AdccError as error:
+        assert error.diagnostic.code == "out-of-bounds", error
+        return True
+    return False
+
+
+def _compare(program, oracle, trial):
+    found = compare_first_order(program, oracle, forward_mode=trial.forward_mode)
+    if found is None:
+        return {"a bad index"}
+    direction, weights, first_bits = found
     native.set_threads(3)
-    again = program.gradients(weights)
-    assert _bits(again, program.values()) == _bits(gradients, compiled), "the bits depend on the number of threads"
-
-    has_chunks = settings.options.chunk_work < 100
-    for step in ["parse", *["ir"] * thorough, *["offload"] * (thorough or has_chunks)]:
+    again, compiled = program.gradients(weights), program.values()
+    if trial.deterministic:
+        assert bits(again, compiled) == first_bits, "the bits depend on the number of threads"
+    reached = set()
+    for step in trial.steps:
+        if step == "parse" and (oracle.has_read_outside or trial.bounds == "warn"):  # nothing drops those yet
+            continue
         program.reset()
-        with Interpreting(step).opened():
+        with (interpreter := Interpreting(step)).opened():
             program.run()
         _agree(f"the interpreter after {step}", program.values(), compiled)
-    if thorough:
+        reached.update(*(strategies.reached(kernel) for kernel in interpreter.products.values() if step == "offload"))
+    if trial.second_order:
         _compare_second_order(program, oracle, direction, weights)
-        _compare_under_limit(program, weights)
+    if trial.limited_repeats and trial.deterministic and not oracle.has_read_outside:
+        _compare_under_limit(program, weights, trial.limited_repeats)
+    return reached
 
 
 def least_limit(differentiate):
@@ -152,9 +264,9 @@ def least_limit(differentiate):
     return 1
 
 
-def _compare_under_limit(program, weights):
+def _compare_under_limit(program, weights, repeats):
     def differentiate(limit):
-        return _bits(program.gradients(weights, 12, limit), program.values())
+        return bits(program.gradients(weights, repeats, limit), program.values())
 
     least = least_limit(differentiate)
     assert differentiate(least) == differentiate(2 * least) == differentiate(None), "the bits depend on the limit"
@@ -177,7 +289,7 @@ def _dot(a, b):
     return sum(np.sum(a[name] * b[name]) for name in b)
 
 
-def _bits(*groups):
+def bits(*groups):
     return [array.tobytes() for group in groups for array in group.values()]
 
 

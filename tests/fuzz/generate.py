@@ -45,27 +45,17 @@ class Scope:
         return replace(self, **{**copies, "depth": self.depth + 1, **changes})
 
 
-def generate(seed):
-    return _Writer(seed).program()
+def generate(seed, *, wide=False):
+    """`wide` adds lengths that fill vectors exactly, both arms of a branch on one element, and reading then clearing."""
+    return _ProgramWriter(seed, wide).program()
 
 
-class _Writer:
+class Writer:
+    """Random choices, and indented lines."""
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.lines, self.indent, self.names = [], 0, 0
-        self.functions = []
-        self.n = self.pick([3, 5, 8, 9, 16, 19, 21, 35])
-        self.m = self.pick([2, 3, 6, 9])
-        n, m = self.n, self.m
-        self.rows = [Buffer(name, (n,)) for name in "ab"]
-        self.fields = [
-            *self.rows,
-            Buffer("g", self.pick([(m, n), (n, m)])),
-            self.pick([Buffer("w", (n,), components=2), Buffer("w", (m, n))]),
-            Buffer("loss", ()),
-            Buffer("c", (n,), constant=True),
-            Buffer("table", (n,), is_int=True),
-        ]
 
     def pick(self, options):
         return self.random.choice(options)
@@ -86,6 +76,28 @@ class _Writer:
         self.indent += 1
         yield
         self.indent -= 1
+
+    def number(self):
+        return repr(round(self.random.uniform(-1, 1), 3))
+
+
+class _ProgramWriter(Writer):
+    def __init__(self, seed, wide):
+        super().__init__(seed)
+        self.wide = wide
+        self.functions = []
+        self.n = self.pick([3, 5, 8, 9, 16, 19, 21, 35] + [4, 16, 17, 32] * wide)
+        self.m = self.pick([2, 3, 6, 9] + [4, 8] * wide)
+        n, m = self.n, self.m
+        self.rows = [Buffer(name, (n,)) for name in "ab"]
+        self.fields = [
+            *self.rows,
+            Buffer("g", self.pick([(m, n), (n, m)])),
+            self.pick([Buffer("w", (n,), components=2), Buffer("w", (m, n))]),
+            Buffer("loss", ()),
+            Buffer("c", (n,), constant=True),
+            Buffer("table", (n,), is_int=True),
+        ]
 
     # Programs and kernels
 
@@ -217,6 +229,8 @@ class _Writer:
         value = self.real(scope, varied=not buffer.constant)
         if role == "max":
             return self.say(f"ti.atomic_max({element}, ti.sin({value} + {self.integer(scope)}))")
+        if self.wide and role not in ("add", "spread") and not buffer.constant and self.chance(0.3):
+            return self.on_one_element(scope, element, value)
         forms = ["{} += 0.2 * ti.sin({})", "{} -= 0.1 * ti.tanh({})"]
         if role not in ("add", "spread"):
             forms += ["{} = ti.sin({})", "{} = ti.tanh({})", "{} *= 0.9 * ti.cos({})", "ti.atomic_min({}, ti.sin({}))"]
@@ -224,6 +238,20 @@ class _Writer:
                 scope.floats.append(self.name("old"))
                 return self.say(f"{scope.floats[-1]} = ti.atomic_add({element}, 0.2 * ti.sin({value}))")
         return self.say(self.pick(forms).format(element, value))
+
+    def on_one_element(self, scope, element, value):
+        held = self.name("held")
+        self.say(f"{held} = 0.0")
+        with self.suite(f"if {self.condition(scope)}:"):
+            if self.chance(0.5):
+                self.say(f"{held} = {element}")
+                self.say(f"{element} = 0.0")
+            else:
+                self.say(f"{element} = 0.5 * ti.sin({value})")
+        if self.chance(0.6):
+            with self.suite("else:"):
+                self.say(f"{element} {self.pick(['=', '+='])} 0.1 * {self.leaf(scope, True)}")
+        scope.floats.append(held)
 
     def branch(self, scope):
         with self.suite(f"if {self.condition(scope)}:"):
@@ -268,9 +296,6 @@ class _Writer:
             self.say(f"return {self.real(scope)}" if kind == "return" else kind)
 
     # Expressions
-
-    def number(self):
-        return repr(round(self.random.uniform(-1, 1), 3))
 
     def readable(self, scope, keep):
         return [buffer for buffer, role in scope.roles.items() if role not in ("add", "spread", "max") and keep(buffer)]

@@ -2,6 +2,8 @@
 
 import ast
 import cmath
+import functools
+import inspect
 import itertools
 import math
 import operator
@@ -9,12 +11,22 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from tests.fuzz.integers import TYPES, common_type, typed_range
+
 STEP = 1e-40
 _MARGIN = 1e-7
 
 
 class TooClose(Exception):
     """The program came so near a branch or a kink that rounding could decide it."""
+
+
+class BadIndex(Exception):
+    """The program's result depends on an element outside a field."""
+
+
+class MayFail(Exception):
+    """It reads an integer from outside a field, which is an error only if anything uses it."""
 
 
 class Z:
@@ -27,6 +39,9 @@ class Z:
 
     def __neg__(self):
         return Z(-self.z)
+
+    def __float__(self):
+        return self.z.real
 
     def __lt__(self, other):
         return _below(self, other)
@@ -41,6 +56,8 @@ def _raw(x):
 
 def _below(a, b):
     a, b = _raw(a), _raw(b)
+    if cmath.isnan(a) or cmath.isnan(b):
+        raise MayFail
     if abs(a.real - b.real) < _MARGIN:
         raise TooClose
     return a.real < b.real
@@ -50,7 +67,7 @@ def _floor(x, dtype=None):
     real = _raw(x).real
     if abs(real - round(real)) < _MARGIN:
         raise TooClose
-    return math.floor(real) if dtype else Z(float(math.floor(real)))
+    return dtype(math.floor(real)) if dtype else Z(float(math.floor(real)))
 
 
 def _power(a, b):
@@ -65,32 +82,49 @@ Z.__mod__ = lambda a, b: a - b * _floor(a / b)
 
 def _max(a, b):
     if isinstance(a, int) and isinstance(b, int):
-        return max(a, b)
+        return common_type(a, b)(max(a, b))
     return a if _raw(a) == _raw(b) or _below(b, a) else b
 
 
 def _min(a, b):
     if isinstance(a, int) and isinstance(b, int):
-        return min(a, b)
+        return common_type(a, b)(min(a, b))
     return a if _raw(a) == _raw(b) or _below(a, b) else b
 
 
+def _select(condition, a, b):
+    chosen = a if condition else b
+    return common_type(a, b)(chosen) if isinstance(a, int) and isinstance(b, int) else chosen
+
+
 class Field:
+    """A read from outside gives NaN, since only one that is used must be an error. A `lenient` field gives 0."""
+
     def __init__(self, dtype, shape, components=0, needs_grad=False):
-        self.shape = (shape,) if isinstance(shape, int) else shape
+        self.dtype, self.shape = dtype, (shape,) if isinstance(shape, int) else shape
         self.components = components
         self.cells = {}
+        self.lenient = self.was_read_outside = False
 
     def __getitem__(self, key):
-        return self.cells[key if isinstance(key, tuple) else () if key is None else (key,)]
+        found = self.cells.get(_cell(key))
+        if found is not None:
+            return found
+        self.was_read_outside = True
+        if self.dtype is not float and not self.lenient:
+            raise MayFail
+        return self.dtype(0) if self.dtype is not float else Z(0j if self.lenient else complex(math.nan))
 
     def __setitem__(self, key, value):
-        self[key]  # an index outside the field is the generator's mistake
-        self.cells[key if isinstance(key, tuple) else () if key is None else (key,)] = value
+        at = _cell(key)
+        if at in self.cells and not cmath.isnan(_raw(value)):
+            self.cells[at] = Z(_raw(value)) if self.dtype is float else self.dtype(value)
+        elif not self.lenient:
+            raise BadIndex
 
     def load(self, array):
         def number(x):
-            return int(x) if array.dtype.kind == "i" else Z(complex(x))
+            return Z(complex(x)) if self.dtype is float else self.dtype(x)
 
         for at in np.ndindex(self.shape):
             self.cells[at] = [number(x) for x in array[at]] if self.components else number(array[at])
@@ -98,6 +132,41 @@ class Field:
     def dump(self):
         values = [[_raw(x) for x in cell] if self.components else _raw(cell) for cell in self.cells.values()]
         return np.array(values, complex).reshape(self.shape + (self.components,) * bool(self.components))
+
+
+def _cell(key):
+    return tuple(map(int, key)) if isinstance(key, tuple) else () if key is None else (int(key),)
+
+
+class _Array:
+    """An array parameter's annotation, and a one-dimensional argument seen through it."""
+
+    def __init__(self, needs_grad=None, boundary=None, memory=None):
+        self.needs_grad, self.boundary, self.memory = needs_grad, boundary, memory
+
+    def __call__(self, argument):
+        is_plain = self.needs_grad is None and self.boundary is None and isinstance(argument, Field)
+        return argument if is_plain else _Array(self.needs_grad, self.boundary, argument)
+
+    def __getitem__(self, index):
+        found = _raw(self.memory[min(max(int(index), 0), self.memory.shape[0] - 1) if self.boundary else index])
+        return Z(complex(found.real if self.needs_grad is False else found))
+
+    def __setitem__(self, index, value):
+        self.memory[index] = value
+
+
+def _kernel(function):
+    """Each annotation converts its argument."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def launch(*args, **kwargs):
+        given = signature.bind(*args, **kwargs)
+        given.apply_defaults()
+        function(*(signature.parameters[name].annotation(value) for name, value in given.arguments.items()))
+
+    return launch
 
 
 def _atomic(combine):
@@ -128,21 +197,25 @@ _TI = SimpleNamespace(
     floor=_floor,
     max=_max,
     min=_min,
-    select=lambda condition, a, b: a if condition else b,
+    select=_select,
+    cast=lambda x, dtype: dtype(x),
     atomic_add=_atomic(operator.add),
     atomic_max=_atomic(_max),
     atomic_min=_atomic(_min),
-    ndrange=lambda *ends: itertools.product(*(range(*pair) for pair in ends)),
+    ndrange=lambda *axes: itertools.product(*(typed_range(*(a if isinstance(a, tuple) else (0, a))) for a in axes)),
     loop_config=lambda **options: None,
-    kernel=lambda function: function,
+    kernel=_kernel,
     func=lambda function: function,
-    template=lambda: None,
-    types=SimpleNamespace(ndarray=lambda: None),
+    template=lambda: lambda argument: argument,
+    types=SimpleNamespace(ndarray=_Array),
+    ad=SimpleNamespace(grad_replaced=lambda function: function, grad_for=lambda primal: lambda function: function),
     field=Field,
     ndarray=Field,
     Vector=_Vector,
     f64=float,
-    i32=int,
+    f32=lambda x: float(np.float32(x)),
+    u1=bool,
+    **TYPES,
 )
 
 
@@ -157,15 +230,25 @@ class _PassPlaces(ast.NodeTransformer):
 
 
 class Oracle:
-    def __init__(self, source):
-        self.names = {"ti": _TI}
+    """With `lenient`, a read outside a field gives 0 and a write there is dropped."""
+
+    def __init__(self, source, *, lenient=False):
+        self.names = {"ti": _TI, "np": np, "range": typed_range}
         exec(compile(_PassPlaces().visit(ast.parse(source)), "<oracle>", "exec"), self.names)
+        self.fields = [item for item in self.names["DATA"].values() if isinstance(item, Field)]
+        for field in self.fields:
+            field.lenient = lenient
+
+    @property
+    def has_read_outside(self):
+        return any(field.was_read_outside for field in self.fields)
 
     def run(self, start, direction):
         """The final contents of each field, and their derivatives along `direction`."""
         data = self.names["DATA"]
         for name, values in start.items():
-            data[name].load(values + 1j * STEP * direction[name] if name in direction else values)
+            load = data[name].load if isinstance(data[name], Field) else functools.partial(np.copyto, data[name])
+            load(values + 1j * STEP * direction[name] if name in direction else values)
         self.names["run"]()
-        final = {name: field.dump() for name, field in data.items()}
+        final = {name: item.dump() if isinstance(item, Field) else item.copy() for name, item in data.items()}
         return {name: z.real for name, z in final.items()}, {name: final[name].imag / STEP for name in direction}

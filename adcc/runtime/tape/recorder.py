@@ -16,7 +16,7 @@ from adcc.runtime.config import settings
 from adcc.runtime.context import Context, write
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage, refuse_moved
-from adcc.runtime.tape.budget import Budget
+from adcc.runtime.tape.budget import PLAIN_SHARE, Budget
 from adcc.runtime.tape.checkpoints import Checkpoints
 from adcc.runtime.tape.cuts import CutFinder
 from adcc.runtime.tape.demand import Demand
@@ -67,7 +67,9 @@ class Tape(Context):
         if budget.is_strict and self.track is not self._undo and self._demand.least_limit > budget.limit:
             raise budget.too_small(self._demand.least_limit)
         if budget.is_strict and self.track is self._undo and self._undo.peak_bytes > budget.limit:
-            raise budget.too_small(min(self._undo.peak_bytes, self._demand_so_far().least_limit))
+            # Under a limit that merely holds the saved copies, checkpointing might start and then run out of room.
+            without_checkpoints = max(self._undo.peak_bytes, PLAIN_SHARE * (self._meter.bytes + 1))
+            raise budget.too_small(min(without_checkpoints, self._demand_so_far().least_limit))
         self.track.rewind()
 
     def _consider_checkpoints(self) -> None:

@@ -88,6 +88,7 @@ class _Checker(Prover):
         super().__init__(stage)
         self.sites = [site for sites in self.survey.accesses.values() for site in sites] if indices else []
         self.doubtful = {site.stmt: self.doubtful_axes(site) for site in self.sites}
+        self.top_level = [result for stmt in stage.stmts for result in stmt.results]
         self.checked: set[tuple[Value, Value | None]] = set()
 
     def block(self, block: Block) -> None:
@@ -126,7 +127,8 @@ class _Checker(Prover):
 
     def check_extremes(self, axes: Sequence[tuple[Site, int]]) -> None:
         """For accesses that all lie in the same loops and branches."""
-        b, fixed, (place, _) = self.b, Speculator(self.b, self.copies), axes[0]
+        visible = {value: self.copies[value] for value in self.top_level if value in self.copies}
+        b, fixed, (place, _) = self.b, Speculator(self.b, visible), axes[0]
         bounds = {
             index: (fixed[start], fixed[stop]) for loop in place.loops for index, start, stop in loop_bounds(loop)
         }

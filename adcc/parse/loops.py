@@ -99,7 +99,10 @@ class Loops(Statements):
         if is_static or isinstance(space, (list, tuple, Tensor, Iterator)):
             self._unroll(node, space)
             return
-        if isinstance(space, range):
+        if isinstance(space, range) and (space.step, space.stop) == (-1, I32.limits[0] - 1):
+            # As `reversed` left it. Its stop must not widen the index.
+            space = IndexSpace([(space.stop + 1, space.start + 1)], step=1, is_reversed=True)
+        elif isinstance(space, range):
             space = IndexSpace([(space.start, space.stop)], step=space.step)
         elif isinstance(space, Memory):
             space = IndexSpace(space._bounds())

@@ -109,7 +109,8 @@ class Interpreting(Context):
         memory |= {buffer: gradient.copy() for buffer, gradient in gradients.items()}
         with np.errstate(all="ignore"):
             interpret(self.product(program, "adjoint"), memory, scalars)
-        if len(program.pipeline.staged.stages) == 1:  # else that state may be none that it is meant for
+        # Several stages each need a state of their own, and at a tie the interpreter's rounding would pick a side.
+        if len(program.pipeline.staged.stages) == 1 and not Oracle.has_tied:
             self.binding(program, "adjoint").run(scalars, arrays)
             _agree("the interpreted adjoint", gradients, {buffer: memory[buffer] for buffer in gradients})
         for buffer, storage in bound.items():

@@ -80,16 +80,22 @@ for _name, _operation in {**{n: getattr(operator, n) for n in ("add", "sub", "mu
 Z.__mod__ = lambda a, b: a - b * _floor(a / b)
 
 
+def _ties(a, b):
+    """Then either operand gives the same derivative along the direction, but not the same gradient by each element."""
+    Oracle.has_tied |= _raw(a) == _raw(b)
+    return _raw(a) == _raw(b)
+
+
 def _max(a, b):
     if isinstance(a, int) and isinstance(b, int):
         return common_type(a, b)(max(a, b))
-    return a if _raw(a) == _raw(b) or _below(b, a) else b
+    return a if _ties(a, b) or _below(b, a) else b
 
 
 def _min(a, b):
     if isinstance(a, int) and isinstance(b, int):
         return common_type(a, b)(min(a, b))
-    return a if _raw(a) == _raw(b) or _below(a, b) else b
+    return a if _ties(a, b) or _below(a, b) else b
 
 
 def _select(condition, a, b):
@@ -232,7 +238,10 @@ class _PassPlaces(ast.NodeTransformer):
 class Oracle:
     """With `lenient`, a read outside a field gives 0 and a write there is dropped."""
 
+    has_tied = False  # in the latest program
+
     def __init__(self, source, *, lenient=False):
+        Oracle.has_tied = False
         self.names = {"ti": _TI, "np": np, "range": typed_range}
         exec(compile(_PassPlaces().visit(ast.parse(source)), "<oracle>", "exec"), self.names)
         self.fields = [item for item in self.names["DATA"].values() if isinstance(item, Field)]

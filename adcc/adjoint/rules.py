@@ -84,9 +84,14 @@ def _has_normal_reciprocal(value: Value) -> bool:
 
 def _exp(c: Chain) -> Value:
     """If the result has left the range, its fourth root has not."""
-    has_underflowed = c.op("not", c.op("exceeds", c.out, float(c.limits.tiny)))
-    is_rare = c.op("or", c.op("and", has_underflowed, c.op("exceeds", c.d, 8)), c.is_infinite(c.out))
-    return c.choose(is_rare, lambda: c.times(*[c.op("exp", c.mul(c.x, 0.25))] * 4), c.times(c.out))
+    usual = c.times(c.out)
+
+    def near_the_ends() -> Value:
+        has_underflowed = c.op("not", c.op("exceeds", c.out, float(c.limits.tiny)))
+        is_rare = c.op("or", c.op("and", has_underflowed, c.op("exceeds", c.d, 8)), c.is_infinite(c.out))
+        return c.choose(is_rare, lambda: c.times(*[c.op("exp", c.mul(c.x, 0.25))] * 4), usual)
+
+    return c.choose(c.op("exceeds", c.x, int(-np.log(c.limits.tiny))), near_the_ends, usual)
 
 
 def _tanh(c: Chain) -> Value:

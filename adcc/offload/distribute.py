@@ -107,7 +107,8 @@ class _Split:
         def batch(number: Value) -> None:
             offset = b.op("add", b.op("mul", number, length), b.cast(start, I64))
             first = b.cast(offset, index.dtype)
-            last = b.cast(b.op("min", b.op("add", offset, length), b.cast(stop, I64)), index.dtype)
+            left = b.op("sub", b.cast(stop, I64), offset)  # `offset + length` could wrap
+            last = b.cast(b.op("add", offset, b.op("min", left, length)), index.dtype)
 
             def independent(part: Sequence[Stmt]) -> None:
                 trip = _Trip(self, buffers, first, Builder(), outer.copies)

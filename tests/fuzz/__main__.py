@@ -11,18 +11,7 @@ import tempfile
 from collections import Counter
 
 from tests.fuzz import strategies
-from tests.fuzz.compare import Unsuitable, compare, family_of, trial_for
-
-
-def outcome(trial):
-    """The strategies that it reached, and a short description of what goes wrong or None."""
-    try:
-        return compare(trial), None
-    except Unsuitable:
-        raise
-    except Exception as error:
-        lines = [line for line in str(error).splitlines() if line and "tolerance" not in line]
-        return set(), f"{type(error).__name__}: {lines[0][:90] if lines else ''}"
+from tests.fuzz.compare import Unsuitable, family_of, outcome, trial_for
 
 
 def reduce(trial, symptom):

@@ -11,7 +11,7 @@ import numpy as np
 
 import adcc as ti
 from adcc.emit.llvm.target import host_target
-from adcc.ir.diagnostics import AdccWarning
+from adcc.ir.diagnostics import AdccWarning, KernelError
 from adcc.ir.interpret import interpret
 from adcc.ir.nodes import GRAD, Role
 from adcc.ir.verify import verify
@@ -26,6 +26,7 @@ from tests.fuzz.machines import cpu_level, cpu_levels, guard_pages
 from tests.fuzz.oracle import BadIndex, MayFail, Oracle, TooClose
 from tests.fuzz.tapes import generate_tape
 
+CI_SEEDS = range(400)
 _STEEPEST = 1e4
 
 
@@ -107,10 +108,11 @@ class Interpreting(Context):
             bound[buffer].values[...] = before[buffer]
         memory = {buffer: storage.values.copy() for buffer, storage in bound.items()}
         memory |= {buffer: gradient.copy() for buffer, gradient in gradients.items()}
-        with np.errstate(all="ignore"):
+        # Several stages each need a state of their own, so here they show only their races.
+        is_one_stage = len(program.pipeline.staged.stages) == 1
+        with np.errstate(all="ignore"), contextlib.suppress(() if is_one_stage else KernelError):
             interpret(self.product(program, "adjoint"), memory, scalars)
-        # Several stages each need a state of their own, and at a tie the interpreter's rounding would pick a side.
-        if len(program.pipeline.staged.stages) == 1 and not Oracle.has_tied:
+        if is_one_stage and not Oracle.has_tied:  # at a tie, the interpreter's rounding would pick a side
             self.binding(program, "adjoint").run(scalars, arrays)
             _agree("the interpreted adjoint", gradients, {buffer: memory[buffer] for buffer in gradients})
         for buffer, storage in bound.items():
@@ -189,6 +191,17 @@ def compare(trial):
         raise Unsuitable from None
     finally:
         del settings.overrides["chunk_work"]
+
+
+def outcome(trial):
+    """The strategies that it reached, and a short description of what goes wrong or None."""
+    try:
+        return compare(trial), None
+    except Unsuitable:
+        raise
+    except Exception as error:
+        lines = [line for line in str(error).splitlines() if line and "tolerance" not in line]
+        return set(), f"{type(error).__name__}: {lines[0][:90] if lines else ''}"
 
 
 @contextlib.contextmanager

@@ -229,9 +229,9 @@ class _LoopWriter(Writer):
                 self.branch(scope, depth)
             elif depth > 0 and roll < 0.27 and scope.cost < 8:
                 self.inner_loop(scope, depth)
-            elif roll < 0.37:
+            elif roll < (0.5 if self.style == "own" else 0.37):
                 self.both_arms(scope)
-            elif roll < 0.45:
+            elif roll < (0.75 if self.style == "own" else 0.45):
                 self.read_then_clear(scope)
             elif roll < (0.7 if self.style == "wrapping" else 0.47):
                 self.guarded_by_bounds(scope)
@@ -247,14 +247,15 @@ class _LoopWriter(Writer):
                 self.block(scope.inner(), depth - 1)
 
     def both_arms(self, scope):
-        place = self.place(scope, self.writes)
+        place, name = self.place(scope, self.writes), self.name("given")
+        self.say(f"{name} = {self.real(scope, 0)}")
         for head in (f"if {self.condition(scope)}:", "else:"):
             with self.suite(head):
-                self.update(scope, place=place)
+                self.say(f"{place} = {name}") if self.chance(0.4) else self.update(scope, name, place)
 
     def read_then_clear(self, scope):
         place, name = self.place(scope, self.writes), self.name("held")
-        self.say(f"{name} = 0.0")
+        self.say(f"{name} = {self.pick(['0.0', '1.0', self.real(scope, 0)])}")
         with self.suite(f"if {self.pick(['True', self.condition(scope), self.condition(scope)])}:"):
             self.say(f"{name} = {place}")
             self.say(f"{place} = 0.0")

@@ -15,10 +15,11 @@ from tests.fuzz.integers import TYPES, common_type, typed_range
 
 STEP = 1e-40
 _MARGIN = 1e-7
+_VAST = 1e30
 
 
 class TooClose(Exception):
-    """The program came so near a branch or a kink that rounding could decide it."""
+    """The program came so near a branch, a kink or overflow that rounding could decide it."""
 
 
 class BadIndex(Exception):
@@ -123,6 +124,8 @@ class Field:
 
     def __setitem__(self, key, value):
         at = _cell(key)
+        if abs(_raw(value)) > _VAST:  # it would soon overflow into the NaN that marks a read from outside
+            raise TooClose
         if at in self.cells and not cmath.isnan(_raw(value)):
             self.cells[at] = Z(_raw(value)) if self.dtype is float else self.dtype(value)
         elif not self.lenient:

@@ -143,13 +143,16 @@ class _TapeWriter(Writer):
         ]
 
     def views(self):
-        view = self.pick(_VIEWS)
+        view, other = self.pick(_VIEWS), self.pick(_VIEWS)
+        borrowed = f"kept = w.copy(); w[:] = {self.number()}; weigh({other}); w[:] = kept"
         return [
             *[f"mix({self.pick('pqy')}, {view})"] * 2,
             *[f"stir({view}, {self.pick(['N', f'len({view})'])})"] * 2,
             f"weigh({view})",
             f"custom_weigh({view})",
-            f"{self.pick(_VIEWS)}[:] = {self.number()}",
+            f"{other}[:] = {self.number()}",
+            f"stir({view}, N); {borrowed}; mix(y, {view})",
+            f"for _ in range(6): stir({view}, N); mix(y, {view})",
         ]
 
     def annotations(self):

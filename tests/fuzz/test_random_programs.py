@@ -1,26 +1,34 @@
 """A few hundred random programs. `python -m tests.fuzz` runs any number, and reduces what fails."""
 
 import contextlib
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from adcc.adjoint.rules import RULES
-from tests.fuzz.compare import Unsuitable, compare
-from tests.fuzz.generate import generate
+from tests.fuzz import strategies
+from tests.fuzz.compare import CI_SEEDS, Unsuitable, compare, trial_for
+from tests.fuzz.faults import FAULTS
 
 
-@pytest.mark.parametrize("first_seed", range(0, 250, 10))
-def test_every_way_of_running_a_program_agrees_with_the_oracle(first_seed):
-    compared = 0
-    for seed in range(first_seed, first_seed + 10):
+@pytest.mark.parametrize("seeds", [CI_SEEDS[::2], CI_SEEDS[1::2]], ids=["even", "odd"])
+def test_programs_agree_with_the_oracle_and_reach_every_strategy(seeds):
+    compared, reached = 0, set()
+    for seed in seeds:
         with contextlib.suppress(Unsuitable):
-            compare(generate(seed), seed, thorough=seed % 4 == 0)
+            reached |= compare(trial_for(seed))
             compared += 1
-    assert compared >= 7
+    assert compared >= 0.9 * len(seeds)
+    assert reached >= strategies.ON_CPU
 
 
-def test_a_slightly_wrong_rule_is_noticed(monkeypatch):
-    monkeypatch.setitem(RULES, "sin", (lambda c: c.times(c.mul(c.op("cos", c.x), 1.0001)),))
-    with pytest.raises(AssertionError, match="reverse mode"):
-        for seed in range(10):
-            compare(generate(seed), seed)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_same_programs_notice_a_fault(fault, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # faulty code must not outlive the test
+    command = [sys.executable, "-m", "tests.fuzz.faults", fault]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    has_disagreed = re.match(r"seed \d+: (Assertion|Kernel|Overflow)Error", done.stdout)
+    assert has_disagreed or done.returncode == -signal.SIGSEGV, done.stdout + done.stderr

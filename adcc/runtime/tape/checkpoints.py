@@ -7,7 +7,7 @@ same values in the same order, so the gradient has the same bits as without a li
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -59,12 +59,11 @@ class Checkpoints(Forward):
 
     def _log(self, method: str, args: tuple[Any, ...], weight: int, contents: Sequence[Saved] = ()) -> None:
         if len(self._first) < len(self._demand.state):
-            refuse_moved(() if self._first else self._demand.foreign)
             self._keep_originals()
         if self._budget.is_strict and self._demand.least_limit > self._budget.limit:
             return  # the tape will fail at its end, when it knows how much it needs
         if self._run_weight + weight > self._longest_run() and self._run_weight:
-            self._schedule.reach(len(self._runs), self._slots(), self._capture)
+            self._schedule.reach(len(self._runs), self._slots(), lambda: self._capture(self._demand.computed()))
             self._runs.append([])
             self._run_weight = 0
         self._run_weight += weight
@@ -73,15 +72,16 @@ class Checkpoints(Forward):
 
     def _keep_originals(self) -> None:
         """An array that is about to change for the first time is as it was at every checkpoint."""
-        for key, array in self._demand.state.items():
-            if key not in self._first:
-                original = Saved([array])
-                for checkpoint in self._schedule.checkpoints:
-                    checkpoint.state[key] = original
+        for key, original in self._capture(self._demand.computed(), leave=self._first).items():
+            for checkpoint in self._schedule.checkpoints:
+                checkpoint.state[key] = original
 
-    def _capture(self) -> _Snapshot:
-        refuse_moved(self._demand.foreign)
-        return {key: Saved([array]) for key, array in self._demand.state.items()}
+    def _capture(self, computed: _Snapshot | None = None, leave: Container[int] = ()) -> _Snapshot:
+        """What is `computed` stands for the array itself, in which the host may have put something else for a while."""
+        refuse_moved(() if leave else self._demand.foreign)
+        kept = {key: saved for key, saved in (computed or {}).items() if key not in leave}
+        others = (key for key in self._demand.state if key not in kept and key not in leave)
+        return kept | {key: Saved([self._demand.state[key]]) for key in others}
 
     def _room(self) -> int:
         return self._budget.limit - self._earlier.meter.bytes - self._demand.given_bytes

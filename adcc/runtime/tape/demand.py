@@ -100,6 +100,10 @@ class Demand:
             self.add_array(array.values)
         return self._lent[array][0]
 
+    def computed(self) -> dict[int, Saved]:
+        """The foreign arrays that recomputation is relied on to give, as kernels left them."""
+        return {id(array.values): self._lent[array][0] for array in self._computed if self._lent[array][1]}
+
     def changed_since_lent(self) -> list[Array]:
         return [array.values for array, (latest, _) in self._lent.items() if not latest.is_current()]
 

@@ -34,6 +34,15 @@ def needs_nvrtc():
         pytest.skip("NVRTC is not installed")
 
 
+@pytest.fixture
+def without_a_gpu():
+    try:
+        driver.Driver()
+    except ti.AdccError:
+        return
+    pytest.skip("this machine has a GPU")
+
+
 def _use(request, monkeypatch, is_real):
     if not is_real:
         request.getfixturevalue("needs_gxx")

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-import adcc as ti
 from adcc.runtime.cuda import driver
 
 ROOT = Path(__file__).parent.parent.parent
@@ -37,15 +36,6 @@ if __name__ == "__main__":
         spread()
         measure()
 """
-
-
-@pytest.fixture
-def without_a_gpu():
-    try:
-        driver.Driver()
-    except ti.AdccError:
-        return
-    pytest.skip("this machine has a GPU")
 
 
 @pytest.fixture

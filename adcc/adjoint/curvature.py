@@ -11,7 +11,7 @@ from adcc.adjoint.activity import Flow, Node
 from adcc.adjoint.rules import RULES, Chain
 from adcc.adjoint.tangent import Tangent
 from adcc.ir.builder import Builder
-from adcc.ir.nodes import Const, Kernel, Role, Stmt, Value, const
+from adcc.ir.nodes import WRITES, Block, Buffer, Const, Kernel, Role, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter, map_stages
 
@@ -40,12 +40,22 @@ class _Curver(Rewriter):
         super().__init__()
         self.active = active
         self.slopes: dict[Value, dict[Value, Value]] = {}  # of a value, by the root of each square
+        self.loads: dict[tuple[Buffer, tuple[Value, ...]], Value] = {}  # shared, so that equal roots are one root
+
+    def block(self, block: Block) -> None:
+        self.loads.clear()
+        super().block(block)
+        self.loads.clear()
 
     def custom(self, stmt: Stmt) -> None:
         Rewriter(self.b, self.copies).custom(stmt)
 
     def stmt(self, stmt: Stmt) -> None:
         super().stmt(stmt)
+        if stmt.op == "load":
+            self.copies[stmt.result] = self.loads.setdefault((stmt.target, self.all(stmt.args)), self[stmt.result])
+        elif stmt.op in WRITES:
+            self.loads = {key: value for key, value in self.loads.items() if key[0] is not stmt.buffer}
         if stmt.op not in RULES or stmt.result not in self.active:
             return
         b, result = self.b, stmt.result

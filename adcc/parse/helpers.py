@@ -63,7 +63,8 @@ class _Search:
             self.visit([thing.func, thing.args, thing.keywords])
         elif has_attributes(thing):
             self._seen[id(thing)] = thing
-            self.visit([inspect.getattr_static(thing, name, None) for name in ("__call__", "__init__", "__wrapped__")])
+            called = ("__call__", "__wrapped__", *["__init__"] * isinstance(thing, type))
+            self.visit([inspect.getattr_static(thing, name, None) for name in called])
 
     def _visit_function(self, function: FunctionType) -> None:
         if is_library(function.__module__):

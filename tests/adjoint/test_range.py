@@ -118,3 +118,11 @@ def test_the_sweep_covers_every_rule_that_a_program_can_use():
     kernels = [define(f"def kernel():\n x, y = p[0], p[1]\n p[0] = {text}", p=p) for text in PARTIALS]
     used = {stmt.op for kernel in kernels for stmt in kernel._specialise()[0].kernel.walk()}
     assert set(RULES) - used == {"scale", "unscale", "ratio"}  # which only derivatives are made of
+
+
+@pytest.mark.parametrize("square", ["p[None].norm() ** 2", "p[None].norm() * p[None].norm()", "p[None].norm_sqr()"])
+def test_a_squared_distance_has_its_curvature_at_zero(square):
+    ti.init(default_fp=ti.f64)
+    p, loss = ti.Vector.field(2, float, (), needs_grad=True), field(0.0)
+    bump = define(f"def kernel():\n loss[None] = ti.exp(-0.5 * ({square}))", p=p, loss=loss)
+    np.testing.assert_allclose(ti.ad.hessian(bump, loss, wrt=p), -np.eye(2))

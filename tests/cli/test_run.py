@@ -51,6 +51,25 @@ def test_script_can_use_a_pool_of_processes(adcc_cli, write):
     assert (done.returncode, done.stdout) == (0, "[2, 4]\n")
 
 
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_get_adcc_and_the_commands_options(adcc_cli, write, method):
+    script = f"""
+        import multiprocessing
+        import taichi as ti
+        def describe():
+            ti.init()
+            x = ti.field(int, 1)
+            @ti.kernel
+            def outside(i: int) -> int:
+                return x[i]
+            return ti.__name__, outside(9)
+        if __name__ == "__main__":
+            print(*multiprocessing.get_context("{method}").Pool(1).apply(describe))
+    """
+    done = adcc_cli("run", write("s.py", script), "--bounds", "warn")
+    assert done.stdout == "adcc 0\n", done.stderr
+
+
 def test_taichi_is_adcc_even_where_a_taichi_is_installed(adcc_cli, write, tmp_path):
     write("site/taichi/__init__.py", "raise SystemExit('the other one')\n")
     write("site/taichi/examples/patterns.py", "import taichi as ti\nLOGO = ti.f32\n")

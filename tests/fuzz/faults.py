@@ -39,7 +39,9 @@ FAULTS = {
     ),
     "LLVM combines instructions": (
         "loops",
-        mock.patch.object(toolchain, "_PASSES", (*toolchain._PASSES[:4], "instruction_combine", *toolchain._PASSES[4:])),
+        mock.patch.object(
+            toolchain, "_PASSES", (*toolchain._PASSES[:4], "instruction_combine", *toolchain._PASSES[4:])
+        ),
     ),
     "indices never wrap": ("loops", mock.patch.object(wrapping.Wrapping, "_consider_index", lambda *args: None)),
     "compared values never wrap": (

@@ -46,7 +46,7 @@ class Scope:
 
 
 def generate(seed, *, wide=False):
-    """`wide` adds lengths that fill vectors exactly, both arms of a branch on one element, and reading then clearing."""
+    """`wide` adds lengths that fill vectors exactly, both arms of a branch on one element, and read-then-clear."""
     return _ProgramWriter(seed, wide).program()
 
 

@@ -107,9 +107,8 @@ class _LoopWriter(Writer):
         name = self.name("kernel")
         kinds = {part: self.pick(["ti.i32"] * 7 + ["ti.i64"]) for part in ("n", "w", "t")}
         self.say("@ti.kernel")
-        with self.suite(
-            f"def {name}({', '.join(f'{k}: {v}' for k, v in kinds.items())}, far: ti.i32, low: ti.i32, high: ti.i32ARRAYS):"
-        ):
+        kinds |= dict.fromkeys(("far", "low", "high"), "ti.i32")
+        with self.suite(f"def {name}({', '.join(f'{k}: {v}' for k, v in kinds.items())}ARRAYS):"):
             for _ in range(self.pick([1] * 5 + [2])):
                 self.top_loop()
         return name
@@ -168,7 +167,8 @@ class _LoopWriter(Writer):
                     (2**63 - 1 - n, 2**63 - 1),
                 ]
             )
-            head = f"shifted in {self.pick(['range({}, {})', 'range({}, {})', 'reversed(range({}, {}))']).format(start, stop)}"
+            space = self.pick(["range({}, {})", "range({}, {})", "reversed(range({}, {}))"])
+            head = f"shifted in {space.format(start, stop)}"
             alias = f"i = shifted - ({start})"
         return head, [Counter("i", n - 1)], alias
 
@@ -347,9 +347,10 @@ class _LoopWriter(Writer):
             (f"{i} * {other} + {j}", (top + 1) * other), (f"3 * {i} + {c}", 3 * top + c), (f"t * 2 + {i}", top + 6),
         ]  # fmt: skip
         bent = [
-            (f"{i} // {k} + {c}", top // k + c), (f"{i} % {k}", k - 1), (f"({i} + {c}) % {extent}", 0), (f"{i} ^ 1", top + 1),
-            (f"({i} - t) % {extent}", 0), (f"ti.max({i} - {c}, 0)", top), (f"ti.min({i} + {c}, {extent - 1})", 0),
-            (f"{i} >> 1", top), (f"abs({i} - {c})", top + c), (f"ti.select({i} > {c}, {i} - {c}, {i})", top), (f"{i} % w", self.w),
+            (f"{i} // {k} + {c}", top // k + c), (f"{i} % {k}", k - 1), (f"({i} + {c}) % {extent}", 0),
+            (f"{i} ^ 1", top + 1), (f"({i} - t) % {extent}", 0), (f"ti.max({i} - {c}, 0)", top),
+            (f"ti.min({i} + {c}, {extent - 1})", 0), (f"{i} >> 1", top), (f"abs({i} - {c})", top + c),
+            (f"ti.select({i} > {c}, {i} - {c}, {i})", top), (f"{i} % w", self.w),
             (f"{i} // {k} * {k} + ({i} + 1) % {k}", top + k), (f"({i} + {c}) % n", self.n - 1), (f"{i} // w", top),
         ]  # fmt: skip
         looked_up = [
@@ -360,10 +361,12 @@ class _LoopWriter(Writer):
         ]
         looked_up += [(f"3 * ids[{i}] + {c % 3}", 3 * self.n)]
         wrapping = [
-            (f"({self.wild(scope)}) % {extent}", 0), (f"({i} + far) % {extent}", 0), (f"{i} + low + low + {c}", top + c),
-            (f"{i} + high + high + 2", top), (f"low * 2 + 3 * {i} + {c % 3}", 3 * top + 2), (f"{i} * 65536 * 65536 + {c}", c),
-            (f"{i} * {2**30} // {2**30} + 2", 3), (f"{i} * {GREATEST} * {GREATEST}", top), (f"t * {2**30} * 4 + {i}", top),
-            (f"ti.cast({i} * 37, ti.u8) % {extent}", 0), (f"(ti.cast({i} * 9, ti.i8) + 128) // 32", 7), (f"{i} * low * 2 + {j}", other),
+            (f"({self.wild(scope)}) % {extent}", 0), (f"({i} + far) % {extent}", 0),
+            (f"{i} + low + low + {c}", top + c), (f"{i} + high + high + 2", top),
+            (f"low * 2 + 3 * {i} + {c % 3}", 3 * top + 2), (f"{i} * 65536 * 65536 + {c}", c),
+            (f"{i} * {2**30} // {2**30} + 2", 3), (f"{i} * {GREATEST} * {GREATEST}", top),
+            (f"t * {2**30} * 4 + {i}", top), (f"ti.cast({i} * 37, ti.u8) % {extent}", 0),
+            (f"(ti.cast({i} * 9, ti.i8) + 128) // 32", 7), (f"{i} * low * 2 + {j}", other),
             (f"ti.cast({i}, ti.u32) + {c}", top + c), (f"ti.min(ti.max({self.wild(scope)}, 0), {extent - 1})", 0),
             (f"(ti.cast({i} + far, ti.i64) - far) % {extent}", 0), (f"ti.cast({i} + {2**32}, ti.i32)", top),
             (f"({i} + far) // 2 % {extent}", 0), (f"(ti.cast({i}, ti.u32) - 1) % {extent}", 0),
@@ -391,9 +394,10 @@ class _LoopWriter(Writer):
         i, j, factor = self.pick(scope.counters).name, self.pick(scope.counters).name, self.pick(_FACTORS)
         return self.pick(
             [
-                f"{i} * {factor}", f"{i} * {factor} + {j}", f"{i} * {2**30} + t", f"{i} * low + {j} // 2", f"{i} + far",
-                f"{i} - far", f"{i} + far + far", f"{i} * far", f"3 * {i} + low * 2", f"({i} + high) + (high - {j})",
-                f"({i} << 29) + {j}", f"-({i} + low)", f"{i} * {factor} // 268435456", f"3 * {i} - t", f"far * 2 + {i} * 5",
+                f"{i} * {factor}", f"{i} * {factor} + {j}", f"{i} * {2**30} + t", f"{i} * low + {j} // 2",
+                f"{i} + far", f"{i} - far", f"{i} + far + far", f"{i} * far", f"3 * {i} + low * 2",
+                f"({i} + high) + (high - {j})", f"({i} << 29) + {j}", f"-({i} + low)", f"{i} * {factor} // 268435456",
+                f"3 * {i} - t", f"far * 2 + {i} * 5",
             ]
         )  # fmt: skip
 
@@ -402,14 +406,15 @@ class _LoopWriter(Writer):
         c = self.random.randint(0, top + 1)
         data = f"{self.place(scope, self.reads)} {self.pick('<>')} 0.1234"
         plain = [
-            data, data, data, data, f"{i} % 2 == t % 2", f"({i} + {j}) % 2 == 0", f"{i} % 3 != 1", f"{i} < {c}", f"{i} >= {c}",
-            f"{i} == {c}", f"{i} != {j}", f"{i} < {j}", f"{i} + 2 < n", f"{i} > t", "t > 1", f"{i} - {j} >= 2",
-            f"{i} // 4 < {c // 4}", *[f"few[{i}] > 1", f"ids[{i}] < {i}"] * (top < self.n),
+            data, data, data, data, f"{i} % 2 == t % 2", f"({i} + {j}) % 2 == 0", f"{i} % 3 != 1", f"{i} < {c}",
+            f"{i} >= {c}", f"{i} == {c}", f"{i} != {j}", f"{i} < {j}", f"{i} + 2 < n", f"{i} > t", "t > 1",
+            f"{i} - {j} >= 2", f"{i} // 4 < {c // 4}", *[f"few[{i}] > 1", f"ids[{i}] < {i}"] * (top < self.n),
         ]  # fmt: skip
         wrapping = [
-            f"{self.wild(scope)} {self.pick(['<', '>=', '>', '<='])} {self.pick([0, 0, c, 'n', i])}", f"{i} + high >= high",
-            f"{i} + {GREATEST - c} < 0", f"low + {c} - {i} < 0", f"ti.cast({i} - {c}, ti.u32) < 3", f"({i} + far) % 3 == 0",
-            f"ti.cast({i} * 16, ti.i8) < 0", f"{i} * {self.pick(_FACTORS)} {self.pick(['<', '>='])} 0",
+            f"{self.wild(scope)} {self.pick(['<', '>=', '>', '<='])} {self.pick([0, 0, c, 'n', i])}",
+            f"{i} + high >= high", f"{i} + {GREATEST - c} < 0", f"low + {c} - {i} < 0",
+            f"ti.cast({i} - {c}, ti.u32) < 3", f"({i} + far) % 3 == 0", f"ti.cast({i} * 16, ti.i8) < 0",
+            f"{i} * {self.pick(_FACTORS)} {self.pick(['<', '>='])} 0",
         ]  # fmt: skip
         options = plain + wrapping * (5 if self.style == "wrapping" else self.chance(0.3))
         one, other = self.pick(options), self.pick(options)

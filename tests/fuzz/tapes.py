@@ -82,7 +82,8 @@ def clamped(a: ti.types.ndarray(boundary="clamp"), shift: ti.i32):
 @ti.kernel
 def drift():
     for i in range(N):
-        x[0, i] += settings.dt * ti.sin(RATE * source[i]) * damping() + 0.1 * weights[1] * ti.cos(source[(i + settings.shift) % N])
+        x[0, i] += settings.dt * ti.sin(RATE * source[i]) * damping()
+        x[0, i] += 0.1 * weights[1] * ti.cos(source[(i + settings.shift) % N])
 @ti.ad.grad_replaced
 def custom_weigh(w):
     weigh(w)
@@ -100,6 +101,7 @@ def run():
     RATE, source, settings.dt, settings.shift, weights[1] = 1.5, y, 0.1, 1, 0.5
     touch(p, q)
 """
+_FLAGS = ["True", "False", "2", "0", "np.True_", "np.uint8(1)"]
 _VIEWS = ["w", "w", "w[:N]", "w[:N]", "w[3 : N + 3]", "w[N:]", "w[::2]", "w[1::2]", "w[::-1]", "w.reshape(N, 2)[:, 0]"]
 
 
@@ -136,7 +138,7 @@ class _TapeWriter(Writer):
             f"at_time({self.pick([self.real(time), self.real(time), self.whole(int(time))])})",
             f"at_time({time})",
             f"at_hash({self.whole(4 * draw(-3, 4))})",
-            f"switch({self.pick(['True', 'False', '2', '0', 'np.True_', 'np.uint8(1)'])}, {self.pick([self.real(self.number()), self.whole(2)])})",
+            f"switch({self.pick(_FLAGS)}, {self.pick([self.real(self.number()), self.whole(2)])})",
             f"recur({self.whole(lo)}, {self.whole(hi)})",
             f"scatter({self.whole(t)})",
             f"shuffle({self.whole(t)})",

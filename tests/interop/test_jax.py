@@ -93,3 +93,13 @@ def test_wrong_arguments(swing, blend):
     jax.config.update("jax_enable_x64", False)
     with pytest.raises(ti.AdccError, match="jax_enable_x64"):
         swing(V)
+
+
+def test_subnormal_numbers_survive_jit():
+    @ti.kernel
+    def round_trip(x: ti.types.ndarray(), out: ti.types.ndarray()):
+        for i in x:
+            out[i] = ti.log(ti.exp(x[i]))
+
+    x = np.full(4, -90.0, np.float32)
+    np.testing.assert_allclose(jax.jit(ti.to_jax(round_trip, outputs=["out"]))(x, 0 * x), x, rtol=1e-4)

@@ -146,3 +146,16 @@ def test_ply_files(tmp_path):
     assert body == "0.0 0.0 0.5\n1.0 0.0 0.5\n0.0 1.0 0.5\n3 2 1 0\n"
     binary = (tmp_path / "b.ply").read_bytes().split(b"end_header\n")[1]
     assert struct.unpack("<9fB3i", binary) == tuple(map(float, body.split()))
+
+
+def test_without_a_fallback_a_missing_arch_is_an_error():
+    with pytest.raises(ti.AdccError, match="dx12"):
+        ti.init(arch=ti.dx12, enable_fallback=False)
+
+
+def test_every_kind_of_field_is_a_field():
+    particles = ti.types.struct(mass=float, v=ti.math.vec2).field(shape=3)
+    vectors = ti.Vector.field(2, float, 3)
+    kinds = [ti.field(float, 3), vectors, vectors.get_scalar_field(0), particles, particles.mass]
+    assert all(isinstance(kind, ti.Field) for kind in kinds)
+    assert not isinstance(ti.ndarray(float, 3), ti.Field)

@@ -203,3 +203,9 @@ def test_a_sum_that_is_read_back(body):
     kernel()
     for buffer, storage in program.fields.items():
         close(storage.values, expected[buffer])
+
+
+def test_partial_maxima_leave_untouched_elements_alone():
+    best, group = field(np.full(64, np.nan)), field(np.arange(200_000) % 4)
+    define("def kernel():\n for i in group: ti.atomic_max(best[group[i]], 1.0)", best=best, group=group)()
+    np.testing.assert_array_equal(best.to_numpy(), [1.0] * 4 + [np.nan] * 60)

@@ -1,7 +1,9 @@
 import gc
+import struct
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from adcc.emit.llvm.target import host_target, named_target
@@ -100,3 +102,21 @@ def test_the_support_library_builds_for(cpu):
     target = named_target(cpu)
     assert b"adcc_parallel" in jit.object_code(library.source(target), target, quick=True)
     assert b"adcc_move" in jit.object_code(library.view_source(), target)
+
+
+def test_a_masked_load_stays_before_a_store_to_its_address():
+    """LLVM 22's `instruction_combine` would load again at the `select`."""
+    text = """
+define i32 @answer(ptr %args) {
+  %cell = load ptr, ptr %args
+  %given = load <4 x i32>, ptr %cell
+  %mask = icmp sgt <4 x i32> %given, zeroinitializer
+  %old = call <4 x i32> @llvm.masked.load.v4i32.p0(ptr align 4 %cell, <4 x i1> %mask, <4 x i32> zeroinitializer)
+  call void @llvm.masked.store.v4i32.p0(<4 x i32> zeroinitializer, ptr align 4 %cell, <4 x i1> %mask)
+  %held = select <4 x i1> %mask, <4 x i32> %old, <4 x i32> %given
+  %sum = call i32 @llvm.vector.reduce.add.v4i32(<4 x i32> %held)
+  ret i32 %sum
+}"""
+    cell, loaded = np.array([100, -1, 20, -2], np.int32), jit.load(text, cache=False)
+    assert native.entry(loaded.address("answer"))(struct.pack("P", cell.ctypes.data)) == 117
+    assert cell.tolist() == [0, -1, 0, -2]

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import adcc as ti
-from tests.support import close, field, noise
+from tests.support import close, define, field, noise
 
 ENDLESS = """
-import sys
+import signal, sys
 import adcc as ti
 
 x = ti.field(float, 100_000, needs_grad=True)
@@ -30,6 +30,7 @@ def spin(limit: float):
         loss[None] += v
 
 spin(-1)
+{}
 try:
     print("spinning", flush=True)
     spin(2)
@@ -40,8 +41,10 @@ except KeyboardInterrupt:
 """
 
 
-def test_ctrl_c_stops_an_endless_kernel_and_the_next_tape_works(write):
-    with subprocess.Popen([sys.executable, write("spin.py", ENDLESS)], stdout=subprocess.PIPE) as process:
+@pytest.mark.parametrize("between_cells", ["", "signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))"])
+def test_ctrl_c_stops_an_endless_kernel_and_the_next_tape_works(write, between_cells):
+    script = write("spin.py", ENDLESS.format(between_cells))
+    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE) as process:
         try:
             process.stdout.readline()
             time.sleep(0.3)
@@ -145,6 +148,14 @@ def test_a_long_unrolled_chain_compiles():
     with ti.ad.Tape(loss):
         chain(5)
     close(x.grad, np.roll(np.arange(4), n))
+
+
+def test_branches_nested_to_the_limit_compile():
+    x, loss = field(2.5), field(0.0)
+    chain = "".join(f" elif s < {k}: s = {k} * s * s\n" for k in range(1, 95))
+    with ti.ad.Tape(loss):
+        define(f"def kernel():\n s = x[None]\n if s < 0: s = 0.0\n{chain} loss[None] = s", x=x, loss=loss)()
+    close([loss[None], x.grad[None]], [3 * 2.5**2, 6 * 2.5])
 
 
 CROWDED = """

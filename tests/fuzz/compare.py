@@ -23,11 +23,12 @@ from tests.fuzz import strategies
 from tests.fuzz.generate import generate
 from tests.fuzz.loops import generate_loops
 from tests.fuzz.machines import cpu_level, cpu_levels, guard_pages
-from tests.fuzz.oracle import BadIndex, MayFail, Oracle, TooClose
+from tests.fuzz.oracle import BadIndex, MayFail, Oracle, TooClose, extended_precision
 from tests.fuzz.tapes import generate_tape
 
 CI_SEEDS = range(400)
 _STEEPEST = 1e4
+_TOLERANCE = 1e-9
 
 
 class Unsuitable(Exception):
@@ -219,19 +220,36 @@ def compare_first_order(program, oracle, *, forward_mode=True):
     except BadIndex:
         assert _is_refused(program), "a bad index went unnoticed"
         return None
-    if oracle.has_read_outside and not oracle.fields[0].lenient and _is_refused(program):
+    if oracle.has_read_outside and not oracle.lenient and _is_refused(program):
         return None
     if not max(np.abs(slope).max() for slope in slopes.values()) <= _STEEPEST:
         raise Unsuitable
     gradients = program.gradients(weights)
     compiled = program.values()
-    _agree("compiled values", compiled, values)
-    _agree("reverse mode", {"": _dot(gradients, direction)}, {"": _dot(slopes, weights)})
-    if forward_mode:
-        tangents = program.along(ti.ad.jvp, None, direction)
-        _agree("forward mode", tangents, slopes)
-        _agree("reverse against forward mode", {"": _dot(gradients, direction)}, {"": _dot(tangents, weights)})
+    try:
+        _agree("compiled values", compiled, values)
+        _agree("reverse mode", {"": _dot(gradients, direction)}, {"": _dot(slopes, weights)})
+        if forward_mode:
+            tangents = program.along(ti.ad.jvp, None, direction)
+            _agree("forward mode", tangents, slopes)
+            _agree("reverse against forward mode", {"": _dot(gradients, direction)}, {"": _dot(tangents, weights)})
+    except AssertionError:
+        if _is_spoilt_by_rounding(oracle, program.start, direction, weights):
+            raise Unsuitable from None
+        raise
     return direction, weights, bits(gradients, compiled)
+
+
+def _is_spoilt_by_rounding(oracle, start, direction, weights):
+    """Whether the oracle's own error uses up a tenth of the tolerance, as it does in a chaotic program."""
+
+    def results():
+        values, slopes = Oracle(oracle.source, lenient=oracle.lenient).run(start, direction)
+        return np.concatenate([np.ravel(x) for x in (*values.values(), *slopes.values(), _dot(slopes, weights))])
+
+    rounded = results()
+    with extended_precision():
+        return not np.allclose(rounded, results(), _TOLERANCE / 10, _TOLERANCE / 10)
 
 
 def _is_refused(program):
@@ -307,6 +325,6 @@ def bits(*groups):
     return [array.tobytes() for group in groups for array in group.values()]
 
 
-def _agree(what, got, expected, tolerance=1e-9):
+def _agree(what, got, expected, tolerance=_TOLERANCE):
     for name, array in expected.items():
         np.testing.assert_allclose(got[name], array, tolerance, tolerance, equal_nan=False, err_msg=f"{what} {name}")

@@ -2,13 +2,16 @@
 
 import ast
 import cmath
+import contextlib
 import functools
 import inspect
 import itertools
 import math
 import operator
 from types import SimpleNamespace
+from unittest import mock
 
+import mpmath
 import numpy as np
 
 from tests.fuzz.integers import TYPES, common_type, typed_range
@@ -16,6 +19,7 @@ from tests.fuzz.integers import TYPES, common_type, typed_range
 STEP = 1e-40
 _MARGIN = 1e-7
 _VAST = 1e30
+_complex = complex
 
 
 class TooClose(Exception):
@@ -30,6 +34,13 @@ class MayFail(Exception):
     """It reads an integer from outside a field, which is an error only if anything uses it."""
 
 
+@contextlib.contextmanager
+def extended_precision():
+    """Oracles compute with 50 digits in here, and far more slowly."""
+    with mpmath.workdps(50), mock.patch.multiple(__name__, cmath=mpmath, _complex=mpmath.mpc):
+        yield
+
+
 class Z:
     """A complex number that branches on its real part."""
 
@@ -42,7 +53,7 @@ class Z:
         return Z(-self.z)
 
     def __float__(self):
-        return self.z.real
+        return float(self.z.real)
 
     def __lt__(self, other):
         return _below(self, other)
@@ -76,8 +87,8 @@ def _power(a, b):
 
 
 for _name, _operation in {**{n: getattr(operator, n) for n in ("add", "sub", "mul", "truediv")}, "pow": _power}.items():
-    setattr(Z, f"__{_name}__", lambda a, b, f=_operation: Z(f(a.z, _raw(b))))
-    setattr(Z, f"__r{_name}__", lambda a, b, f=_operation: Z(f(b, a.z)))
+    setattr(Z, f"__{_name}__", lambda a, b, f=_operation: Z(f(a.z, b.z if isinstance(b, Z) else float(b))))
+    setattr(Z, f"__r{_name}__", lambda a, b, f=_operation: Z(f(float(b), a.z)))
 Z.__mod__ = lambda a, b: a - b * _floor(a / b)
 
 
@@ -133,7 +144,7 @@ class Field:
 
     def load(self, array):
         def number(x):
-            return Z(complex(x)) if self.dtype is float else self.dtype(x)
+            return Z(_complex(x)) if self.dtype is float else self.dtype(x)
 
         for at in np.ndindex(self.shape):
             self.cells[at] = [number(x) for x in array[at]] if self.components else number(array[at])
@@ -159,7 +170,7 @@ class _Array:
 
     def __getitem__(self, index):
         found = _raw(self.memory[min(max(int(index), 0), self.memory.shape[0] - 1) if self.boundary else index])
-        return Z(complex(found.real if self.needs_grad is False else found))
+        return Z(_complex(found.real if self.needs_grad is False else found))
 
     def __setitem__(self, index, value):
         self.memory[index] = value
@@ -196,9 +207,15 @@ class _Vector:
         return Field(dtype, shape, components)
 
 
+def _elementary(name, x):
+    if abs(_raw(x).imag) > STEP * _VAST:  # so steep that the step is no longer small
+        raise TooClose
+    return Z(getattr(cmath, name)(_raw(x)))
+
+
 _TI = SimpleNamespace(
     **{
-        name: lambda x, name=name: Z(getattr(cmath, name)(_raw(x)))
+        name: functools.partial(_elementary, name)
         for name in ("sin", "cos", "tan", "tanh", "exp", "log", "sqrt", "asin", "acos")
     },
     atan2=lambda y, x: Z(cmath.atan(_raw(y) / _raw(x))),  # the generator keeps x positive
@@ -245,6 +262,7 @@ class Oracle:
 
     def __init__(self, source, *, lenient=False):
         Oracle.has_tied = False
+        self.source, self.lenient = source, lenient
         self.names = {"ti": _TI, "np": np, "range": typed_range}
         exec(compile(_PassPlaces().visit(ast.parse(source)), "<oracle>", "exec"), self.names)
         self.fields = [item for item in self.names["DATA"].values() if isinstance(item, Field)]

@@ -234,22 +234,17 @@ def compare_first_order(program, oracle, *, forward_mode=True):
             _agree("forward mode", tangents, slopes)
             _agree("reverse against forward mode", {"": _dot(gradients, direction)}, {"": _dot(tangents, weights)})
     except AssertionError:
-        if _is_spoilt_by_rounding(oracle, program.start, direction, weights):
+        with extended_precision():
+            exact = _flattened(*oracle.run(program.start, direction), weights)
+        # In a chaotic program, the oracle's own error can use up the tolerance.
+        if not np.allclose(_flattened(values, slopes, weights), exact, _TOLERANCE / 10, _TOLERANCE / 10):
             raise Unsuitable from None
         raise
     return direction, weights, bits(gradients, compiled)
 
 
-def _is_spoilt_by_rounding(oracle, start, direction, weights):
-    """Whether the oracle's own error uses up a tenth of the tolerance, as it does in a chaotic program."""
-
-    def results():
-        values, slopes = Oracle(oracle.source, lenient=oracle.lenient).run(start, direction)
-        return np.concatenate([np.ravel(x) for x in (*values.values(), *slopes.values(), _dot(slopes, weights))])
-
-    rounded = results()
-    with extended_precision():
-        return not np.allclose(rounded, results(), _TOLERANCE / 10, _TOLERANCE / 10)
+def _flattened(values, slopes, weights):
+    return np.concatenate([np.ravel(x) for x in (*values.values(), *slopes.values(), _dot(slopes, weights))])
 
 
 def _is_refused(program):

@@ -262,7 +262,7 @@ class Oracle:
 
     def __init__(self, source, *, lenient=False):
         Oracle.has_tied = False
-        self.source, self.lenient = source, lenient
+        self.lenient = lenient
         self.names = {"ti": _TI, "np": np, "range": typed_range}
         exec(compile(_PassPlaces().visit(ast.parse(source)), "<oracle>", "exec"), self.names)
         self.fields = [item for item in self.names["DATA"].values() if isinstance(item, Field)]

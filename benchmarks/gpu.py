@@ -28,11 +28,12 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
 import adcc  # noqa: E402
+from adcc.compiler import cuda as compiler  # noqa: E402
+from adcc.compiler import nvrtc  # noqa: E402
+from adcc.compiler.pipeline import Variant  # noqa: E402
 from adcc.emit.cuda.module import emit_cuda, source_file  # noqa: E402
 from adcc.lang import registry  # noqa: E402
 from adcc.runtime.backend import backend_for  # noqa: E402
-from adcc.runtime.cuda import compiler, nvrtc  # noqa: E402
-from adcc.runtime.pipeline import Variant  # noqa: E402
 
 WORKLOADS = sorted(path.stem for path in HERE.glob("programs/*.py"))
 LARGEST_ERROR = {"float32": 1e-2, "float64": 1e-6}  # far beyond what another order of summation explains
@@ -168,7 +169,7 @@ def compile_only(workload, options):
     build(adcc, workload, "cpu", options).gradient()
     modules = [
         emit_cuda(compiler.offloaded(pipeline, Variant(direction)), f"{pipeline.parsed.name}{number}_{direction}")
-        for number, pipeline in enumerate(compiler.pipeline_for_cuda(program.pipeline) for program in programs)
+        for number, pipeline in enumerate(program.cuda_pipeline for program in programs)
         for direction in ("forward", "adjoint")
     ]
     text = source_file(modules)

@@ -5,10 +5,12 @@ import linecache
 import numpy as np
 
 import adcc as ti
+from adcc.compiler import toolchain
+from adcc.compiler.pipeline import Variant
 from adcc.emit.llvm.target import host_target
 from adcc.ir.printer import format_kernel
 from adcc.ir.verify import verify
-from adcc.runtime.pipeline import Variant
+from adcc.runtime import jit
 
 
 def field(values, *, needs_grad=True, dtype=None):
@@ -56,3 +58,7 @@ def define(source, **names):
     scope = {"ti": ti, **names}
     exec(compile(source, filename, "exec"), scope)
     return ti.kernel(scope["kernel"])
+
+
+def load_llvm(text, *, cache):
+    return jit.load_object(toolchain.host_object_code(text, cache=cache), cache=cache)

@@ -28,7 +28,7 @@ from adcc.parse.trace import caller_span, error
 from adcc.runtime import native
 from adcc.runtime.config import settings
 from adcc.runtime.storage import Storage
-from adcc.runtime.tape import Tape
+from adcc.tape import Tape
 
 
 def gradcheck(

@@ -12,10 +12,10 @@ from adcc.check.inputs import Input
 from adcc.check.machine import Machine, ReplayTape
 from adcc.check.options import CheckOptions
 from adcc.check.report import Check, Finding, finding
+from adcc.compiler.cuda import offloaded
+from adcc.compiler.pipeline import Variant
 from adcc.ir.diagnostics import Span
 from adcc.runtime.config import settings
-from adcc.runtime.cuda.compiler import offloaded
-from adcc.runtime.pipeline import Variant
 from adcc.runtime.program import Program
 
 _NOISE_FACTOR = 100

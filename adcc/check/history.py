@@ -16,10 +16,10 @@ from adcc.parse.trace import caller_span
 from adcc.runtime.config import settings
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
-from adcc.runtime.tape import Tape
-from adcc.runtime.tape.cuts import CutFinder
-from adcc.runtime.tape.taped_float import TapedFloat
-from adcc.runtime.tape.usage import Usage
+from adcc.tape import Tape
+from adcc.tape.cuts import CutFinder
+from adcc.tape.taped_float import TapedFloat
+from adcc.tape.usage import Usage
 
 
 class _Silent(CutFinder):

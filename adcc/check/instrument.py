@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from adcc.compiler.options import Options
 from adcc.ir.nodes import Block, Buffer, Kernel, Role
 from adcc.ir.types import FROM_NUMPY, DType
-from adcc.runtime.config import Options
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 

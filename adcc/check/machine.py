@@ -11,14 +11,14 @@ from adcc.check.bench import Bench
 from adcc.check.history import QuietTape
 from adcc.check.instrument import Fitting, Instrument, Scope
 from adcc.check.steps import Custom, Launch, Step, Write
+from adcc.compiler.pipeline import Variant
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime import native
 from adcc.runtime.config import settings
-from adcc.runtime.context import Context, current
-from adcc.runtime.pipeline import Variant
 from adcc.runtime.program import Binding, Program
 from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.storage import Storage
+from adcc.tape.context import Context, current
 
 
 class _Fitted:

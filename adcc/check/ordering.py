@@ -14,6 +14,7 @@ from adcc.check.instrument import Fitting, Instrument
 from adcc.check.machine import Machine, ReplayTape
 from adcc.check.options import CheckOptions
 from adcc.check.report import Finding, finding
+from adcc.compiler.pipeline import Variant
 from adcc.emit.llvm.target import host_target
 from adcc.ir.diagnostics import KernelError, Span
 from adcc.ir.nodes import Block, Kernel, Stmt, Value, const
@@ -21,7 +22,6 @@ from adcc.ir.rewrite import Rewriter, loop_bounds
 from adcc.ir.simplify import simplify
 from adcc.ir.types import I64
 from adcc.runtime import native
-from adcc.runtime.pipeline import Variant
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 

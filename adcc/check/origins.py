@@ -14,12 +14,12 @@ from typing import NamedTuple
 from adcc.adjoint.atomics import expand_atomics
 from adcc.adjoint.tangent import Tangent
 from adcc.check.instrument import Fitting, Instrument
+from adcc.compiler.options import Options
+from adcc.compiler.pipeline import Pipeline, Variant
 from adcc.ir.nodes import Block, Buffer, Kernel, Stmt, Value, const
 from adcc.ir.ops import OPS
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter
-from adcc.runtime.config import Options
-from adcc.runtime.pipeline import Pipeline, Variant
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 

@@ -20,9 +20,9 @@ from adcc.check.steps import Custom, bound_storages
 from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import GRAD
 from adcc.parse.trace import caller_span
-from adcc.runtime.context import current
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.tape.context import current
 
 Gradients = dict[Storage, np.ndarray]
 

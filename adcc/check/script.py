@@ -31,7 +31,7 @@ from adcc.parse.trace import caller_span
 from adcc.runtime.backend import backend_for
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
-from adcc.runtime.tape import Tape
+from adcc.tape import Tape
 
 # The optional packages, each with what to install. A file that lacks one is skipped, not failed.
 _OPTIONAL = {"torch": "torch", "jax": "jax", "matplotlib": "matplotlib", "cupy": "cupy-cuda13x"}

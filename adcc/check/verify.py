@@ -26,11 +26,11 @@ from adcc.check.races import RaceDetector
 from adcc.check.reentrancy import Reentrancy, run_backward
 from adcc.check.report import Check, Finding, from_diagnostic
 from adcc.check.steps import Custom
+from adcc.compiler.options import Options
 from adcc.ir.diagnostics import AdccError, KernelError, Span, display_path
 from adcc.ir.nodes import DUAL, GRAD, Block, Buffer, Kernel
 from adcc.lang.dtypes import ArgumentError
 from adcc.runtime import native
-from adcc.runtime.config import Options
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 

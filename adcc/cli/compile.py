@@ -69,8 +69,8 @@ def _compile_for_cuda(
     insists: bool,
 ) -> None:
     """Without NVRTC there is still the source. That is an error only if `--emit` `insists` on more."""
+    from adcc.compiler import nvrtc
     from adcc.driver.export import cuda
-    from adcc.runtime.cuda import nvrtc
 
     if nvrtc.is_installed() or (insists and kinds != ["cu"]):
         nvrtc.check_architecture(sm)

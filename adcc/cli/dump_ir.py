@@ -28,11 +28,11 @@ def dump_ir(
 
     The file is imported: its `__main__` block runs only with --trace.
     """
+    from adcc.compiler import nvrtc
     from adcc.driver.dump import dump_file
     from adcc.driver.given import read_given
     from adcc.driver.selection import Request
     from adcc.driver.targets import target_named
-    from adcc.runtime.cuda import nvrtc
 
     stages, arch = stages_named(stage, run.session.arch)
     target = sm if arch == "cuda" else target_named(cpu)

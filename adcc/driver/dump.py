@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from adcc.compiler import cuda, toolchain
+from adcc.compiler.pipeline import Variant
 from adcc.driver.export.interface import identifier
 from adcc.driver.selection import Census, Compiled, Request, Selection
 from adcc.emit.cuda.module import prelude
 from adcc.emit.llvm.target import Target
 from adcc.ir.nodes import Kernel
 from adcc.ir.printer import format_kernel
-from adcc.runtime import jit
-from adcc.runtime.cuda import compiler
-from adcc.runtime.pipeline import Variant
 from adcc.runtime.program import Program
 
 _COMMENT = {"llvm": ";", "cuda": "//", "ptx": "//"}
@@ -59,11 +58,11 @@ def _texts(compiled: Compiled, stage: str, target: Target | int) -> Iterator[tup
 
 def _steps(program: Program, variant: Variant, target: Target | int, symbol: str) -> Iterator[tuple[str, Kernel | str]]:
     if isinstance(target, int):
-        yield from compiler.steps(compiler.pipeline_for_cuda(program.pipeline), variant, target, symbol)
+        yield from cuda.steps(program.cuda_pipeline, variant, target, symbol)
         return
     for name, product in program.pipeline.steps(variant, target, symbol):
         yield name, product
-    yield "asm", jit.assembly(str(product), target)
+    yield "asm", toolchain.assembly(str(product), target)
 
 
 def _legend(program: Program, kernel: Kernel, variant: Variant) -> str:

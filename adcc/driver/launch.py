@@ -22,7 +22,7 @@ from adcc.ir.diagnostics import KernelError
 from adcc.ir.nodes import GRAD, WRITES
 from adcc.ir.types import FROM_NUMPY
 from adcc.runtime import memory, native
-from adcc.runtime import tape as recording
+from adcc.tape import recorder as recording
 
 RETURNED = "return"
 

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
+from adcc.compiler.pipeline import Variant
 from adcc.lang.session import sync
 from adcc.runtime import native
-from adcc.runtime.context import current
-from adcc.runtime.pipeline import Variant
 from adcc.runtime.program import Program
-from adcc.runtime.tape.recording import Recording
-from adcc.runtime.tape.undo import Forward, UndoLog
-from adcc.runtime.tape.watch import Saved
+from adcc.tape.context import current
+from adcc.tape.recording import Recording
+from adcc.tape.undo import Forward, UndoLog
+from adcc.tape.watch import Saved
 
 _HOST = "(host)"
 

@@ -21,8 +21,8 @@ from adcc.ir.diagnostics import AdccError, AdccWarning, Diagnostic, warn
 from adcc.ir.fingerprint import fingerprint
 from adcc.lang.ad import tape
 from adcc.lang.kernel import Kernel
-from adcc.runtime import tape as recording
 from adcc.runtime.program import Program
+from adcc.tape import recorder as recording
 
 _TRACE = "pass `--trace`, which runs the script to the end of its first tape"
 

@@ -17,9 +17,9 @@ from adcc.ir.nodes import DUAL, GRAD
 from adcc.lang.ad.operands import refuse_nesting
 from adcc.runtime import memory
 from adcc.runtime.config import settings
-from adcc.runtime.sandbox import Sandbox
 from adcc.runtime.storage import Storage
-from adcc.runtime.tape.watch import Saved
+from adcc.tape.sandbox import Sandbox
+from adcc.tape.watch import Saved
 
 Arrays = Sequence[np.ndarray]
 

@@ -18,9 +18,9 @@ from adcc.lang.ndarrays import Ndarray
 from adcc.parse.source import bind_arguments
 from adcc.parse.trace import error, suggest
 from adcc.parse.values import describe
-from adcc.runtime.context import Context
 from adcc.runtime.storage import Storage
-from adcc.runtime.tape.watch import Saved
+from adcc.tape.context import Context
+from adcc.tape.watch import Saved
 
 Template = tuple[Any, ...]  # a call's arguments in order, with a Slot for each array
 

@@ -21,8 +21,8 @@ from adcc.runtime import memory, reports
 from adcc.runtime.config import settings
 from adcc.runtime.program import Binding, Program
 from adcc.runtime.storage import Storage
-from adcc.runtime.tape import Tape
-from adcc.runtime.tape.watch import Saved
+from adcc.tape import Tape
+from adcc.tape.watch import Saved
 
 
 @dataclass(slots=True)

@@ -18,9 +18,9 @@ from adcc.parse.trace import error
 from adcc.parse.values import describe
 from adcc.runtime.backend import backend_for
 from adcc.runtime.config import settings
-from adcc.runtime.context import current
 from adcc.runtime.memory import address
 from adcc.runtime.storage import Storage
+from adcc.tape.context import current
 
 # A tape tells memory apart by its Storage, so one stretch of memory has one for as long as anything holds it.
 _foreign: WeakValueDictionary[tuple[Any, ...], Storage] = WeakValueDictionary()

@@ -19,10 +19,10 @@ from adcc.offload.vectorise import static_trips
 from adcc.parse.functions import Translation
 from adcc.parse.trace import error
 from adcc.parse.values import map_leaves
-from adcc.runtime.context import current
 from adcc.runtime.memory import overlap
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.tape.context import current
 
 _LONG_RUN = 1 << 24  # statements
 

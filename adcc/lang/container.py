@@ -22,9 +22,9 @@ from adcc.parse.functions import Function
 from adcc.parse.memory import IndexSpace, Memory, element_at, index_list, wrong_index_count
 from adcc.parse.trace import active, caller_span, current, error
 from adcc.parse.values import describe, describe_shape, flatten
-from adcc.runtime import host
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.tape import host
 
 MAX_BYTES = 2**39
 MAX_AXES = 12

@@ -25,10 +25,10 @@ from adcc.parse.functions import Function, translate
 from adcc.parse.source import MISSING, Source, bind_arguments
 from adcc.parse.trace import Dialect, Trace, active, error
 from adcc.runtime.config import settings
-from adcc.runtime.context import current
 from adcc.runtime.native import keep_watching_interrupts
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.tape.context import current
 
 _MOST_COMPILATIONS = 32  # for one kind of arguments
 

@@ -27,8 +27,8 @@ from adcc.parse.memory import Annotated, ArrayView, Memory
 from adcc.parse.source import defining_locals
 from adcc.parse.trace import Trace, error
 from adcc.parse.values import Record, Tensor, describe, describe_shape, flatten, layout, leaves, map_leaves
-from adcc.runtime.context import current
 from adcc.runtime.storage import Storage
+from adcc.tape.context import current
 
 ANNOTATION_HELP = "use a scalar, vector or struct type, `ti.types.ndarray()`, `ti.template()` or a `tuple[...]` of them"
 

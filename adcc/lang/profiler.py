@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from adcc.compiler.pipeline import Variant
 from adcc.ir.diagnostics import Diagnostic, warn
 from adcc.lang import registry
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import caller_span, error
-from adcc.runtime.pipeline import Variant
 from adcc.runtime.program import Program
 
 

@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import numpy as np
 
-from adcc.runtime.context import current
 from adcc.runtime.memory import Borrowed
 from adcc.runtime.storage import Storage
+from adcc.tape.context import current
 
 _lent: WeakValueDictionary[int, LentTensor] = WeakValueDictionary()  # by the tensor's `id`; storages keep them alive
 _own_writes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # by PyTorch's storage, whose views share a version

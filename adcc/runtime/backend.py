@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from adcc.compiler.build import Build
+from adcc.compiler.pipeline import Variant
 from adcc.parse.trace import error
 from adcc.runtime import memory
+from adcc.runtime.jit import Executable
 from adcc.runtime.native import limits
 
 if TYPE_CHECKING:
-    from adcc.runtime.build import Executable
-    from adcc.runtime.pipeline import Variant
-    from adcc.runtime.program import Program
     from adcc.runtime.storage import Storage
 
 
@@ -29,8 +29,8 @@ class Backend:
     def available_memory(self) -> int:
         return limits.available_memory()
 
-    def executable(self, program: Program, variant: Variant) -> Executable:
-        return program.build.executable(variant)
+    def executable(self, build: Build, variant: Variant) -> Executable:
+        return Executable(build.object_code(variant), build.stages, cache=build.pipeline.options.offline_cache)
 
     def scratch(self, slots: int) -> tuple[Any, int]:
         """Zeroed memory for one launch, and its address."""

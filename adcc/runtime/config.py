@@ -1,23 +1,12 @@
-"""The options that decide how kernels are compiled and run."""
+"""The options in force in this process."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from adcc.compiler.options import Options
 from adcc.runtime import native
-
-
-@dataclass(frozen=True)
-class Options:
-    arch: str = "cpu"  # or "cuda"
-    deterministic: bool = True
-    bounds: str = "error"
-    threads: int | None = None
-    offline_cache: bool = True
-    seed: int = 0
-    memory_limit: int | None = None  # for tapes that name none
-    chunk_work: int = 60_000  # simple operations that make a chunk worth a thread's while; tests shrink it
 
 
 class Settings:

@@ -1,18 +1,33 @@
-"""Compile and load kernels. They may call libc and the support library (see `adcc.runtime.native`)."""
+"""Loads kernels. They may call libc and the support library (see `adcc.runtime.native`)."""
 
+import functools
+
+from adcc.compiler.build import SYMBOL
+from adcc.emit.abi import can_warn
+from adcc.emit.llvm.module import stage_symbol
 from adcc.runtime import native
-from adcc.runtime.toolchain import Library, assembly, fingerprint, host_object_code, object_code, optimised_text
-
-__all__ = ["Library", "assembly", "fingerprint", "load", "load_object", "object_code", "optimised_text"]
+from adcc.runtime.linker import Library
 
 
-def load(text: str, *, cache: bool) -> Library:
-    """Compile LLVM text for this machine and load it. Without `cache`, the disk is neither read nor written."""
-    return load_object(host_object_code(text, cache=cache), cache=cache)
+def load_object(code: bytes, *, cache: bool) -> Library:
+    """For code made for this machine. Without `cache`, the disk is neither read nor written."""
+    native.use_disk_cache(cache)
+    return Library(code, native.kernel_imports())
 
 
-def load_object(obj: bytes, *, cache: bool | None = None) -> Library:
-    """Load object code made for this machine. `cache`, if given, goes to `native.use_disk_cache`."""
-    if cache is not None:
-        native.use_disk_cache(cache)
-    return Library(obj, native.kernel_imports())
+# LLVM keeps some memory for each load, even after unloading, and programs that reset often load the same code again.
+_load_once = functools.lru_cache(maxsize=256)(load_object)
+
+
+class Executable:
+    """Loaded machine code. `call(block)` runs all the stages and returns a status; addresses are for native replay."""
+
+    def __init__(self, code: bytes, stages: int, *, cache: bool) -> None:
+        # Whether a warning has been given is kept in the loaded code, so code that can warn is loaded afresh.
+        self._library = (load_object if can_warn(code) else _load_once)(code, cache=cache)
+        self._stages = stages
+        self.address = self._library.address(SYMBOL)
+        self.call = native.entry(self.address)
+
+    def stage_address(self, stage: int) -> int:
+        return self._library.address(stage_symbol(SYMBOL, stage, self._stages))

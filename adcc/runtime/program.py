@@ -10,16 +10,18 @@ from typing import Any, Protocol
 
 from adcc.adjoint.curvature import add_curvature
 from adcc.adjoint.cuts import Cuts, detach_loads, find_cuts
+from adcc.compiler.build import Build
+from adcc.compiler.footprint import BoxOf, BoxSource, Footprint, box_source
+from adcc.compiler.hazards import HazardCheck
+from adcc.compiler.options import Options
+from adcc.compiler.pipeline import Pipeline, Variant
 from adcc.emit.abi import CHANNELS, SLOT, Layout, slot_format
 from adcc.ir.nodes import ACCESSES, DUAL, GRAD, Buffer, Kernel, Stmt
 from adcc.ir.survey import Survey
 from adcc.parse.captures import Captures
 from adcc.runtime.backend import backend_for
-from adcc.runtime.build import Build, Executable
-from adcc.runtime.config import Options, settings
-from adcc.runtime.footprint import BoxOf, BoxSource, Footprint, box_source
-from adcc.runtime.hazards import HazardCheck
-from adcc.runtime.pipeline import Pipeline, Variant
+from adcc.runtime.config import settings
+from adcc.runtime.jit import Executable
 from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.seeds import Seeds
 from adcc.runtime.storage import Storage
@@ -161,7 +163,7 @@ class Program:
 
     def executable(self, variant: Variant) -> Executable:
         if variant not in self._executables:
-            self._executables[variant] = self.backend.executable(self, variant)
+            self._executables[variant] = self.backend.executable(self.build, variant)
         return self._executables[variant]
 
     def buffers_with_duals(self) -> frozenset[Buffer]:
@@ -178,6 +180,11 @@ class Program:
             source = box_source(self.kernel, self._survey, [self._survey.sites[access]])
             self._conditions[access] = source.compile_condition(self.kernel)
         return bool(self._conditions[access](*inputs))
+
+    @property
+    def cuda_pipeline(self) -> Pipeline:
+        """Also for a kernel that was made on the CPU."""
+        return Pipeline(self.kernel, settings.on_cuda(self.pipeline.options))
 
     @cached_property
     def _survey(self) -> Survey:

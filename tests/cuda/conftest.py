@@ -7,8 +7,9 @@ import sys
 import pytest
 
 import adcc as ti
+from adcc.compiler import nvrtc
 from adcc.runtime.backend import backend_for
-from adcc.runtime.cuda import backend, driver, nvrtc
+from adcc.runtime.cuda import backend, driver
 from tests.cuda_host import host_driver
 
 _CudaBackend = backend.CudaBackend

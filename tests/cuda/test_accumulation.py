@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import adcc as ti
+from adcc.compiler.cuda import offloaded
+from adcc.compiler.pipeline import Variant
 from adcc.ir.printer import format_kernel
-from adcc.runtime.cuda.compiler import offloaded
-from adcc.runtime.pipeline import Variant
 from tests.support import close, field, noise
 
 

@@ -6,15 +6,15 @@ import math
 import numpy as np
 import pytest
 
+from adcc.compiler import nvrtc
+from adcc.compiler.cuda import offloaded
+from adcc.compiler.pipeline import Variant
 from adcc.emit.cuda.module import emit_cuda
 from adcc.ir.builder import Builder
 from adcc.ir.nodes import Kernel, const
 from adcc.ir.ops import COMPARISONS, ELEMENTARY, INTEGER_DIVISIONS, OPS, evaluate, identity
 from adcc.ir.types import BOOL, DTYPES, I32, U64
 from adcc.runtime import memory
-from adcc.runtime.cuda import nvrtc
-from adcc.runtime.cuda.compiler import offloaded
-from adcc.runtime.pipeline import Variant
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 

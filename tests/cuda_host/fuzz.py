@@ -7,10 +7,10 @@ from collections import Counter
 from unittest import mock
 
 import adcc as ti
+from adcc.compiler.cuda import offloaded
+from adcc.compiler.pipeline import Variant
 from adcc.lang import registry
 from adcc.offload.cuda import accumulations
-from adcc.runtime.cuda.compiler import offloaded
-from adcc.runtime.pipeline import Variant
 from tests.cuda_host import host_driver, install
 from tests.fuzz import strategies
 from tests.fuzz.compare import Loaded, Unsuitable, bits, compare_first_order, strict_warnings

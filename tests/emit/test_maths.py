@@ -6,6 +6,7 @@ import functools
 import numpy as np
 import pytest
 
+from adcc.compiler import toolchain
 from adcc.emit.llvm import maths
 from adcc.emit.llvm.target import host_target, named_target
 from adcc.runtime import jit
@@ -68,7 +69,7 @@ def module_text(lanes):
 
 @functools.cache
 def library(lanes, target):
-    return jit.load_object(jit.object_code(module_text(lanes), TARGETS[target]), cache=False)
+    return jit.load_object(toolchain.object_code(module_text(lanes), TARGETS[target]), cache=False)
 
 
 def evaluate(op, arguments, lanes=8, target="host"):
@@ -174,7 +175,7 @@ def test_landmarks_are_exact(op, x, expected, bits):
     ("cpu", "lanes", "fused"), [("skylake-avx512", 16, "vfmadd"), ("haswell", 8, "vfmadd"), ("neoverse-n1", 4, "fmla")]
 )
 def test_builds_for_other_processors(cpu, lanes, fused):
-    assert fused in jit.assembly(module_text(lanes), named_target(cpu))
+    assert fused in toolchain.assembly(module_text(lanes), named_target(cpu))
 
 
 def test_unknown_function():

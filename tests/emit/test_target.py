@@ -1,8 +1,8 @@
 import pytest
 
+from adcc.compiler import toolchain
 from adcc.emit.llvm import target
 from adcc.emit.llvm.target import host_target, named_target
-from adcc.runtime import jit
 
 ADD = "define <16 x float> @twice(<16 x float> %x) {\n %y = fadd <16 x float> %x, %x\n ret <16 x float> %y\n}"
 
@@ -10,7 +10,7 @@ ADD = "define <16 x float> @twice(<16 x float> %x) {\n %y = fadd <16 x float> %x
 @pytest.mark.parametrize("cpu", [cpu for cpus in target._CPUS.values() for cpu in cpus])
 def test_llvm_agrees_with_the_table(cpu, capfd):
     chosen = named_target(cpu)
-    code = jit.assembly(ADD, chosen)
+    code = toolchain.assembly(ADD, chosen)
     assert capfd.readouterr().err == ""
     assert ("zmm" in code) == (chosen.vector_bits == 512)
     assert ("ymm" in code) == (chosen.vector_bits == 256 or cpu.endswith("bridge"))  # AVX lacks wide integers.

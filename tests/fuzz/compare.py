@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 import adcc as ti
+from adcc.compiler.pipeline import Variant
 from adcc.emit.llvm.target import host_target
 from adcc.ir.diagnostics import AdccWarning, KernelError
 from adcc.ir.interpret import interpret
@@ -17,8 +18,7 @@ from adcc.ir.nodes import GRAD, Role
 from adcc.ir.verify import verify
 from adcc.runtime import native
 from adcc.runtime.config import settings
-from adcc.runtime.context import Context
-from adcc.runtime.pipeline import Variant
+from adcc.tape.context import Context
 from tests.fuzz import strategies
 from tests.fuzz.generate import generate
 from tests.fuzz.loops import generate_loops

@@ -8,14 +8,14 @@ import sys
 from unittest import mock
 
 from adcc.adjoint.rules import RULES
+from adcc.compiler import toolchain
 from adcc.ir import wrapping
 from adcc.ir.ranges import Ranges
 from adcc.ir.types import F32
 from adcc.lang.ad.python_state import PythonState
 from adcc.lang.parameters import ArrayParameter, ScalarParameter
 from adcc.parse import loops
-from adcc.runtime import toolchain
-from adcc.runtime.tape.demand import Demand
+from adcc.tape.demand import Demand
 from tests.fuzz.compare import CI_SEEDS, Unsuitable, family_of, outcome, trial_for
 
 _convert = ScalarParameter.convert

@@ -11,8 +11,9 @@ from unittest import mock
 import llvmlite.binding as llvm
 import numpy as np
 
+from adcc.compiler import build
 from adcc.emit.llvm import target
-from adcc.runtime import build, memory
+from adcc.runtime import memory
 
 _LEVELS = {"x86-64": "sse2", "x86-64-v2": "sse4.2", "x86-64-v3": "avx2", "x86-64-v4": "avx512vl"}
 _WIDEST = "native, as if it had 512 bits"

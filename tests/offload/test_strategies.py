@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import adcc as ti
+from adcc.compiler import toolchain
+from adcc.compiler.pipeline import Variant
 from adcc.emit.llvm.target import named_target
 from adcc.ir.interpret import interpret
-from adcc.runtime import jit, native
+from adcc.runtime import native
 from adcc.runtime.config import settings
-from adcc.runtime.pipeline import Variant
 from tests.support import close, define, dump, field, noise, product_of
 
 N, M = 45, 37
@@ -147,7 +148,7 @@ def test_code_is_generated_for_other_processors(cpu):
     target = named_target(cpu)
     text = dict(kernel._specialise()[0].pipeline.steps(Variant("adjoint"), target))["llvm"]
     assert f"<{target.vector_bits // 64} x double>" in text
-    assert jit.object_code(text, target)
+    assert toolchain.object_code(text, target)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from adcc.runtime import cache
+from adcc.compiler import cache
 
 
 @pytest.fixture(autouse=True)

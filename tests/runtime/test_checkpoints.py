@@ -8,8 +8,8 @@ import adcc as ti
 from adcc.runtime.native import limits
 from adcc.runtime.native.limits import available_memory
 from adcc.runtime.sizes import parse_size
-from adcc.runtime.tape import budget
-from adcc.runtime.tape.schedule import Schedule
+from adcc.tape import budget
+from adcc.tape.schedule import Schedule
 from tests.fuzz.compare import least_limit
 from tests.support import field, noise
 

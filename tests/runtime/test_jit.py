@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from adcc.compiler import toolchain
 from adcc.emit.llvm.target import host_target, named_target
-from adcc.runtime import jit, native, toolchain
+from adcc.runtime import jit, native
 from adcc.runtime.native import library
+from tests.support import load_llvm
 
 
 def returning(number):
@@ -42,7 +44,7 @@ def own_cache(tmp_path, monkeypatch):
 
 
 def test_libraries_are_independent():
-    first, second = jit.load(returning(1), cache=False), jit.load(returning(2), cache=False)
+    first, second = load_llvm(returning(1), cache=False), load_llvm(returning(2), cache=False)
     assert (answer(first), answer(second)) == (1, 2)
     gone = weakref.ref(first)
     del first
@@ -52,46 +54,46 @@ def test_libraries_are_independent():
 
 
 def test_helpers_and_stack_slots_disappear():
-    text = jit.optimised_text(returning(1), host_target())
+    text = toolchain.optimised_text(returning(1), host_target())
     assert "@answer" in text
     assert "helper" not in text
     assert "alloca" not in text
 
 
 def test_load_object():
-    assert answer(jit.load_object(jit.object_code(returning(3), host_target()))) == 3
+    assert answer(jit.load_object(toolchain.object_code(returning(3), host_target()), cache=False)) == 3
 
 
 def test_a_warm_cache_compiles_nothing(monkeypatch):
-    jit.load(returning(4), cache=True)
+    load_llvm(returning(4), cache=True)
     monkeypatch.delattr(toolchain, "object_code")
-    assert answer(jit.load(returning(4), cache=True)) == 4
+    assert answer(load_llvm(returning(4), cache=True)) == 4
 
 
 def test_a_corrupt_cache_compiles_again(tmp_path):
-    jit.load(returning(5), cache=True)
+    load_llvm(returning(5), cache=True)
     for path in tmp_path.glob("adcc/*/*"):
         path.write_bytes(path.read_bytes().replace(b"\x05", b"\x06"))
-    assert answer(jit.load(returning(5), cache=True)) == 5
+    assert answer(load_llvm(returning(5), cache=True)) == 5
 
 
 def test_no_cache_leaves_no_files(tmp_path):
-    jit.load(returning(6), cache=False)
+    load_llvm(returning(6), cache=False)
     assert not list(tmp_path.iterdir())
 
 
 def test_threads_compile_at_once():
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda k: answer(jit.load(returning(k), cache=False)), range(40))) == list(range(40))
+        assert list(pool.map(lambda k: answer(load_llvm(returning(k), cache=False)), range(40))) == list(range(40))
 
 
 def test_invalid_code_raises():
     with pytest.raises(RuntimeError, match="dominate"):
-        jit.load("define i32 @f() {\n %a = add i32 %b, 1\n %b = add i32 1, 1\n ret i32 %a\n}", cache=False)
+        load_llvm("define i32 @f() {\n %a = add i32 %b, 1\n %b = add i32 1, 1\n ret i32 %a\n}", cache=False)
 
 
 def test_a_missing_symbol_raises():
-    loaded = jit.load(returning(7), cache=False)
+    loaded = load_llvm(returning(7), cache=False)
     with pytest.raises(RuntimeError, match="question"):
         loaded.address("question")
     assert answer(loaded) == 7
@@ -100,8 +102,8 @@ def test_a_missing_symbol_raises():
 @pytest.mark.parametrize("cpu", ["x86-64", "haswell", "znver4", "neoverse-n1"])
 def test_the_support_library_builds_for(cpu):
     target = named_target(cpu)
-    assert b"adcc_parallel" in jit.object_code(library.source(target), target, quick=True)
-    assert b"adcc_move" in jit.object_code(library.view_source(), target)
+    assert b"adcc_parallel" in toolchain.object_code(library.source(target), target, quick=True)
+    assert b"adcc_move" in toolchain.object_code(library.view_source(), target)
 
 
 def test_a_masked_load_stays_before_a_store_to_its_address():
@@ -117,6 +119,6 @@ define i32 @answer(ptr %args) {
   %sum = call i32 @llvm.vector.reduce.add.v4i32(<4 x i32> %held)
   ret i32 %sum
 }"""
-    cell, loaded = np.array([100, -1, 20, -2], np.int32), jit.load(text, cache=False)
+    cell, loaded = np.array([100, -1, 20, -2], np.int32), load_llvm(text, cache=False)
     assert native.entry(loaded.address("answer"))(struct.pack("P", cell.ctypes.data)) == 117
     assert cell.tolist() == [0, -1, 0, -2]

@@ -15,8 +15,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from adcc.runtime import jit, native, reports
+from adcc.runtime import native, reports
 from adcc.runtime.native.limits import available_cores
+from tests.support import load_llvm
 
 KERNELS = r"""
 declare i32 @adcc_parallel(ptr, ptr, i64)
@@ -66,7 +67,7 @@ define i32 @press_ctrl_c(ptr %args) {
 
 @functools.cache
 def kernels():
-    return jit.load(KERNELS, cache=False)
+    return load_llvm(KERNELS, cache=False)
 
 
 def block(function, env, chunks):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import adcc as ti
-from adcc.runtime.tape import watch
+from adcc.tape import watch
 from tests.support import close, complex_step, field, noise
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from adcc._version import __version__
+from adcc.compiler import toolchain
 from adcc.driver.export.code import linked_module
 from adcc.driver.export.header import header, prototype
 from adcc.driver.export.interface import Field, Function, Interface, Names, identifier
@@ -18,7 +19,6 @@ from adcc.driver.selection import Census, Request, Selection
 from adcc.emit.llvm.target import Target
 from adcc.ir.diagnostics import display_path
 from adcc.ir.nodes import CHANNEL_SUFFIXES, Buffer, Const
-from adcc.runtime import jit
 
 MANIFEST, MANIFEST_VERSION = "manifest.json", 1
 
@@ -58,9 +58,9 @@ def compile_file(
         return selection.census, None
     module = linked_module(interface, target)
     makers = {
-        "ll": lambda: jit.optimised_text(module, target),
-        "o": lambda: jit.object_code(module, target),
-        "s": lambda: jit.assembly(module, target),
+        "ll": lambda: toolchain.optimised_text(module, target),
+        "o": lambda: toolchain.object_code(module, target),
+        "s": lambda: toolchain.assembly(module, target),
         "h": lambda: header(interface, str(path), target),
     }
     contents: dict[str, Any] = {f"{prefix}.{kind}": makers[kind]() for kind in kinds}

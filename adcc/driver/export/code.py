@@ -7,6 +7,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from adcc.compiler.pipeline import Variant
 from adcc.driver.export.interface import Argument, Function, Interface
 from adcc.emit.abi import FAILED, SLOT
 from adcc.emit.llvm import text
@@ -14,7 +15,6 @@ from adcc.emit.llvm.module import stage_symbol
 from adcc.emit.llvm.target import Target
 from adcc.ir.nodes import Buffer, Const, Role
 from adcc.ir.types import DType
-from adcc.runtime.pipeline import Variant
 
 _RUNTIME = Path(__file__).with_name("runtime.ll")
 _VARIANTS = {"forward": ["forward"], "adjoint": ["standalone"], "adjoint-from-start": ["forward", "adjoint"]}

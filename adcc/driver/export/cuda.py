@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from adcc.compiler import nvrtc
+from adcc.compiler.cuda import offloaded
+from adcc.compiler.pipeline import Variant
 from adcc.driver.export.bundle import Bundle
 from adcc.driver.export.interface import Names
 from adcc.driver.selection import Census, Compiled, Request, Selection
@@ -15,9 +18,6 @@ from adcc.emit.cuda.module import LAUNCH, Module, emit_cuda, source_file
 from adcc.ir.diagnostics import display_path
 from adcc.ir.nodes import Const
 from adcc.offload.cuda import DeviceKernel, Task
-from adcc.runtime.cuda import nvrtc
-from adcc.runtime.cuda.compiler import offloaded, pipeline_for_cuda
-from adcc.runtime.pipeline import Variant
 
 USAGE_HEADINGS = ("kernel", "function", "threads", "registers", "spilled bytes", "stack bytes", "shared bytes")
 
@@ -61,7 +61,7 @@ def usage_rows(bundle: Bundle) -> list[list[str]]:
 
 class _Kernel:
     def __init__(self, compiled: Compiled, symbol: str) -> None:
-        self.compiled, self.pipeline = compiled, pipeline_for_cuda(compiled.program.pipeline)
+        self.compiled, self.pipeline = compiled, compiled.program.cuda_pipeline
         self.offloaded = {direction: offloaded(self.pipeline, Variant(direction)) for direction in _DIRECTIONS}
         self.modules = {key: emit_cuda(kernel, f"{symbol}_{key}") for key, kernel in self.offloaded.items()}
 

@@ -11,8 +11,8 @@ from adcc.lang.dtypes import ArgumentError
 from adcc.lang.kernel import Kernel
 from adcc.parse.trace import error
 from adcc.parse.values import Tensor
-from adcc.runtime.context import current
-from adcc.runtime.tape import Tape
+from adcc.tape import Tape
+from adcc.tape.context import current
 
 _Function = Callable[..., Any]
 _REPLACED = "_adcc_gradient_is_replaced"

@@ -11,8 +11,8 @@ from adcc.lang.ad.tape import clear_channel
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
 from adcc.runtime import memory
-from adcc.runtime import tape as recording
 from adcc.runtime.storage import Storage
+from adcc.tape import recorder as recording
 
 
 def _clear_tangent(storage: Storage) -> None:

@@ -17,9 +17,9 @@ from adcc.lang.ad.operands import differentiable, refuse_nesting, scalar_loss, s
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
 from adcc.runtime import memory
-from adcc.runtime.sandbox import Sandbox
 from adcc.runtime.storage import Storage
-from adcc.runtime.tape import Tape
+from adcc.tape import Tape
+from adcc.tape.sandbox import Sandbox
 
 Run = Callable[[], object]
 

@@ -11,8 +11,8 @@ from adcc.lang.arrays import as_storage
 from adcc.lang.container import as_numpy
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
-from adcc.runtime.context import current
 from adcc.runtime.storage import Storage
+from adcc.tape.context import current
 
 
 def differentiable(operand: Any, role: str, *, forward: bool = False) -> Storage:

@@ -18,8 +18,8 @@ from adcc.parse.captures import Captures, Read
 from adcc.parse.helpers import dependencies
 from adcc.parse.source import MISSING
 from adcc.parse.values import Record, Tensor, members_of
-from adcc.runtime.tape.usage import Launch
-from adcc.runtime.tape.watch import Saved
+from adcc.tape.usage import Launch
+from adcc.tape.watch import Saved
 
 
 class _Variable(NamedTuple):

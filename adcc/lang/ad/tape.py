@@ -13,10 +13,10 @@ from adcc.lang.ad.operands import refuse_nesting, scalar_loss
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
 from adcc.runtime import claims, native
-from adcc.runtime import tape as recording
 from adcc.runtime.config import settings
 from adcc.runtime.sizes import parse_size
 from adcc.runtime.storage import Storage
+from adcc.tape import recorder as recording
 
 
 def clear_all_gradients() -> None:

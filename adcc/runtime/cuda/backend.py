@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from adcc.compiler.cuda import offloaded
 from adcc.emit.abi import CHANNELS, SLOT
 from adcc.ir.diagnostics import AdccError
 from adcc.runtime.backend import Backend
-from adcc.runtime.cuda import compiler, driver
+from adcc.runtime.cuda import driver
 from adcc.runtime.cuda.arrays import DeviceArray
 from adcc.runtime.cuda.device import Device
 from adcc.runtime.cuda.executable import DeviceExecutable, host_token
 
 if TYPE_CHECKING:
-    from adcc.runtime.pipeline import Variant
-    from adcc.runtime.program import Program
+    from adcc.compiler.build import Build
+    from adcc.compiler.pipeline import Variant
     from adcc.runtime.storage import Storage
 
 _LEGACY_DEFAULT_STREAM = 1  # how the array interface spells stream 0
@@ -39,8 +40,8 @@ class CudaBackend(Backend):
     def available_memory(self) -> int:
         return self.device.driver.free_bytes()
 
-    def executable(self, program: Program, variant: Variant) -> Any:
-        kernel, options = compiler.offloaded(program.pipeline, variant), program.pipeline.options
+    def executable(self, build: Build, variant: Variant) -> Any:
+        kernel, options = offloaded(build.pipeline, variant), build.pipeline.options
         name = ("forward" if variant.direction == "forward" else "adjoint") + "_tangent" * (variant.duals is not None)
         return DeviceExecutable(self.device, kernel, name, use_cache=options.offline_cache)
 

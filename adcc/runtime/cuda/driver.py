@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from adcc.compiler import cuda as compiler
+from adcc.compiler import nvrtc
 from adcc.ir.diagnostics import AdccError, Diagnostic, KernelError
 from adcc.parse.trace import caller_span
-from adcc.runtime.cuda import compiler, nvrtc
 
 
 class _Stream(NamedTuple):

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from adcc.compiler.toolchain import host_object_code
 from adcc.emit.llvm.target import Target, host_target
+from adcc.runtime.linker import Library, keep_for_ever
 from adcc.runtime.native.limits import available_cores
-from adcc.runtime.toolchain import Library, host_object_code, keep_for_ever
 
 _FOLDER = Path(__file__).parent
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
+from adcc.compiler.pipeline import Variant
 from adcc.runtime import claims, memory
-from adcc.runtime.pipeline import Variant
 from adcc.runtime.program import Binding, Program, this_thread
 from adcc.runtime.storage import Storage
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from adcc.compiler import cache, nvrtc
+from adcc.compiler.pipeline import Pipeline, Variant
 from adcc.emit.cuda.module import emit_cuda
 from adcc.ir.nodes import Kernel
 from adcc.offload.cuda import DeviceKernel, offload
-from adcc.runtime import cache
-from adcc.runtime.config import settings
-from adcc.runtime.cuda import nvrtc
-from adcc.runtime.pipeline import Pipeline, Variant
 
 
 def steps(pipeline: Pipeline, variant: Variant, sm: int, symbol: str) -> Iterator[tuple[str, Kernel | str]]:
@@ -21,11 +19,6 @@ def steps(pipeline: Pipeline, variant: Variant, sm: int, symbol: str) -> Iterato
     module = emit_cuda(kernel, symbol)
     yield "cuda", module.definitions
     yield "ptx", nvrtc.compile_source(module.text, sm).ptx
-
-
-def pipeline_for_cuda(pipeline: Pipeline) -> Pipeline:
-    """For a kernel that was made on the CPU."""
-    return Pipeline(pipeline.parsed, settings.on_cuda(pipeline.options))
 
 
 def offloaded(pipeline: Pipeline, variant: Variant) -> DeviceKernel:

@@ -1,49 +1,23 @@
-"""LLVM text to object code, and object code into memory. Every function here is thread-safe."""
+"""LLVM text to object code. Every function here is thread-safe."""
 
 import contextlib
-import ctypes
 import functools
-import itertools
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import llvmlite
 import llvmlite.binding as llvm
 
+from adcc.compiler import cache as disk
 from adcc.emit.llvm.target import Target, host_target
-from adcc.runtime import cache as disk
 
-# llvmlite holds one lock through each call, and the only objects shared between threads are target machines
-# and the linker, which keep nothing from one call that the next depends on.
+# llvmlite holds one lock through each call, and the only objects shared between threads are target machines,
+# which keep nothing from one call that the next depends on.
 
 # Kernels arrive vectorised and simplified, so LLVM's O1 and O2 pipelines only add compile time. Nothing here moves
 # a load out of a loop; the code generator hoists arithmetic and merges repeated expressions.
 # Keep `instruction_combine` out: in LLVM 22 it sinks a masked load to the `select` that uses it, even past a store.
 _PASSES = ("always_inliner", "global_dead_code_eliminate", "sroa", "simplify_cfg", "aggressive_dce", "simplify_cfg")
 _QUICK_PASSES = _PASSES[:2]
-
-_library_numbers = itertools.count()
-_lookup_lock = threading.RLock()
-
-
-class Library:
-    """Loaded code. Its addresses are valid until this object is dropped."""
-
-    def __init__(self, obj: bytes, imports: Mapping[str, int]) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(obj).add_current_process()
-        for name, address in imports.items():
-            builder.import_symbol(name, address)
-        self._linker = _linker()
-        self._code = builder.link(self._linker, f"adcc{next(_library_numbers)}")
-        self._found: dict[str, llvm.ResourceTracker] = {}  # Dropping any one of these unloads the code too.
-
-    def address(self, name: str) -> int:
-        """Where a function or global is. RuntimeError if it, or a symbol that the library imports, is missing."""
-        if name not in self._found:
-            with _lookup_lock:
-                if name not in self._found:
-                    self._found[name] = self._linker.lookup(self._code.name, name)
-        return self._found[name][name]
 
 
 def optimised_text(text: str, target: Target) -> str:
@@ -53,13 +27,13 @@ def optimised_text(text: str, target: Target) -> str:
 
 def assembly(text: str, target: Target) -> str:
     with _optimised(text, target) as module:
-        return _machine(target, False).emit_assembly(module)
+        return target_machine(target, False).emit_assembly(module)
 
 
 def object_code(text: str, target: Target, *, quick: bool = False) -> bytes:
     """With `quick`, compiles several times faster and optimises nothing."""
     with _optimised(text, target, quick) as module:
-        return _machine(target, quick).emit_object(module)
+        return target_machine(target, quick).emit_object(module)
 
 
 def fingerprint() -> str:
@@ -79,14 +53,9 @@ def host_object_code(text: str, *, cache: bool, quick: bool = False) -> bytes:
     return obj
 
 
-def keep_for_ever(thing: object) -> None:
-    """Keep `thing` alive even through interpreter shutdown, when native threads may still be using it."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-
-
 @contextlib.contextmanager
 def _optimised(text: str, target: Target, quick: bool = False) -> Iterator[llvm.ModuleRef]:
-    machine = _machine(target, quick)
+    machine = target_machine(target, quick)
     # A context of its own, because a context never frees the types and constants that it has seen.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple = target.triple
@@ -110,16 +79,9 @@ def _run_passes(names: Sequence[str], module: llvm.ModuleRef, machine: llvm.Targ
 
 
 @functools.cache
-def _machine(target: Target, quick: bool) -> llvm.TargetMachine:
+def target_machine(target: Target, quick: bool) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=0 if quick else 2, reloc="pic", codemodel="small"
     )
-
-
-@functools.cache
-def _linker() -> llvm.LLJIT:
-    linker = llvm.create_lljit_compiler(_machine(host_target(), False), use_jit_link=True)
-    keep_for_ever(linker)
-    return linker

@@ -12,9 +12,9 @@ import numpy as np
 from adcc.ir.nodes import GRAD
 from adcc.runtime.memory import Array
 from adcc.runtime.storage import Storage
-from adcc.runtime.tape.budget import PLAIN_SHARE
-from adcc.runtime.tape.recording import Recording
-from adcc.runtime.tape.watch import Saved, state_of
+from adcc.tape.budget import PLAIN_SHARE
+from adcc.tape.recording import Recording
+from adcc.tape.watch import Saved, state_of
 
 _FEWEST_STATES = 4  # the first, the last, and two that keep the recomputation far from quadratic
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from adcc.adjoint.standalone import Hazard
+from adcc.compiler.boxes import intersection, is_empty
+from adcc.compiler.footprint import box_source
 from adcc.ir.diagnostics import Diagnostic, KernelError, warn
 from adcc.ir.nodes import Kernel
-from adcc.runtime.boxes import intersection, is_empty
-from adcc.runtime.footprint import box_source
 
 
 class HazardCheck:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from adcc.runtime.context import current, read, write
 from adcc.runtime.storage import Storage
+from adcc.tape.context import current, read, write
 
 
 def read_element(storage: Storage, channel: int, index: tuple[int, ...] | None) -> Any:

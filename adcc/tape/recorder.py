@@ -13,20 +13,20 @@ from adcc.ir.nodes import DUAL, GRAD, Buffer
 from adcc.parse.trace import caller_span
 from adcc.runtime import memory
 from adcc.runtime.config import settings
-from adcc.runtime.context import Context, write
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage, refuse_moved
-from adcc.runtime.tape.budget import PLAIN_SHARE, Budget
-from adcc.runtime.tape.checkpoints import Checkpoints
-from adcc.runtime.tape.cuts import CutFinder
-from adcc.runtime.tape.demand import Demand
-from adcc.runtime.tape.draws import with_same_draws
-from adcc.runtime.tape.host_writes import HostWrites
-from adcc.runtime.tape.recording import Recording
-from adcc.runtime.tape.taped_float import TapedFloat
-from adcc.runtime.tape.undo import Forward, UndoLog
-from adcc.runtime.tape.usage import Launch
-from adcc.runtime.tape.watch import Saved
+from adcc.tape.budget import PLAIN_SHARE, Budget
+from adcc.tape.checkpoints import Checkpoints
+from adcc.tape.context import Context, write
+from adcc.tape.cuts import CutFinder
+from adcc.tape.demand import Demand
+from adcc.tape.draws import with_same_draws
+from adcc.tape.host_writes import HostWrites
+from adcc.tape.recording import Recording
+from adcc.tape.taped_float import TapedFloat
+from adcc.tape.undo import Forward, UndoLog
+from adcc.tape.usage import Launch
+from adcc.tape.watch import Saved
 
 
 class Tape(Context):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from adcc.adjoint.overwrites import StageAdjoint, adjoint_kernel, differentiate
 from adcc.adjoint.standalone import Hazard, standalone_adjoint
 from adcc.adjoint.tangent import tangent
+from adcc.compiler.options import Options
 from adcc.emit.llvm.module import emit_llvm
 from adcc.emit.llvm.target import Target
 from adcc.ir.nodes import Buffer, Kernel, Role
@@ -21,7 +22,6 @@ from adcc.offload.bounds import skip_bad_accesses
 from adcc.offload.cpu import offload
 from adcc.offload.cuda.scattered_stores import is_scattered_store
 from adcc.offload.plan import Machine
-from adcc.runtime.config import Options
 
 
 class Variant(NamedTuple):

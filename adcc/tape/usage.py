@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from adcc.runtime.boxes import is_empty, slices
+from adcc.compiler.boxes import is_empty, slices
 from adcc.runtime.storage import Storage
-from adcc.runtime.tape.recording import Recording
+from adcc.tape.recording import Recording
 
 # What was launched, with its inputs, its arrays and its scratch memory.
 Launch = tuple[Recording, Sequence[Any], Sequence[Storage], Any]

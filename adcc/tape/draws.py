@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from adcc.runtime.config import settings
-from adcc.runtime.tape.usage import Launch
+from adcc.tape.usage import Launch
 
 
 def with_same_draws(backward: Callable[[], object], draws: int, launches: Sequence[Launch]) -> None:

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from adcc.compiler.boxes import Box
+from adcc.compiler.footprint import StageFootprint
 from adcc.emit.abi import SLOT
 from adcc.ir.nodes import DUAL, Role
 from adcc.runtime import native
-from adcc.runtime.boxes import Box
-from adcc.runtime.footprint import StageFootprint
 from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.storage import Storage
-from adcc.runtime.tape.recording import Recording
-from adcc.runtime.tape.reel import Reel
-from adcc.runtime.tape.watch import Meter, Saved, Watch, state_of
+from adcc.tape.recording import Recording
+from adcc.tape.reel import Reel
+from adcc.tape.watch import Meter, Saved, Watch, state_of
 
 _WatchAt = Callable[[int], Watch | None]
 

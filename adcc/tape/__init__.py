@@ -1,5 +1,5 @@
 """Records launches and runs their adjoints in reverse, restoring what was overwritten on the way."""
 
-from adcc.runtime.tape.recorder import Tape
+from adcc.tape.recorder import Tape
 
 __all__ = ["Tape"]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from adcc.ir.nodes import Role
-from adcc.runtime.build import Executable
+from adcc.runtime.jit import Executable
 from adcc.runtime.program import Binding
 from adcc.runtime.storage import Storage
 

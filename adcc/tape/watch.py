@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from adcc.compiler.boxes import Box, empty_box, intersection, is_empty, slices, union, whole_box
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime import memory
-from adcc.runtime.boxes import Box, empty_box, intersection, is_empty, slices, union, whole_box
 from adcc.runtime.storage import Storage
-from adcc.runtime.tape.spares import spares
+from adcc.tape.spares import spares
 
 
 def state_of(storage: Storage, duals: bool) -> list[memory.Array]:

@@ -8,7 +8,7 @@ from adcc.ir.diagnostics import AdccError
 from adcc.parse.trace import error
 from adcc.runtime.backend import backend_for
 from adcc.runtime.config import settings
-from adcc.runtime.tape.watch import Meter
+from adcc.tape.watch import Meter
 
 PLAIN_SHARE = 8  # of a given limit, one part in this many is spent before checkpointing starts
 _NEGLIGIBLE = 32 << 20

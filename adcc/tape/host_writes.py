@@ -8,8 +8,8 @@ from typing import Any, cast
 
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime.storage import Storage
-from adcc.runtime.tape.undo import Forward
-from adcc.runtime.tape.usage import Launch, Usage
+from adcc.tape.undo import Forward
+from adcc.tape.usage import Launch, Usage
 
 
 class HostWrites:

@@ -13,12 +13,12 @@ from typing import Any
 
 from adcc.runtime import reports
 from adcc.runtime.storage import Storage, refuse_moved
-from adcc.runtime.tape.budget import Budget
-from adcc.runtime.tape.demand import Demand, write_weight
-from adcc.runtime.tape.recording import Recording
-from adcc.runtime.tape.schedule import Schedule
-from adcc.runtime.tape.undo import Forward, UndoLog
-from adcc.runtime.tape.watch import Saved
+from adcc.tape.budget import Budget
+from adcc.tape.demand import Demand, write_weight
+from adcc.tape.recording import Recording
+from adcc.tape.schedule import Schedule
+from adcc.tape.undo import Forward, UndoLog
+from adcc.tape.watch import Saved
 
 _Snapshot = dict[int, Saved]
 

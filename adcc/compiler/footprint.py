@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from adcc.adjoint.overwrites import StageAdjoint
+from adcc.compiler.boxes import Box, empty_box
 from adcc.ir.affine import Affine
 from adcc.ir.boxes import hull
 from adcc.ir.nodes import WRITES, Buffer, Const, Kernel, Role, Stmt, Value
@@ -21,7 +22,6 @@ from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import pure_ancestors
 from adcc.ir.survey import Site, Survey
 from adcc.ir.types import BOOL, DTYPES, F64, I32, I64
-from adcc.runtime.boxes import Box, empty_box
 
 BoxOf = Callable[..., Box]
 

@@ -1,20 +1,6 @@
 # The public names. `__init__.py` reads this file, to import each one on first use.
 
-from adcc import _lib as _lib
-from adcc import ad as ad
-from adcc import algorithms as algorithms
-from adcc import aot as aot
-from adcc import experimental as experimental
-from adcc import graph as graph
 from adcc import lang as lang
-from adcc import linalg as linalg
-from adcc import math as math
-from adcc import profiler as profiler
-from adcc import simt as simt
-from adcc import sparse as sparse
-from adcc import tools as tools
-from adcc import types as types
-from adcc import ui as ui
 from adcc._version import __version__ as __version__
 from adcc.check.api import gradcheck as gradcheck
 from adcc.check.report import GradcheckError as GradcheckError
@@ -25,6 +11,10 @@ from adcc.ir.diagnostics import AdccWarning as AdccWarning
 from adcc.ir.diagnostics import CompileError as CompileError
 from adcc.ir.diagnostics import KernelAssertionError as KernelAssertionError
 from adcc.ir.diagnostics import KernelError as KernelError
+from adcc.lang import ad as ad
+from adcc.lang import math as math
+from adcc.lang import profiler as profiler
+from adcc.lang import types as types
 from adcc.lang.ad import Tape as Tape
 from adcc.lang.dtypes import ArgumentError as TaichiRuntimeTypeError  # noqa: F401
 from adcc.lang.fields import Field as Field
@@ -68,6 +58,8 @@ from adcc.lang.layout import k as k
 from adcc.lang.layout import kl as kl
 from adcc.lang.layout import l as l
 from adcc.lang.layout import root as root
+from adcc.lang.library import algorithms as algorithms
+from adcc.lang.library import tools as tools
 from adcc.lang.library.closed_forms import eig as eig
 from adcc.lang.library.closed_forms import solve as solve
 from adcc.lang.library.decompositions import polar_decompose as polar_decompose
@@ -107,6 +99,14 @@ from adcc.lang.library.out_of_scope import sparse_matrix_builder as sparse_matri
 from adcc.lang.library.sampling import randn as randn
 from adcc.lang.matrix import Matrix as Matrix
 from adcc.lang.matrix import Vector as Vector
+from adcc.lang.namespaces import _lib as _lib
+from adcc.lang.namespaces import aot as aot
+from adcc.lang.namespaces import experimental as experimental
+from adcc.lang.namespaces import graph as graph
+from adcc.lang.namespaces import linalg as linalg
+from adcc.lang.namespaces import simt as simt
+from adcc.lang.namespaces import sparse as sparse
+from adcc.lang.namespaces import ui as ui
 from adcc.lang.ndarrays import MatrixNdarray as MatrixNdarray
 from adcc.lang.ndarrays import Ndarray as Ndarray
 from adcc.lang.ndarrays import ScalarNdarray as ScalarNdarray

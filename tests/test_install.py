@@ -29,6 +29,9 @@ def test_an_installed_wheel_checks_a_gradient_outside_the_checkout_with_no_compi
     assert done.returncode == 0, done.stderr
     assert '"status": "pass"' in done.stdout
     assert (site / "adcc" / "py.typed").exists()
+    command = [sys.executable, "-S", "-c", "from adcc.math import *; import adcc.ui; print(vec3(1), adcc.ui.UP)"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.stdout == "[1. 1. 1.] Up\n", done.stderr
 
 
 def test_doctor(adcc_cli):

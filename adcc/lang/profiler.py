@@ -104,3 +104,11 @@ set_kernel_profiler_metrics = set_kernel_profiler_toolkit = get_predefined_cupti
 def collect_kernel_profiler_metrics(metric_list: Any = None) -> contextlib.nullcontext[None]:
     """NVIDIA's counters are not collected."""
     return contextlib.nullcontext()
+
+
+__all__ = [
+    "CuptiMetric", "clear_kernel_profiler_info", "clear_scoped_profiler_info", "collect_kernel_profiler_metrics",
+    "get_kernel_profiler_total_time", "get_predefined_cupti_metrics", "print_kernel_profiler_info",
+    "print_memory_profiler_info", "print_scoped_profiler_info", "query_kernel_profiler_info",
+    "set_kernel_profiler_metrics", "set_kernel_profiler_toolkit",
+]  # fmt: skip

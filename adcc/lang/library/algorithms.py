@@ -15,6 +15,8 @@ from adcc.lang.ndarrays import ndarray
 from adcc.lang.parameters import NdarrayType
 from adcc.parse.trace import error
 
+__all__ = ["PrefixSumExecutor", "parallel_sort"]
+
 
 def _check_line(name: str, line: Any, least: int = 0) -> None:
     if not isinstance(line, Container) or len(line.shape) != 1 or line.shape[0] < least:

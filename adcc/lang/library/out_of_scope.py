@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from adcc.parse.trace import error
@@ -37,11 +36,6 @@ class Absent:
         raise error("unsupported", message, _REMEDIES[self._topic])
 
     __mro_entries__ = __call__
-
-
-def members_of(module: str, topic: str) -> Callable[[str], Absent]:
-    """A `__getattr__` for a module that is out of scope as a whole."""
-    return Absent(f"ti.{module}", topic).__getattr__
 
 
 def _each(topic: str, names: str) -> list[Absent]:

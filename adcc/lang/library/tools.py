@@ -1,4 +1,4 @@
-"""`adcc.tools`, under the name that programs import."""
+"""`ti.tools`: image, video and mesh files."""
 
 from adcc.lang.library.images import VideoManager, imread, imresize, imshow, imwrite
 from adcc.lang.library.out_of_scope import write_vtk

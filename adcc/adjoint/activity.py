@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from adcc.adjoint.rules import RULES
-from adcc.ir.nodes import ACCESSES, WRITES, Block, Buffer, Stmt, Value
+from adcc.ir.effects import ACCESSES, READS_ONLY, SERIAL_LOOPS, STACK_ACCESSES, WRITES
+from adcc.ir.nodes import Block, Buffer, Stmt, Value
 from adcc.ir.rewrite import loop_initials, loop_updates
 
 Node = Value | Buffer
@@ -54,16 +55,16 @@ def _edges(stmt: Stmt, through: Callable[[Buffer], bool]) -> Iterator[tuple[Node
     elif stmt.op == "if":
         for block in stmt.blocks:
             yield from zip(block.yields, stmt.results, strict=True)
-    elif stmt.op in ("for", "while"):
+    elif stmt.op in SERIAL_LOOPS:
         params = stmt.body.params[1:]
         yield from zip(loop_initials(stmt), params, strict=True)
         yield from zip(loop_updates(stmt), params, strict=True)
         yield from zip(params, stmt.results, strict=True)
     elif stmt.op == "custom":
         yield from ((arg, result) for arg in stmt.args[len(stmt.results) :] for result in stmt.results)
-    elif stmt.op in ("save", "fetch") or (stmt.op in ACCESSES and through(stmt.target)):
+    elif stmt.op in STACK_ACCESSES or (stmt.op in ACCESSES and through(stmt.target)):
         yield from ((stmt.target, result) for result in stmt.results)
-        if stmt.op not in ("load", "fetch"):
+        if stmt.op not in READS_ONLY:
             yield stmt.args[-1], stmt.target
 
 

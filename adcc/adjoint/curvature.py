@@ -11,7 +11,8 @@ from adcc.adjoint.activity import Flow, Node
 from adcc.adjoint.rules import RULES, Chain
 from adcc.adjoint.tangent import Tangent
 from adcc.ir.builder import Builder
-from adcc.ir.nodes import WRITES, Block, Buffer, Const, Kernel, Role, Stmt, Value, const
+from adcc.ir.effects import WRITES
+from adcc.ir.nodes import Block, Buffer, Const, Kernel, Role, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter, map_stages
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from adcc.adjoint.atomics import expand_atomics
 from adcc.adjoint.reverse import has_gradient, reverse_stage
 from adcc.ir.dependence import Dependence
-from adcc.ir.nodes import WRITES, Block, Buffer, Kernel, Stmt
+from adcc.ir.effects import WRITES
+from adcc.ir.nodes import Block, Buffer, Kernel, Origin, Stmt
 from adcc.ir.rewrite import Rewriter
 from adcc.ir.simplify import simplify
 from adcc.ir.survey import Site, Survey
@@ -68,15 +69,15 @@ def writes_to(buffer: Buffer, survey: Survey) -> list[Site]:
 
 
 def repeated_loads(body: Block, survey: Survey) -> tuple[Site, ...]:
-    origins = dict.fromkeys(stmt.attr for stmt in body.walk() if stmt.op == "load" and stmt.attr is not None)
+    origins = dict.fromkeys(stmt.attr.load for stmt in body.walk() if isinstance(stmt.attr, Origin))
     return tuple(survey.sites[origin] for origin in origins)
 
 
 class LoadTagger(Rewriter):
-    """Makes each load's `attr` the statement that it is a copy of."""
+    """Gives each load its `Origin`, which later copies keep."""
 
     def stmt(self, stmt: Stmt) -> None:
         if stmt.op != "load":
             return super().stmt(stmt)
-        copy = self.b.emit("load", self.all(stmt.args), [stmt.result.dtype], buffer=stmt.buffer, attr=stmt)
+        copy = self.b.emit("load", self.all(stmt.args), [stmt.result.dtype], buffer=stmt.buffer, attr=Origin(stmt))
         return self.bind(stmt.results, copy.results)

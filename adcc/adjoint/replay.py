@@ -13,7 +13,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from adcc.ir.builder import Builder, Variable
-from adcc.ir.nodes import WRITES, Block, Buffer, Role, Stmt, Value, const
+from adcc.ir.effects import REPORTS, WRITES
+from adcc.ir.nodes import Block, Buffer, Role, Stmt, Value, const
 from adcc.ir.rewrite import Rewriter
 from adcc.ir.types import I64
 
@@ -70,7 +71,7 @@ class Recorder(Rewriter):
         self.logged = logged
 
     def stmt(self, stmt: Stmt) -> None:
-        if stmt.op in ("check", "print") or (stmt.op in WRITES and stmt.buffer not in self.buffers):
+        if stmt.op in REPORTS or (stmt.op in WRITES and stmt.buffer not in self.buffers):
             return
         super().stmt(stmt)
         if stmt in self.logged:

@@ -20,9 +20,10 @@ from functools import partial
 from adcc.adjoint.activity import Flow, Node
 from adcc.adjoint.replay import Logged, Recorder, with_log_positions
 from adcc.adjoint.rules import RULES, Chain
-from adcc.adjoint.spectral import add_turns
+from adcc.adjoint.spectral.turns import add_turns
 from adcc.ir.builder import Builder, Variable
-from adcc.ir.nodes import WRITES, Block, Buffer, Const, Role, Stmt, Value, const
+from adcc.ir.effects import OBSERVABLE, SERIAL_LOOPS, WRITES
+from adcc.ir.nodes import Block, Buffer, Const, Role, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter, loop_bounds, loop_initials, loop_updates
 from adcc.ir.stages import parallel_loop
@@ -36,7 +37,7 @@ def has_gradient(buffer: Buffer) -> bool:
 
 
 def reverse_stage(stage: Block, replayed: Collection[Buffer] = ()) -> Block:
-    """The stage's adjoint. It repeats the writes to `replayed` buffers; a recomputed load keeps its `attr`."""
+    """The stage's adjoint. It repeats the writes to `replayed` buffers; a recomputed load keeps its `Origin`."""
     b, copies = Builder(), dict[Value, Value]()
     stage = add_turns(stage)
     loop = parallel_loop(stage)
@@ -77,7 +78,7 @@ class _Sweeper(Rewriter):
         for stmt in block.stmts:
             self.b.span = stmt.span
             self.depths.update(dict.fromkeys(stmt.results, self.b.depth))
-            if stmt.op in ("for", "while"):
+            if stmt.op in SERIAL_LOOPS:
                 self.loop_with_history(stmt)
             else:
                 self.stmt(stmt)
@@ -93,7 +94,7 @@ class _Sweeper(Rewriter):
         if stmt in self.logged:
             log, position = self.logged[stmt]
             self.bind(stmt.results, self.b.emit("fetch", [self[position]], [log.dtype], buffer=log).results)
-        elif stmt.op not in WRITES and stmt.op not in ("check", "print"):
+        elif stmt.op not in OBSERVABLE:
             super().stmt(stmt)
 
     def custom(self, stmt: Stmt) -> None:
@@ -149,7 +150,7 @@ class _Sweeper(Rewriter):
                 self.b.store(stmt.target.grad, indices, const(0, stmt.target.dtype))
         elif stmt.op == "if":
             self.back_branch(stmt)
-        elif stmt.op in ("for", "while"):
+        elif stmt.op in SERIAL_LOOPS:
             self.back_loop(stmt)
         elif stmt.op == "custom" and any(map(self.bar, stmt.results)):
             self.back_custom(stmt)
@@ -185,7 +186,7 @@ class _Sweeper(Rewriter):
             for k, bar in bars.items():
                 b.write(bar, self.bar(params[k]) or const(0, bar.dtype))
 
-        b.loop(start, stop, trip, counter.name, reverse=stmt.op == "while" or not stmt.attr).note = stmt.note
+        b.loop(start, stop, trip, counter.name, stmt.order._replace(reverse=not stmt.order.reverse))
         for k, bar in bars.items():
             self.contribute(loop_initials(stmt)[k], b.read(bar))
 

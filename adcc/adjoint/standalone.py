@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from adcc.adjoint.overwrites import LoadTagger, StageAdjoint, adjoint_kernel, differentiate, repeated_loads, writes_to
 from adcc.ir.dependence import Dependence
-from adcc.ir.nodes import WRITES, Block, Buffer, Kernel, Role, Stmt
+from adcc.ir.effects import REPORTS, WRITES
+from adcc.ir.nodes import Block, Buffer, Kernel, Role, Stmt
 from adcc.ir.prune import prune
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import Without
@@ -50,7 +51,7 @@ def _recompute(stage: StageAdjoint, cells: set[Buffer]) -> tuple[Block, Sequence
     """The part of the stage that writes the cells. Adds to `cells` those that this part reads."""
 
     def is_dropped(stmt: Stmt) -> bool:
-        return stmt.op in ("check", "print") or (stmt.op in WRITES and stmt.buffer not in cells)
+        return stmt.op in REPORTS or (stmt.op in WRITES and stmt.buffer not in cells)
 
     while any(writes_to(cell, stage.survey) for cell in cells):
         block = prune(Without(is_dropped).run(LoadTagger().run(stage.primal)))

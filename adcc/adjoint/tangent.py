@@ -9,9 +9,10 @@ from functools import partial
 from adcc.adjoint.activity import Flow, Node
 from adcc.adjoint.atomics import expand_atomics
 from adcc.adjoint.rules import RULES, Chain
-from adcc.adjoint.spectral import add_turns
+from adcc.adjoint.spectral.turns import add_turns
 from adcc.ir.builder import Builder, Variable
-from adcc.ir.nodes import WRITES, Block, Buffer, Kernel, Stmt, Value, const
+from adcc.ir.effects import READS_ONLY, WRITES
+from adcc.ir.nodes import Block, Buffer, Kernel, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter, loop_initials, loop_updates, map_stages
 
@@ -53,7 +54,7 @@ class Tangent(Rewriter):
         super().stmt(stmt)
         if stmt.op in RULES and stmt.result in self.active:
             self.operation(stmt)
-        elif stmt.op in ("load", "fetch") and stmt.result in self.active:
+        elif stmt.op in READS_ONLY and stmt.result in self.active:
             dot = self.b.emit(stmt.op, self.all(stmt.args), [stmt.result.dtype], buffer=stmt.target.dual)
             self.set_dot(stmt.result, dot.result)
         elif self.writes_tangent(stmt):

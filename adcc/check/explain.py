@@ -17,7 +17,8 @@ from adcc.check.options import Progress
 from adcc.check.report import Finding, counted, finding
 from adcc.check.steps import Custom, Launch, Step
 from adcc.ir.diagnostics import Span
-from adcc.ir.nodes import WRITES, Buffer, Stmt
+from adcc.ir.effects import WRITES
+from adcc.ir.nodes import Buffer, Stmt
 from adcc.ir.ops import COMPARISONS
 from adcc.lang import registry
 from adcc.runtime.storage import Storage
@@ -213,7 +214,7 @@ def _edge(verdict: Verdict, plain: Objective) -> tuple[Stmt | None, str | None, 
     if piece is None or not (sites := changed_decisions(piece, direction)):
         return None, None, "a kink"
     site = _most_telling(piece, verdict, sites[:_MOST_SUSPECTS], step)
-    op = site.stmt.attr if site.stmt.op == "accumulate" else site.stmt.op
+    op = site.stmt.operator if site.stmt.op == "accumulate" else site.stmt.op
     kinds = dict.fromkeys(COMPARISONS, "the boundary of this condition") | {"cast": "a jump of this conversion"}
     what = kinds.get(op) or f"a {'kink' if op in ('min', 'max', 'abs') else 'jump'} of this `{op}`"
     return site.stmt, site.kernel, what

@@ -95,7 +95,7 @@ def decisions(kernel: Kernel) -> list[Stmt]:
 
     def decides(stmt: Stmt) -> bool:
         if stmt.op == "accumulate":
-            return stmt.attr in ("min", "max") and stmt.target.dtype.is_float
+            return stmt.operator in ("min", "max") and stmt.target.dtype.is_float
         is_abrupt = stmt.op in _STEPPED or stmt.op in _BENT or (stmt.op == "cast" and not stmt.result.dtype.is_float)
         return is_abrupt and any(arg in moving for arg in stmt.args)
 
@@ -136,7 +136,7 @@ class _Holder(Rewriter):
         if stmt.op == "accumulate":
             indices = self.all(stmt.indices)
             old = self.b.load(stmt.target, indices)
-            self.b.store(stmt.target, indices, self.bent(stmt.attr, old, self[stmt.args[-1]]))
+            self.b.store(stmt.target, indices, self.bent(stmt.operator, old, self[stmt.args[-1]]))
             self.bind(stmt.results, [old] * len(stmt.results))
         elif stmt.op in _BENT:
             self.bind(stmt.results, [self.bent(stmt.op, *self.all(stmt.args))])

@@ -11,7 +11,8 @@ import numpy as np
 from adcc.check.round_trips import RoundTrips
 from adcc.check.steps import Custom, Launch, RandomState, Step, Write, bound_storages, flattened
 from adcc.ir.diagnostics import Span
-from adcc.ir.nodes import GRAD, WRITES, Buffer, Kernel, Role
+from adcc.ir.effects import WRITES
+from adcc.ir.nodes import GRAD, Buffer, Kernel, Role
 from adcc.parse.trace import caller_span
 from adcc.runtime.config import settings
 from adcc.runtime.program import Program

@@ -12,7 +12,8 @@ from adcc.check.bench import Bench
 from adcc.check.history import History
 from adcc.check.instrument import Fitting, Instrument
 from adcc.check.machine import Machine
-from adcc.ir.nodes import ACCESSES, GRAD, Block, Stmt, const
+from adcc.ir.effects import ACCESSES
+from adcc.ir.nodes import GRAD, Block, Stmt, const
 from adcc.ir.rewrite import Rewriter
 from adcc.ir.types import U8
 from adcc.runtime.storage import Storage

@@ -16,7 +16,8 @@ from adcc.adjoint.tangent import Tangent
 from adcc.check.instrument import Fitting, Instrument
 from adcc.compiler.options import Options
 from adcc.compiler.pipeline import Pipeline, Variant
-from adcc.ir.nodes import Block, Buffer, Kernel, Stmt, Value, const
+from adcc.ir.effects import READS_ONLY
+from adcc.ir.nodes import Block, Buffer, Kernel, Operator, Stmt, Value, const
 from adcc.ir.ops import OPS
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter
@@ -84,12 +85,12 @@ class _Tracer(Tangent):
             if stmt.op == "select":
                 inherited = [b.op("select", self[stmt.args[0]], *inherited)]
             self.set_dot(stmt.result, self.origin(stmt, stmt.result, inherited))
-        elif stmt.op in ("load", "fetch") and stmt.result in self.active:
+        elif stmt.op in READS_ONLY and stmt.result in self.active:
             stored = b.emit(stmt.op, self.all(stmt.args), [stmt.result.dtype], buffer=stmt.target.dual).result
             self.set_dot(stmt.result, self.origin(stmt, stmt.result, [stored]))
         elif stmt.op in ("store", "accumulate", "save") and stmt.target in self.active:
             args = (*self.all(stmt.indices), self.origin(stmt, stmt.args[-1], [self.dot(stmt.args[-1])]))
-            b.emit(stmt.op, args, buffer=stmt.target.dual, attr="max" if stmt.op == "accumulate" else stmt.attr)
+            b.emit(stmt.op, args, buffer=stmt.target.dual, attr=Operator.MAX if stmt.op == "accumulate" else stmt.attr)
 
     def custom(self, stmt: Stmt) -> None:
         count = len(stmt.results)

@@ -17,7 +17,8 @@ from adcc.check.history import element_name
 from adcc.check.instrument import Fitting, Instrument, Scope
 from adcc.check.report import Finding, finding
 from adcc.ir.dependence import Dependence, crosses_iterations
-from adcc.ir.nodes import ACCESSES, Block, Buffer, Role, Stmt, Value, const
+from adcc.ir.effects import ACCESSES
+from adcc.ir.nodes import Block, Buffer, Role, Stmt, Value, const
 from adcc.ir.rewrite import Rewriter, loop_bounds, nest_loops
 from adcc.ir.simplify import simplify
 from adcc.ir.survey import Survey
@@ -90,7 +91,7 @@ class RaceDetector(Instrument):
 
 
 def _kind(access: Stmt) -> str:
-    return access.attr if access.op == "accumulate" else access.op
+    return access.operator if access.op == "accumulate" else access.op
 
 
 def _clash(a: str, b: str) -> bool:
@@ -182,7 +183,7 @@ def _iteration(loop: Stmt, bounds: Sequence[int], number: int) -> str:
 
 def _verb(access: Stmt) -> str:
     if access.op == "accumulate":
-        return "adds to" if access.attr == "add" else f"applies atomic_{access.attr} to"
+        return "adds to" if access.operator == "add" else f"applies atomic_{access.operator} to"
     return "reads" if access.op == "load" else "writes"
 
 

@@ -16,7 +16,8 @@ from adcc.adjoint.overwrites import StageAdjoint
 from adcc.compiler.boxes import Box, empty_box
 from adcc.ir.affine import Affine
 from adcc.ir.boxes import hull
-from adcc.ir.nodes import WRITES, Buffer, Const, Kernel, Role, Stmt, Value
+from adcc.ir.effects import WRITES
+from adcc.ir.nodes import Buffer, Const, Kernel, Role, Stmt, Value
 from adcc.ir.ops import COMPARISONS, evaluate
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import pure_ancestors

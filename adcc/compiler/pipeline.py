@@ -15,7 +15,7 @@ from adcc.emit.llvm.module import emit_llvm
 from adcc.emit.llvm.target import Target
 from adcc.ir.nodes import Buffer, Kernel, Role
 from adcc.ir.rewrite import map_stages
-from adcc.ir.serialise import versions
+from adcc.ir.sequentialise import versions
 from adcc.ir.simplify import simplify
 from adcc.ir.stages import split_stages
 from adcc.offload.bounds import skip_bad_accesses
@@ -68,8 +68,8 @@ class Pipeline:
     def staged(self) -> Kernel:
         kernel = map_stages(self.parsed, skip_bad_accesses) if self.options.bounds == "warn" else self.parsed
         kernel = split_stages(map_stages(kernel, simplify))
-        excused = is_scattered_store if self.options.arch == "cuda" and not self.options.deterministic else None
-        parts = (part for stage in kernel.stages for part in versions(stage, excused))
+        tolerated = is_scattered_store if self.options.arch == "cuda" and not self.options.deterministic else None
+        parts = (part for stage in kernel.stages for part in versions(stage, tolerated))
         return replace(kernel, stages=tuple(parts))
 
     @cached_property

@@ -14,7 +14,8 @@ from adcc.driver.failures import bad_input, nearest
 from adcc.driver.given import Given, Reference, Shape, as_array, fitted
 from adcc.driver.inventory import Entry, Inventory
 from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic
-from adcc.ir.nodes import ACCESSES, Buffer, Const
+from adcc.ir.effects import ACCESSES
+from adcc.ir.nodes import Buffer, Const
 from adcc.ir.rewrite import loop_bounds
 from adcc.ir.types import BOOL, FROM_NUMPY, DType
 from adcc.lang.container import Container
@@ -117,7 +118,7 @@ def _read_buffers(program: Program) -> set[Buffer]:
     for stmt in program.kernel.walk():
         if stmt.op in ACCESSES:
             first.setdefault(stmt.target, stmt.op)
-            if stmt.op == "load" or (stmt.op == "accumulate" and stmt.attr == "mul"):
+            if stmt.op == "load" or (stmt.op == "accumulate" and stmt.operator == "mul"):
                 loaded.add(stmt.target)
                 first[stmt.target] = "load" if stmt.op == "accumulate" else first[stmt.target]
     return {buffer for buffer in loaded if first[buffer] != "accumulate"}

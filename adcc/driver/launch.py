@@ -19,7 +19,8 @@ from adcc.driver.script import Script
 from adcc.driver.selection import Census, Request
 from adcc.emit.abi import SLOT
 from adcc.ir.diagnostics import KernelError
-from adcc.ir.nodes import GRAD, WRITES
+from adcc.ir.effects import WRITES
+from adcc.ir.nodes import GRAD
 from adcc.ir.types import FROM_NUMPY
 from adcc.runtime import memory, native
 from adcc.tape import recorder as recording

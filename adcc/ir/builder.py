@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from adcc.ir.diagnostics import Span
+from adcc.ir.effects import SERIAL_LOOPS
 from adcc.ir.folding import fold
-from adcc.ir.nodes import Block, Buffer, Const, Message, Stmt, Value, const
+from adcc.ir.nodes import ASCENDING, Attribute, Block, Buffer, Const, Message, Operator, Order, Stmt, Value, const
 from adcc.ir.ops import COMPARISONS
+from adcc.ir.spectrum import Mark
 from adcc.ir.types import BOOL, I64, DType
 
 Operand = Value | float
@@ -103,7 +105,7 @@ class Builder:
         dtypes: Sequence[DType] = (),
         blocks: tuple[Block, ...] = (),
         buffer: Buffer | None = None,
-        attr: Any = None,
+        attr: Attribute = None,
     ) -> Stmt:
         """Appends a statement as it is given."""
         stmt = Stmt(op, tuple(args), tuple([Value(dtype) for dtype in dtypes]), blocks, buffer, attr, self.span)
@@ -127,11 +129,16 @@ class Builder:
         self.emit("store", (*indices, value), buffer=buffer)
 
     def accumulate(self, buffer: Buffer, indices: Sequence[Value], value: Value, operator: str = "add") -> None:
-        self.emit("accumulate", (*indices, value), buffer=buffer, attr=operator)
+        self.emit("accumulate", (*indices, value), buffer=buffer, attr=Operator(operator))
 
     def exchange(self, buffer: Buffer, indices: Sequence[Value], value: Value, operator: str) -> Value:
         """Accumulates and returns the old contents. Simplification drops the result if nothing uses it."""
-        return self.emit("accumulate", (*indices, value), (buffer.dtype,), buffer=buffer, attr=operator).result
+        return self.emit(
+            "accumulate", (*indices, value), (buffer.dtype,), buffer=buffer, attr=Operator(operator)
+        ).result
+
+    def atomic(self, buffer: Buffer, indices: Sequence[Value], value: Value, operator: Operator) -> None:
+        self.emit("atomic", (*indices, value), buffer=buffer, attr=operator)
 
     def check(self, ok: Value, message: Message, values: Sequence[Value] = ()) -> None:
         if not (isinstance(ok, Const) and ok.value):
@@ -157,7 +164,7 @@ class Builder:
             frame = self._frames[depth]
             if variable in frame.assigned:
                 return frame.assigned[variable]
-            if depth > variable.depth and frame.op in ("for", "while"):
+            if depth > variable.depth and frame.op in SERIAL_LOOPS:
                 param = frame.carried[variable] = frame.assigned[variable] = Value(variable.dtype, variable.name)
                 return param
         return variable.initial
@@ -198,12 +205,12 @@ class Builder:
         return self.read(result)
 
     def loop(
-        self, start: Value, stop: Value, body: Callable[[Value], object], name: str = "", *, reverse: bool = False
+        self, start: Value, stop: Value, body: Callable[[Value], object], name: str = "", order: Order = ASCENDING
     ) -> Stmt:
-        """A serial loop over start <= index < stop, from the top down if `reverse`."""
+        """A serial loop over start <= index < stop."""
         index = Value(start.dtype, name)
         frame = self._nested("for", lambda: body(index))
-        return self._close_loop(frame, (start, stop), index, (), reverse)
+        return self._close_loop(frame, (start, stop), index, (), order)
 
     def repeat(self, go: Value, body: Callable[[Value], Value], name: str = "") -> Stmt:
         """While `go` holds, runs `body` on the trip number (an i64 from 0); it returns the next `go`."""
@@ -219,7 +226,12 @@ class Builder:
         return self.region("parallel", [end for pair in bounds for end in pair], indices, body)
 
     def region(
-        self, op: str, args: Sequence[Value], params: Sequence[Value], body: Callable[..., object], attr: Any = None
+        self,
+        op: str,
+        args: Sequence[Value],
+        params: Sequence[Value],
+        body: Callable[..., object],
+        attr: Attribute = None,
     ) -> Stmt:
         """A loop whose iterations share no variables."""
         frame = self._nested(op, lambda: body(*params))
@@ -231,7 +243,7 @@ class Builder:
         values: Sequence[Value],
         inputs: Sequence[Value],
         rule: Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]],
-        attr: Any = None,
+        mark: Mark | None = None,
     ) -> tuple[Value, ...]:
         """Float `values` with a hand-written derivative: `rule(values, input tangents)` gives their tangents.
 
@@ -242,7 +254,7 @@ class Builder:
         tangents: list[Value] = []
         frame = self._nested("custom", lambda: tangents.extend(rule(params[: len(values)], params[len(values) :])))
         block = Block(params, frame.stmts, tangents)
-        return self.emit("custom", (*values, *inputs), [value.dtype for value in values], (block,), attr=attr).results
+        return self.emit("custom", (*values, *inputs), [value.dtype for value in values], (block,), attr=mark).results
 
     def _nested(self, op: str, build: Callable[[], object]) -> _Frame:
         frame, span = _Frame(op), self.span
@@ -257,7 +269,7 @@ class Builder:
         return frame
 
     def _close_loop(
-        self, frame: _Frame, args: Sequence[Value], counter: Value, yields: Sequence[Value], attr: Any
+        self, frame: _Frame, args: Sequence[Value], counter: Value, yields: Sequence[Value], attr: Attribute
     ) -> Stmt:
         outer = {var: value for var, value in frame.assigned.items() if var.depth <= self.depth}
         carried = [var for var, value in outer.items() if value is not frame.carried.get(var)]

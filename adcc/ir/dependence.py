@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from adcc.ir.affine import Affine
 from adcc.ir.digits import congruences, residue
-from adcc.ir.nodes import Const, Stmt, Value
+from adcc.ir.nodes import Buffer, Const, Stmt, Value
 from adcc.ir.ranges import Interval, Ranges
 from adcc.ir.rewrite import loop_bounds
 from adcc.ir.survey import Site, Survey, integer_comparisons
@@ -62,27 +62,26 @@ class Dependence:
             gaps = self.distances(a, b, depth)
             if gaps is None:
                 return False
-            if loop.op != "parallel" and (gaps[0][0] < 0 if loop.attr else gaps[0][1] > 0):
+            if loop.op != "parallel" and (gaps[0][0] < 0 if loop.order.reverse else gaps[0][1] > 0):
                 return True
             if not all(low <= 0 <= high for low, high in gaps):
                 return False
         return a.order < b.order and self.distances(a, b, len(loops) + 1) is not None
 
-    def conflicts(self, loop: Stmt) -> Iterator[tuple[Site, Site]]:
+    def conflicts(self, loop: Stmt, buffer: Buffer) -> Iterator[tuple[Site, Site]]:
         """Pairs of accesses whose order matters and that different iterations of a top-level loop may share.
 
         An accumulation that iterations share may be put off, so its own iteration must not use the element either.
         """
-        for sites in self.survey.accesses.values():
-            inside = [site for site in sites if site.loops[:1] == (loop,)]
-            if len({_kind(site.stmt) for site in inside}) == 1 and commute(inside[0].stmt, inside[0].stmt):
+        inside = [site for site in self.survey.accesses[buffer] if site.loops[:1] == (loop,)]
+        if len({_kind(site.stmt) for site in inside}) == 1 and commute(inside[0].stmt, inside[0].stmt):
+            return
+        is_shared = functools.cache(functools.partial(self._is_shared_accumulation, inside))
+        for a, b in itertools.combinations_with_replacement(inside, 2):
+            if commute(a.stmt, b.stmt) or (distances := self.distances(a, b, 1)) is None:
                 continue
-            is_shared = functools.cache(functools.partial(self._is_shared_accumulation, inside))
-            for a, b in itertools.combinations_with_replacement(inside, 2):
-                if commute(a.stmt, b.stmt) or (distances := self.distances(a, b, 1)) is None:
-                    continue
-                if crosses_iterations(distances) or is_shared(a) or is_shared(b):
-                    yield a, b
+            if crosses_iterations(distances) or is_shared(a) or is_shared(b):
+                yield a, b
 
     def _is_shared_accumulation(self, among: Sequence[Site], site: Site) -> bool:
         return site.stmt.op == "accumulate" and any(
@@ -206,7 +205,7 @@ def _kind(access: Stmt) -> object:
         return "load"
     if access.op == "store":
         return access.args[-1] if isinstance(access.args[-1], Const) else None
-    return None if access.results else access.attr
+    return None if access.results else access.operator
 
 
 def _narrow(gaps: dict[Value, Interval], steps: dict[Value, int], total: Interval) -> None:

@@ -20,13 +20,13 @@ def interpret(kernel: Kernel, memory: Mapping[Buffer, np.ndarray], inputs: Seque
 
     Scratch cells that `memory` lacks start at zero. Chunks that would race on threads raise an AssertionError.
     """
-    machine = _Machine(memory, dict(zip(kernel.inputs, inputs, strict=True)))
+    interpreter = _Interpreter(memory, dict(zip(kernel.inputs, inputs, strict=True)))
     for stage in kernel.stages:
-        machine.block(stage)
-    return [machine.array(cell).item() for cell in kernel.results]
+        interpreter.block(stage)
+    return [interpreter.array(cell).item() for cell in kernel.results]
 
 
-class _Machine:
+class _Interpreter:
     def __init__(self, memory: Mapping[Buffer, np.ndarray], inputs: dict[Value, Any]) -> None:
         self.memory = dict(memory)
         self.values = {value: value.dtype.convert(number) for value, number in inputs.items()}
@@ -90,7 +90,7 @@ class _Machine:
 
     def run_accumulate(self, stmt: Stmt, args: list[Any]) -> list[Any]:
         old, dtype = self.run_load(stmt, args), stmt.target.dtype
-        self.run_store(stmt, [*args[:-1], evaluate(stmt.attr, (old[0], args[-1]), dtype, dtype)])
+        self.run_store(stmt, [*args[:-1], evaluate(stmt.operator, (old[0], args[-1]), dtype, dtype)])
         return old
 
     def run_save(self, stmt: Stmt, args: list[Any]) -> None:
@@ -103,15 +103,16 @@ class _Machine:
         dtype = stmt.target.dtype
         if self.chunk is not None:
             self.own.add(stmt.target)
-        self.memory[stmt.target] = np.full(self.get(stmt.target.shape), identity(stmt.attr, dtype), dtype.numpy)
+        start = identity(stmt.operator, dtype) if stmt.attr else 0
+        self.memory[stmt.target] = np.full(self.get(stmt.target.shape), start, dtype.numpy)
 
     def run_check(self, stmt: Stmt, args: list[Any]) -> None:
         if not args[0] and stmt not in self.warned:
             self.warned.add(stmt)
-            deliver(stmt.attr, stmt.span, args[1:])
+            deliver(stmt.message, stmt.span, args[1:])
 
     def run_print(self, stmt: Stmt, args: list[Any]) -> None:
-        deliver(stmt.attr, stmt.span, args)
+        deliver(stmt.message, stmt.span, args)
 
     def run_custom(self, stmt: Stmt, args: list[Any]) -> list[Any]:
         return args
@@ -121,7 +122,7 @@ class _Machine:
 
     def run_for(self, stmt: Stmt, args: list[Any]) -> list[Any]:
         carried, indices = args[2:], range(args[0], args[1])
-        for index in reversed(indices) if stmt.attr else indices:
+        for index in reversed(indices) if stmt.order.reverse else indices:
             carried = self.block(stmt.body, [index, *carried])
         return carried
 

@@ -2,29 +2,27 @@
 
 A statement is one of the pure operations in `ops.py`, or one of these:
 
-    op          args                     results    blocks (params -> yields)
-    load        indices                  value
+    op          args                     results    attr        blocks (params -> yields)
+    load        indices                  value      [Origin]
     store       indices, value
-    accumulate  indices, value           [old]      attr is the operator: add, mul, min, max, and, or, xor
-    save        position, value                     writes an iteration's private, growing stack
-    fetch       position                 value      reads it
-    check       ok, values                          attr is a Message, reported when `ok` is false
-    print       values                              attr is a Message
-    if          condition                merged     then and else: () -> merged
-    for         start, stop, carried     carried    (index, carried) -> carried; attr: whether it counts down
-    while       go, carried              carried    (trip, carried) -> go, carried
-    parallel    start, stop per axis                (indices) -> ()
-    custom      values, inputs           values     (values, input tangents) -> value tangents
+    accumulate  indices, value           [old]      Operator
+    save        position, value                                 (on an iteration's private, growing stack)
+    fetch       position                 value
+    check       ok, values                          Message     (reported when `ok` is false)
+    print       values                              Message
+    if          condition                merged                 then and else: () -> merged
+    for         start, stop, carried     carried    Order       (index, carried) -> carried
+    while       go, carried              carried                (trip, carried) -> go, carried
+    parallel    start, stop per axis                            (indices) -> ()
+    custom      values, inputs           values     [Mark]      (values, input tangents) -> value tangents
 
 `custom` gives `values` a hand-written derivative by `inputs`; its block must be linear in the tangents.
-Its attr, if any, is a mark for `adjoint/spectral`.
-Offload replaces `parallel` with these:
+`effects.py` says what each statement does. Offload adds these:
 
-    chunks      count                               (chunk) -> (), on threads
-    lanes       start, stop                         (index) -> (), in vector lanes; attr is a Lanes
-    allocate                                        makes its buffer, until the end of the block; if attr is an
-                                                    operator, the buffer starts at that operator's identity
-    atomic      indices, value                      an `accumulate` that other threads may race with
+    chunks      count                                           (chunk) -> (), on threads
+    lanes       start, stop                         Lanes       (index) -> (), in vector lanes
+    allocate    [extents]                           [Operator]  (its buffer, at the operator's identity, for this block)
+    atomic      indices, value           [old]      Operator    (an `accumulate` that other threads may race with)
 """
 
 from __future__ import annotations
@@ -38,6 +36,8 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from adcc.ir.diagnostics import Span
+from adcc.ir.effects import READS_ONLY
+from adcc.ir.spectrum import Mark, Spectrum
 from adcc.ir.types import BOOL, I32, DType
 
 
@@ -177,8 +177,53 @@ class Lanes(NamedTuple):
     width: int
     whole: bool
 
+
+class Operator(enum.StrEnum):
+    """How an accumulation combines an element with a value: by the operation of that name, or by replacing it."""
+
+    ADD, MUL, MIN, MAX, AND, OR, XOR, EXCHANGE = "add", "mul", "min", "max", "and", "or", "xor", "exchange"
+
+
+class Cause(enum.Enum):
+    DEPENDENCE = "iterations may depend on each other through {buffer} (line {lines})"
+    COUNTER = "the value that an atomic on {buffer} returns is used"
+    SLICES = "the slices coincide"
+    WRAPPING = "an index may wrap"
+    PRODUCT = "{buffer}: a product has no form that is independent of the order"
+
+
+class Conflict(NamedTuple):
+    """Why a parallel loop's iterations may not be independent. `lines` are those of the accesses that meet."""
+
+    cause: Cause
+    buffer: Buffer | None = None
+    lines: tuple[int, ...] = ()
+
     def __str__(self) -> str:
-        return str(self.width)
+        return self.cause.value.format(
+            buffer=self.buffer and self.buffer.name, lines=" and ".join(map(str, self.lines))
+        )
+
+
+class Order(NamedTuple):
+    """Of a `for` loop's trips. One with `conflicts` is the outermost of the `axes` of a parallel loop.
+
+    Its result is that of index order, and a target may schedule it in any way that gives the same.
+    """
+
+    reverse: bool = False
+    axes: int = 0
+    conflicts: tuple[Conflict, ...] = ()
+
+
+class Origin(NamedTuple):
+    """The load of a primal stage that this one repeats."""
+
+    load: Stmt
+
+
+ASCENDING = Order()
+Attribute = Operator | Message | Order | Lanes | Mark | Origin | None
 
 
 class Block:
@@ -198,7 +243,7 @@ class Block:
 
 
 class Stmt:
-    """`note` is a remark for dumps, such as why offload chose a strategy."""
+    """`note` is a remark for dumps, such as why offload chose a strategy. No pass decides anything by it."""
 
     __slots__ = ("args", "attr", "blocks", "buffer", "note", "op", "results", "span")
 
@@ -209,7 +254,7 @@ class Stmt:
         results: tuple[Value, ...] = (),
         blocks: tuple[Block, ...] = (),
         buffer: Buffer | None = None,
-        attr: Any = None,
+        attr: Attribute = None,
         span: Span | None = None,
     ) -> None:
         self.op = op
@@ -242,12 +287,36 @@ class Stmt:
 
     @property
     def indices(self) -> tuple[Value, ...]:
-        return self.args if self.op in ("load", "fetch") else self.args[:-1]
+        return self.args if self.op in READS_ONLY else self.args[:-1]
 
+    @property
+    def operator(self) -> Operator:
+        assert isinstance(self.attr, Operator)
+        return self.attr
 
-ACCESSES = frozenset({"load", "store", "accumulate"})
-WRITES = frozenset({"store", "accumulate"})
-LOOPS = frozenset({"for", "while", "parallel", "chunks", "lanes"})
+    @property
+    def message(self) -> Message:
+        assert isinstance(self.attr, Message)
+        return self.attr
+
+    @property
+    def order(self) -> Order:
+        """Any loop but a `for` counts up."""
+        return self.attr if isinstance(self.attr, Order) else ASCENDING
+
+    @property
+    def lanes(self) -> Lanes:
+        assert isinstance(self.attr, Lanes)
+        return self.attr
+
+    @property
+    def spectrum(self) -> Spectrum:
+        assert isinstance(self.attr, Spectrum)
+        return self.attr
+
+    @property
+    def remarks(self) -> list[str]:
+        return [f"serial: {conflict}" for conflict in self.order.conflicts[:1]] + self.note.splitlines()
 
 
 @dataclass(frozen=True, eq=False)

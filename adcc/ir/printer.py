@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from adcc.ir.diagnostics import Span
+from adcc.ir.effects import READS_ONLY
 from adcc.ir.nodes import Block, Buffer, Const, Kernel, Role, Stmt, Value
 from adcc.ir.ops import OPS, identity
 from adcc.ir.rewrite import loop_bounds, loop_initials
@@ -80,7 +81,7 @@ class _Printer:
         if comment and self.quote and stmt.span and (source := linecache.getline(*stmt.span[:2]).strip()):
             self.line(depth, f"# {comment}: {source}")
             comment = ""
-        for remark in stmt.note.splitlines():
+        for remark in stmt.remarks:
             self.line(depth, f"# {remark}")
         self.line(depth, text, comment)
 
@@ -164,21 +165,21 @@ class _Printer:
 
     def effect(self, stmt: Stmt) -> str:
         if stmt.op == "check":
-            return (
-                f"check {self.value(stmt.args[0])} else {stmt.attr.level}[{stmt.attr.code}]({self.join(stmt.args[1:])})"
-            )
+            level, code, _, _ = stmt.message
+            return f"check {self.value(stmt.args[0])} else {level}[{code}]({self.join(stmt.args[1:])})"
         if stmt.op == "print":
-            return f"print({stmt.attr.template!r}{''.join(', ' + self.value(arg) for arg in stmt.args)})"
+            return f"print({stmt.message.template!r}{''.join(', ' + self.value(arg) for arg in stmt.args)})"
         if stmt.op == "allocate":
-            return self.declaration(stmt.target) + (f" = {identity(stmt.attr, stmt.target.dtype)}" if stmt.attr else "")
+            start = f" = {identity(stmt.operator, stmt.target.dtype)}" if stmt.attr else ""
+            return self.declaration(stmt.target) + start
         element = f"{self.buffer_name(stmt.target)}[{self.join(stmt.indices) or 'None'}]"
-        if stmt.op in ("load", "fetch"):
+        if stmt.op in READS_ONLY:
             return element if stmt.op == "load" else f"fetch {element}"
         value = self.value(stmt.args[-1])
         if stmt.op in ("store", "save"):
             return f"{'save ' * (stmt.op == 'save')}{element} = {value}"
         if stmt.op == "accumulate" and stmt.attr in _INFIX and not stmt.results:
-            return f"{element} {_INFIX[stmt.attr][0]}= {value}"
+            return f"{element} {_INFIX[stmt.operator][0]}= {value}"
         return f"atomic_{stmt.attr}({element}, {value})"
 
     def compound(self, stmt: Stmt, depth: int) -> None:
@@ -214,7 +215,13 @@ class _Printer:
         else:
             bounds = loop_bounds(stmt)
             ranges = ", ".join(f"{self.value(start, _ATOM)}..{self.value(stop, _ATOM)}" for _, start, stop in bounds)
-            kind = {"for": "for", "lanes": f"lanes({stmt.attr}) for"}.get(stmt.op, f"{stmt.op} for")
-            order = "reversed " if stmt.op == "for" and stmt.attr else ""
+            kind = (
+                f"lanes({stmt.lanes.width}) for"
+                if stmt.op == "lanes"
+                else "for"
+                if stmt.op == "for"
+                else f"{stmt.op} for"
+            )
+            order = "reversed " if stmt.order.reverse else ""
             self.statement(depth, stmt, f"{kind} {self.join(index for index, _, _ in bounds)} in {order}{ranges}:")
         self.block(stmt.body, depth + 1, carried)

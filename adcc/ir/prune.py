@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from adcc.ir.effects import OBSERVABLE, SERIAL_LOOPS, Effect, having
 from adcc.ir.nodes import Block, Buffer, Stmt, Value
 from adcc.ir.rewrite import loop_initials, loop_updates
 
-_EFFECTS = frozenset({"store", "accumulate", "atomic", "check", "print", "allocate"})
+_ROOTS = OBSERVABLE | having(Effect.ALLOCATE)
 
 
 def prune(stage: Block) -> Block:
@@ -30,7 +31,7 @@ class _Marker:
         for stmt in block.stmts:
             if parent is not None:
                 self.needs[stmt].append(parent)
-            if stmt.op in _EFFECTS:
+            if stmt.op in _ROOTS:
                 if parent is None or parent.op != "custom":
                     self.pending.append(stmt)
                 else:
@@ -51,7 +52,7 @@ class _Marker:
                 needs[result] += sides
         elif stmt.op == "custom":
             needs[stmt] += (*stmt.body.yields, *stmt.results)
-        elif stmt.op in ("for", "while"):
+        elif stmt.op in SERIAL_LOOPS:
             needs[stmt] += stmt.body.yields[: stmt.op == "while"]
             carried = zip(stmt.results, stmt.body.params[1:], loop_initials(stmt), loop_updates(stmt), strict=True)
             for result, param, initial, update in carried:
@@ -68,7 +69,7 @@ class _Marker:
             if item in needs:
                 pending += needs[item]
             if isinstance(item, Stmt):
-                is_loop = item.op in ("for", "while")
+                is_loop = item.op in SERIAL_LOOPS
                 pending += item.args[: len(item.args) - len(item.results)] if is_loop else item.args
             elif isinstance(item, Value) and item.stmt is not None:
                 pending.append(item.stmt)
@@ -91,5 +92,5 @@ def _drop_results(stmt: Stmt, wanted: list[bool]) -> None:
     stmt.results = trimmed(stmt.results)
     for block in stmt.blocks:
         block.yields = trimmed(block.yields)
-    if stmt.op in ("for", "while"):
+    if stmt.op in SERIAL_LOOPS:
         stmt.args, stmt.body.params = trimmed(stmt.args), trimmed(stmt.body.params)

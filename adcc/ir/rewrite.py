@@ -7,8 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 from adcc.ir.builder import Builder, Variable
+from adcc.ir.effects import SERIAL_LOOPS
 from adcc.ir.nodes import Block, Kernel, Stmt, Value, const
 from adcc.ir.ops import INTEGER_DIVISIONS, OPS
+from adcc.ir.spectrum import Mark
 
 
 class Rewriter:
@@ -46,12 +48,12 @@ class Rewriter:
             self.bind(stmt.results, (self.b.pure(op, self.all(stmt.args), stmt.results[0].dtype),))
         elif op == "if":
             self.branch(stmt)
-        elif op in ("for", "while"):
+        elif op in SERIAL_LOOPS:
             self.loop(stmt)
         elif op == "custom":
             self.custom(stmt)
         elif op == "check":
-            self.b.check(self[stmt.args[0]], stmt.attr, self.all(stmt.args[1:]))
+            self.b.check(self[stmt.args[0]], stmt.message, self.all(stmt.args[1:]))
         elif stmt.blocks:
             params = [Value(param.dtype, param.name) for param in stmt.body.params]
             self.b.region(op, self.all(stmt.args), params, partial(self.inline, stmt.body), stmt.attr).note = stmt.note
@@ -102,7 +104,7 @@ class Rewriter:
             return yields[0] if stmt.op == "while" else index
 
         if stmt.op == "for":
-            copy = self.b.loop(self[stmt.args[0]], self[stmt.args[1]], trip, counter.name, reverse=stmt.attr)
+            copy = self.b.loop(self[stmt.args[0]], self[stmt.args[1]], trip, counter.name, stmt.order)
         else:
             copy = self.b.repeat(self[stmt.args[0]], trip, counter.name)
         copy.note = stmt.note
@@ -110,6 +112,7 @@ class Rewriter:
 
     def custom(self, stmt: Stmt) -> None:
         args, count = self.all(stmt.args), len(stmt.results)
+        assert isinstance(stmt.attr, Mark | None)
         results = self.b.custom(
             args[:count], args[count:], lambda values, dots: self.inline(stmt.body, *values, *dots), stmt.attr
         )

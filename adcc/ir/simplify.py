@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import Counter
 
 from adcc.ir.affine import Forms
-from adcc.ir.nodes import LOOPS, WRITES, Block, Buffer, Stmt, Value
-from adcc.ir.ops import ELEMENTARY, INTEGER_DIVISIONS, OPS
+from adcc.ir.effects import LOOPS, SPECULATABLE, WRITES
+from adcc.ir.nodes import Block, Buffer, Stmt, Value
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter
 
 _Contents = dict[Buffer, dict[tuple[Value, ...], Value]]
 _MOST_SPECULATED = 4
-_NEVER_SPECULATED = INTEGER_DIVISIONS | ELEMENTARY
 
 
 def simplify(stage: Block) -> Block:
@@ -58,7 +57,7 @@ class _Simplifier(Rewriter):
         if read_back:
             old = self.load(buffer, indices)
             self.bind(stmt.results, [old] * len(stmt.results))
-            value = self.b.op(stmt.attr, old, value)
+            value = self.b.op(stmt.operator, old, value)
             self.b.store(buffer, indices, value)
         else:
             super().stmt(stmt)
@@ -94,5 +93,5 @@ class _Simplifier(Rewriter):
 def _can_speculate(block: Block) -> bool:
     """Only integer work: it makes `a and b` one condition that the analyses can read, and has no gradient."""
     return len(block.stmts) <= _MOST_SPECULATED and all(
-        stmt.op in OPS and stmt.op not in _NEVER_SPECULATED and not stmt.result.dtype.is_float for stmt in block.stmts
+        stmt.op in SPECULATABLE and not stmt.result.dtype.is_float for stmt in block.stmts
     )

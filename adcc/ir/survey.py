@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from adcc.ir.affine import Forms
-from adcc.ir.nodes import ACCESSES, LOOPS, WRITES, Block, Buffer, Stmt, Value
+from adcc.ir.effects import ACCESSES, LOOPS, WRITES
+from adcc.ir.nodes import Block, Buffer, Stmt, Value
 from adcc.ir.ops import ELEMENTARY, OPS
 from adcc.ir.rewrite import loop_bounds
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from adcc.ir.nodes import ACCESSES, Block, Const, Kernel, Role, Stmt, Value
+from adcc.ir.effects import ACCESSES, SERIAL_LOOPS, STACK_ACCESSES
+from adcc.ir.nodes import Block, Const, Kernel, Role, Stmt, Value
 from adcc.ir.ops import COMPARISONS, OPS
 from adcc.ir.rewrite import loop_bounds, loop_initials, loop_updates
 from adcc.ir.types import BOOL, I32, I64, DType
@@ -60,7 +61,7 @@ def _is_well_typed(stmt: Stmt) -> bool:
     args, results = _types(stmt.args), _types(stmt.results)
     if stmt.op in OPS:
         return _is_well_typed_operation(stmt.op, args, results[0])
-    if stmt.op in ACCESSES or stmt.op in ("atomic", "save", "fetch"):
+    if stmt.op in ACCESSES or stmt.op in STACK_ACCESSES:
         indices = _types(stmt.indices)
         rank = 1 if stmt.target.role is Role.STACK else len(stmt.target.shape)
         return len(indices) == rank and set(indices) <= {I32, I64} and {*args[rank:], *results} == {stmt.target.dtype}
@@ -68,7 +69,7 @@ def _is_well_typed(stmt: Stmt) -> bool:
         return args == [BOOL] and all(_types(block.yields) == results for block in stmt.blocks)
     if stmt.op == "custom":
         return _types(stmt.body.params) == args and _types(stmt.body.yields) == results == args[: len(results)]
-    if stmt.op in ("for", "while") and not (
+    if stmt.op in SERIAL_LOOPS and not (
         _types(loop_initials(stmt)) == _types(stmt.body.params[1:]) == _types(loop_updates(stmt)) == results
     ):
         return False

@@ -7,7 +7,7 @@ Most are proved not to wrap. In the rest, `wrapped` makes an atom of as little a
     if c: x[i * 1103515245]         x[wrapped(i * 1103515245)]
 
 The second holds because an index that takes every step of a loop would leave its axis before it could wrap back.
-`serialise.py` can instead trust some values, in a version of the stage that tests their magnitudes at launch.
+`sequentialise.py` can instead trust some values, in a version of the stage that tests their magnitudes at launch.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from adcc.ir.affine import Affine
 from adcc.ir.builder import Builder
 from adcc.ir.dependence import flattenings
 from adcc.ir.digits import residue
-from adcc.ir.nodes import ACCESSES, MAX_EXTENT, TRUE, WRITES, Block, Const, Stmt, Value, const
+from adcc.ir.effects import ACCESSES, WRITES
+from adcc.ir.nodes import MAX_EXTENT, TRUE, Block, Const, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import Rewriter, Speculator, pure_ancestors

@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from adcc.adjoint.activity import Flow
-from adcc.ir.nodes import LOOPS, WRITES, Block, Buffer, Role
+from adcc.ir.effects import LOOPS, WRITES
+from adcc.ir.nodes import Block, Buffer, Role
 from adcc.ir.rewrite import loop_bounds
 from adcc.ir.types import BOOL
 from adcc.lang.dtypes import ArgumentError

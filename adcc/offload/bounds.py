@@ -11,8 +11,9 @@ from collections.abc import Sequence
 
 from adcc.ir.affine import Affine
 from adcc.ir.builder import Builder
+from adcc.ir.effects import ACCESSES, LOOPS
 from adcc.ir.messages import DIVISION_BY_ZERO, bad_index
-from adcc.ir.nodes import ACCESSES, LOOPS, TRUE, Block, Buffer, Stmt, Value, const
+from adcc.ir.nodes import TRUE, Block, Buffer, Stmt, Value, const
 from adcc.ir.ops import INTEGER_DIVISIONS
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import Rewriter, Speculator, loop_bounds

@@ -7,7 +7,7 @@ from adcc.ir.nodes import Block, Kernel
 from adcc.ir.powers import unroll_powers
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import map_stages
-from adcc.ir.serialise import serialise
+from adcc.ir.sequentialise import sequentialise
 from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Site, Survey
 from adcc.offload.bounds import insert_checks
@@ -28,11 +28,11 @@ def offload(kernel: Kernel, machine: Machine, *, check_indices: bool = True) -> 
     def offload_stage(stage: Block) -> Block:
         stage = insert_checks(unroll_powers(drop_derivative_marks(stage)), indices=check_indices)
         b = Builder()
-        for task in scatter_to_gather(serialise(stage)):
+        for task in scatter_to_gather(sequentialise(stage)):
             task = sink_accumulations(arrange_axes(task))
-            task = serialise(decide_branches(task))
+            task = sequentialise(decide_branches(task))
             if (rebased := count_from_constants(task)) is not task:
-                task = serialise(rebased, _involves_no_sum)
+                task = sequentialise(rebased, _involves_no_sum)
             task = hoist_invariants(task)
             if parallel_loop(task):
                 partition(b, vectorise_inner_loops(task, machine.vector_bits), machine)

@@ -12,9 +12,9 @@ from functools import cached_property
 
 from adcc.ir.builder import Builder
 from adcc.ir.dependence import Dependence
+from adcc.ir.effects import SPECULATABLE, WRITES
 from adcc.ir.messages import DIVISION_BY_ZERO
-from adcc.ir.nodes import WRITES, Block, Buffer, Role, Stmt, Value, const
-from adcc.ir.ops import INTEGER_DIVISIONS, OPS
+from adcc.ir.nodes import Block, Buffer, Order, Role, Stmt, Value, const
 from adcc.ir.rewrite import Rewriter, loop_initials
 from adcc.ir.survey import Survey
 from adcc.ir.types import I64
@@ -90,7 +90,7 @@ class _Split:
             if all(arg.stmt in indexing for arg in inner):
                 if stmt.op == "load" and stmt.buffer not in written:
                     loads.add(stmt)
-                elif stmt.op in OPS and stmt.op not in INTEGER_DIVISIONS and not stmt.result.dtype.is_float:
+                elif stmt.op in SPECULATABLE and not stmt.result.dtype.is_float:
                     indexing.add(stmt)
         return indexing | loads
 
@@ -125,13 +125,13 @@ class _Split:
             if self.parts.before:
                 independent(self.parts.before)
             b.span = loop.span
-            b.loop(first, last, in_order, index.name, reverse=loop.attr).note = loop.note
+            b.loop(first, last, in_order, index.name, loop.order)
             if self.parts.after:
                 independent(self.parts.after)
 
         batches = b.op("floordiv", b.op("add", trip_count(b, start, stop), length - 1), length)
         note = "only the statements that depend on other trips run in order"
-        b.loop(const(0, I64), batches, batch, "batch", reverse=loop.attr).note = note
+        b.loop(const(0, I64), batches, batch, "batch", Order(loop.order.reverse)).note = note
         outer.bind(loop.results, map(b.read, carried))
 
     def _batch_length(self, machine: Machine) -> int:
@@ -177,7 +177,7 @@ class _Trip(Rewriter):
 def _shows_order(stmt: Stmt) -> bool:
     """Prints, warnings and asserts must come in the order of the trips."""
     if stmt.op == "check":
-        return stmt.attr.level != "error" or stmt.attr.code not in ("out-of-bounds", DIVISION_BY_ZERO.code)
+        return stmt.message.level != "error" or stmt.message.code not in ("out-of-bounds", DIVISION_BY_ZERO.code)
     return stmt.op == "print"
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from adcc.ir.dependence import Dependence, crosses_iterations
-from adcc.ir.nodes import ACCESSES, WRITES, Block, Buffer, Stmt, Value
-from adcc.ir.ops import INTEGER_DIVISIONS, OPS
+from adcc.ir.effects import ACCESSES, SPECULATABLE, STACK_ACCESSES, WRITES
+from adcc.ir.nodes import Block, Buffer, Stmt, Value
 from adcc.ir.rewrite import free_values
 
 
@@ -28,7 +28,7 @@ def split_body(loop: Stmt, dependence: Dependence) -> Parts:
         stmt
         for stmt in body.stmts
         if not carried.isdisjoint(uses(stmt))
-        or any(inner in contested or inner.op in ("save", "fetch") for inner in _whole(stmt).walk())
+        or any(inner in contested or inner.op in STACK_ACCESSES for inner in _whole(stmt).walk())
     }
     earlier = _prerequisites(body)
     follows, precedes = set(seeds), seeds | {value.stmt for value in body.yields}
@@ -72,7 +72,7 @@ def _prerequisites(body: Block) -> dict[Stmt, set[Stmt]]:
     latest_check = None
     for stmt in body.stmts:
         found = {value.stmt for value in uses(stmt)}
-        if stmt.op not in OPS or stmt.op in INTEGER_DIVISIONS:
+        if stmt.op not in SPECULATABLE:
             found.add(latest_check)
         for access in (inner for inner in _whole(stmt).walk() if inner.op in ACCESSES):
             found.add(writer.get(access.target))

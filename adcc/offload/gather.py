@@ -19,7 +19,8 @@ from typing import NamedTuple
 from adcc.ir.affine import Affine
 from adcc.ir.builder import Builder, Variable
 from adcc.ir.dependence import Dependence, commute
-from adcc.ir.nodes import MAX_EXTENT, TRUE, WRITES, Block, Buffer, Stmt, Value, const
+from adcc.ir.effects import OBSERVABLE, WRITES
+from adcc.ir.nodes import MAX_EXTENT, TRUE, Block, Buffer, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import Recomputer, Rewriter, Without, loop_bounds
@@ -40,17 +41,25 @@ class _Target(NamedTuple):
     indices: tuple[Affine, ...]
 
 
+class _Slice(NamedTuple):
+    """What the updates at one offset need. `loads` has each load's original, and `targets` each update's element."""
+
+    body: Block
+    loads: dict[Stmt, Stmt]
+    targets: dict[Stmt, _Target]
+
+
 def scatter_to_gather(stage: Block) -> list[Block]:
     """The stage itself, or the gather and what remains. Bounds checks must already be in place."""
     loop = parallel_loop(stage)
-    if loop is None or any(stmt.op == "check" and stmt.attr.level == "error" for stmt in loop.body.walk()):
+    if loop is None or any(stmt.op == "check" and stmt.message.level == "error" for stmt in loop.body.walk()):
         return [stage]
     dependence = Dependence(Survey(stage))
     by_offset = _find_stencils(loop, dependence)
     if not by_offset:
         return [stage]
     slices = {offset: _slice(loop.body, updates) for offset, updates in by_offset.items()}
-    affordable = sum(map(size, slices.values())) <= 2 * size(loop.body) + _FREE_COST_PER_OFFSET * len(slices)
+    affordable = sum(size(part.body) - _FREE_COST_PER_OFFSET for part in slices.values()) <= 2 * size(loop.body)
     if not affordable or any(_reads_own_writes(part, dependence) for part in slices.values()):
         return [stage]
     near_limits = _axes_near_limits(loop, by_offset, dependence.ranges)
@@ -66,7 +75,7 @@ def _find_stencils(loop: Stmt, dependence: Dependence) -> dict[_Offset, dict[Stm
     families: dict[_Target, dict[Stmt, _Offset]] = defaultdict(dict)
     for buffer, sites in survey.accesses.items():
         for site in sites:
-            if site.stmt.op == "accumulate" and site.stmt.attr == "add" and (found := _split(site, loop, survey)):
+            if site.stmt.op == "accumulate" and site.stmt.operator == "add" and (found := _split(site, loop, survey)):
                 families[_Target(buffer, found[0])][site.stmt] = found[1]
     by_offset: dict[_Offset, dict[Stmt, _Target]] = defaultdict(dict)
     for (buffer, forms), offsets in families.items():
@@ -121,27 +130,28 @@ def _is_isolated(site: Site, dependence: Dependence) -> bool:
     )
 
 
-def _slice(body: Block, updates: dict[Stmt, _Target]) -> Block:
-    """What the updates need. A load's `attr` is its original, and an update's is its target."""
+def _slice(body: Block, updates: dict[Stmt, _Target]) -> _Slice:
+    loads, targets = dict[Stmt, Stmt](), dict[Stmt, _Target]()
 
     class Slicer(Rewriter):
         def stmt(self, stmt: Stmt) -> None:
             if stmt in updates:
-                self.b.emit("accumulate", [self[stmt.args[-1]]], buffer=stmt.buffer, attr=updates[stmt])
+                targets[self.b.emit("accumulate", [self[stmt.args[-1]]], buffer=stmt.buffer)] = updates[stmt]
             elif stmt.op == "load" or (stmt.op == "accumulate" and stmt.results):
-                load = self.b.emit("load", self.all(stmt.indices), [stmt.result.dtype], buffer=stmt.buffer, attr=stmt)
+                load = self.b.emit("load", self.all(stmt.indices), [stmt.result.dtype], buffer=stmt.buffer)
+                loads[load] = stmt
                 self.bind(stmt.results, load.results)
-            elif stmt.op not in WRITES and stmt.op not in ("check", "print"):
+            elif stmt.op not in OBSERVABLE:
                 super().stmt(stmt)
 
-    return Block(body.params, prune(Slicer().run(body)).stmts)
+    return _Slice(Block(body.params, prune(Slicer().run(body)).stmts), loads, targets)
 
 
-def _reads_own_writes(part: Block, dependence: Dependence) -> bool:
+def _reads_own_writes(part: _Slice, dependence: Dependence) -> bool:
     survey = dependence.survey
     return any(
-        write.stmt.op in WRITES and dependence.may_precede(write, survey.sites[load.attr])
-        for load in part.walk()
+        write.stmt.op in WRITES and dependence.may_precede(write, survey.sites[part.loads[load]])
+        for load in part.body.walk()
         if load.op == "load"
         for write in survey.accesses[load.target]
     )
@@ -150,8 +160,9 @@ def _reads_own_writes(part: Block, dependence: Dependence) -> bool:
 class _Summer(Rewriter):
     """Copies a slice, adding its updates to running totals."""
 
-    def __init__(self, b: Builder, copies: dict[Value, Value]) -> None:
+    def __init__(self, b: Builder, copies: dict[Value, Value], targets: dict[Stmt, _Target]) -> None:
         super().__init__(b, copies)
+        self.targets = targets
         self.totals: dict[_Target, Variable] = {}
 
     def stmt(self, stmt: Stmt) -> None:
@@ -159,13 +170,15 @@ class _Summer(Rewriter):
         if stmt.op == "load":
             self.bind(stmt.results, [b.load(stmt.target, self.all(stmt.args))])
         elif stmt.op == "accumulate":
-            total = self.totals.setdefault(stmt.attr, b.variable(const(0, stmt.target.dtype), "total", depth=1))
+            total = self.totals.setdefault(
+                self.targets[stmt], b.variable(const(0, stmt.target.dtype), "total", depth=1)
+            )
             b.write(total, b.op("add", b.read(total), self[stmt.args[-1]]))
         else:
             super().stmt(stmt)
 
 
-def _gather(stage: Block, loop: Stmt, slices: dict[_Offset, Block], near_limits: set[Value]) -> Block:
+def _gather(stage: Block, loop: Stmt, slices: dict[_Offset, _Slice], near_limits: set[Value]) -> Block:
     b = Builder()
     outside = Rewriter(b)
     outside.block(Block(stmts=stage.stmts[:-1]))
@@ -173,7 +186,8 @@ def _gather(stage: Block, loop: Stmt, slices: dict[_Offset, Block], near_limits:
         _clamped(b, outside[start], outside[stop]) if index in near_limits else (outside[start], outside[stop])
         for index, start, stop in loop_bounds(loop)
     ]
-    summer = _Summer(b, dict(outside.copies))
+    targets = {update: target for part in slices.values() for update, target in part.targets.items()}
+    summer = _Summer(b, dict(outside.copies), targets)
 
     def iteration(*indices: Value) -> None:
         for offset, part in slices.items():
@@ -181,7 +195,7 @@ def _gather(stage: Block, loop: Stmt, slices: dict[_Offset, Block], near_limits:
             sources = [b.op("sub" if by > 0 else "add", i, abs(by)) for i, by in zip(indices, offset, strict=True)]
             pairs = zip(sources, bounds, strict=True)
             tests = [test for at, (start, stop) in pairs for test in (b.op("ge", at, start), b.op("lt", at, stop))]
-            b.branch(b.reduce("and", tests, TRUE), partial(summer.inline, part, *sources))
+            b.branch(b.reduce("and", tests, TRUE), partial(summer.inline, part.body, *sources))
         here = Recomputer(b, outside.copies | dict(zip(loop.body.params, indices, strict=True)))
         for (buffer, forms), total in summer.totals.items():
             at = [_build_index(b, form, here) for form in forms]

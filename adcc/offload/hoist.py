@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from adcc.ir.nodes import LOOPS, Block, Stmt, Value
-from adcc.ir.ops import ELEMENTARY, INTEGER_DIVISIONS, OPS
+from adcc.ir.effects import LOOPS, SPECULATABLE
+from adcc.ir.nodes import Block, Stmt, Value
+from adcc.ir.ops import ELEMENTARY
 from adcc.ir.survey import Site
 from adcc.offload.bounds import Prover
 
@@ -43,7 +44,7 @@ class _Hoister(Prover):
 
     def can_move(self, stmt: Stmt, loop: Site) -> bool:
         if stmt.op != "load":
-            return stmt.op in OPS and stmt.op not in INTEGER_DIVISIONS
+            return stmt.op in SPECULATABLE
         is_invariant = self.survey.level(stmt.result) <= len(loop.loops)
         return is_invariant and not self.doubtful_axes(loop._replace(stmt=stmt))
 

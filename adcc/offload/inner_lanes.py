@@ -11,7 +11,8 @@ import itertools
 from collections.abc import Iterator
 
 from adcc.ir.dependence import Dependence, commute, crosses_iterations
-from adcc.ir.nodes import ACCESSES, LOOPS, Block, Buffer, Lanes, Role, Stmt, Value, const
+from adcc.ir.effects import ACCESSES, LOOPS, STACK_ACCESSES
+from adcc.ir.nodes import Block, Buffer, Lanes, Operator, Role, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter, loop_initials, loop_updates
 from adcc.ir.stages import parallel_loop
@@ -45,7 +46,7 @@ def _is_simple_and_long(stmt: Stmt) -> bool:
     return (
         stmt.op == "for"
         and (static_trips(*stmt.args[:2]) or _FEWEST_TRIPS) >= _FEWEST_TRIPS
-        and not any(inner.op in LOOPS or inner.op in ("save", "fetch") for inner in stmt.body.walk())
+        and not any(inner.op in LOOPS or inner.op in STACK_ACCESSES for inner in stmt.body.walk())
     )
 
 
@@ -121,7 +122,7 @@ class _Vectoriser(Rewriter):
         b, width, (index, *params) = self.b, self.widths[stmt], stmt.body.params
         cells = [Buffer(f"{param.name or 'total'}.lanes", param.dtype, (), Role.PER_LANE) for param in params]
         for cell in cells:
-            b.emit("allocate", (), buffer=cell, attr="add")
+            b.emit("allocate", (), buffer=cell, attr=Operator.ADD)
 
         def trip(position: Value) -> None:
             terms = self.inline(stmt.body, position, *(const(0, cell.dtype) for cell in cells))

@@ -44,7 +44,7 @@ def count_from_constants(stage: Block) -> Block:
             span = ranges.limit(stmt.args[1], 1) - ranges.limit(stmt.args[0], -1)
             is_short = ranges.interval(span)[1] <= start.dtype.limits[1]
             trips = b.op("sub", b.op("max", stop, start), start) if is_short else trip_count(b, start, stop)
-            b.loop(const(0, trips.dtype), trips, trip, "trip", reverse=stmt.attr).note = stmt.note
+            b.loop(const(0, trips.dtype), trips, trip, "trip", stmt.order)
             return self.bind(stmt.results, map(b.read, carried))
 
     if not any(map(has_moving_start, stage.walk())):

@@ -43,11 +43,10 @@ def _threaded(plan: Plan, copies: dict[Value, Value]) -> None:
     b = plan.b
     partials = {shared: PerChunk(plan.windows[shared], plan.chunks) for shared in plan.using(Strategy.PARTIALS)}
 
-    def atomic(shared: Shared, indices: Sequence[Value], value: Value) -> None:
-        b.emit("atomic", (*indices, value), buffer=shared.buffer, attr=shared.operator)
-
     def run(chunk: Value) -> None:
-        routes: dict[Shared, Update] = {shared: partial(atomic, shared) for shared in plan.using(Strategy.ATOMIC)}
+        routes: dict[Shared, Update] = {
+            shared: partial(b.atomic, shared.buffer, operator=shared.operator) for shared in plan.using(Strategy.ATOMIC)
+        }
         for shared, own in partials.items():
             own.clear(chunk, partial(_vector_nest, b, plan.machine.vector_bits // max(shared.buffer.dtype.bits, 32)))
             routes[shared] = partial(own.update, chunk)

@@ -11,7 +11,8 @@ import itertools
 from typing import NamedTuple
 
 from adcc.ir.affine import Affine
-from adcc.ir.nodes import TRUE, WRITES, Const, Stmt, Value, const
+from adcc.ir.effects import WRITES
+from adcc.ir.nodes import TRUE, Const, Stmt, Value, const
 from adcc.ir.ops import OPS
 from adcc.ir.rewrite import Recomputer, Rewriter, loop_bounds
 from adcc.ir.survey import Site, Survey

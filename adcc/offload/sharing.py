@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from adcc.ir.boxes import AxisRange, hull
 from adcc.ir.dependence import Dependence, crosses_iterations
-from adcc.ir.nodes import Buffer, Role, Stmt
+from adcc.ir.nodes import Buffer, Operator, Role, Stmt
 from adcc.ir.ranges import Ranges
 from adcc.ir.survey import Site
 
@@ -19,7 +19,7 @@ class Shared:
     """Accumulations to one buffer with one operator. Iterations that meet are at most `reach` apart on each axis."""
 
     buffer: Buffer
-    operator: str
+    operator: Operator
     sites: list[Site]
     reach: list[float]
     box: list[AxisRange]
@@ -39,7 +39,7 @@ def shared_accumulations(loop: Stmt, dependence: Dependence) -> Iterator[Shared]
         by_operator = defaultdict(list)
         for site in accesses:
             if site.stmt.op == "accumulate" and site.loops[:1] == (loop,) and buffer.role is not Role.PER_LANE:
-                by_operator[site.stmt.attr].append(site)
+                by_operator[site.stmt.operator].append(site)
         for operator, candidates in by_operator.items():
             sites, reach = _meetings(candidates, dependence, len(loop.body.params))
             if sites:

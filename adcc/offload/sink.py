@@ -6,7 +6,7 @@ from functools import partial
 
 from adcc.ir.builder import Variable
 from adcc.ir.dependence import Dependence, commute
-from adcc.ir.nodes import Block, Buffer, Stmt, Value, const
+from adcc.ir.nodes import Block, Buffer, Operator, Stmt, Value, const
 from adcc.ir.ops import identity
 from adcc.ir.prune import prune
 from adcc.ir.ranges import Ranges
@@ -16,7 +16,7 @@ from adcc.ir.wrapping import equals_its_form
 from adcc.offload.bounds import in_bounds
 from adcc.offload.partials import is_touched
 
-_Element = tuple[Buffer, tuple[Value, ...], str]
+_Element = tuple[Buffer, tuple[Value, ...], Operator]
 
 
 def sink_accumulations(stage: Block) -> Block:
@@ -65,7 +65,7 @@ class _Sinker(Rewriter):
 
     def stmt(self, stmt: Stmt) -> None:
         if total := self.totals.get(stmt):
-            self.b.write(total, self.b.op(stmt.attr, self.b.read(total), self[stmt.args[-1]]))
+            self.b.write(total, self.b.op(stmt.operator, self.b.read(total), self[stmt.args[-1]]))
         else:
             super().stmt(stmt)
 
@@ -75,8 +75,8 @@ class _Sinker(Rewriter):
         may_wrap: set[_Element] = set()
         for update in self.moves.get(stmt, ()):
             buffer = update.target
-            element = (buffer, tuple(before[index] for index in update.indices), update.attr)
-            start = const(identity(update.attr, buffer.dtype), buffer.dtype)
+            element = (buffer, tuple(before[index] for index in update.indices), update.operator)
+            start = const(identity(update.operator, buffer.dtype), buffer.dtype)
             self.totals[update] = elements.setdefault(element, b.variable(start, f"{buffer.name}.total"))
             if not all(map(partial(equals_its_form, self.ranges), update.indices, buffer.shape)):
                 may_wrap.add(element)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from adcc.ir.nodes import ACCESSES, Block, Buffer, Const, Stmt, Value
+from adcc.ir.effects import ACCESSES, STACK_ACCESSES
+from adcc.ir.nodes import Block, Buffer, Const, Stmt, Value
 from adcc.ir.ops import OPS
 from adcc.ir.rewrite import Rewriter, loop_bounds, nest_loops
 from adcc.ir.stages import parallel_loop
@@ -89,7 +90,7 @@ def choose_width(loop: Stmt, uniformity: Uniformity, vector_bits: int) -> tuple[
         return 1, "it prints"
     if F16 in dtypes:
         return 1, "it computes in f16"
-    if any(stmt.op in ("save", "fetch") and uniformity.varies(stmt.args[0]) for stmt in stmts):
+    if any(stmt.op in STACK_ACCESSES and uniformity.varies(stmt.args[0]) for stmt in stmts):
         return 1, "iterations log different numbers of values"
     if any(stmt.op == "accumulate" and stmt.results for stmt in stmts):
         return 1, "it uses what an atomic returns"

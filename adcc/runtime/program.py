@@ -16,7 +16,8 @@ from adcc.compiler.hazards import HazardCheck
 from adcc.compiler.options import Options
 from adcc.compiler.pipeline import Pipeline, Variant
 from adcc.emit.abi import CHANNELS, SLOT, Layout, slot_format
-from adcc.ir.nodes import ACCESSES, DUAL, GRAD, Buffer, Kernel, Stmt
+from adcc.ir.effects import ACCESSES
+from adcc.ir.nodes import DUAL, GRAD, Buffer, Kernel, Stmt
 from adcc.ir.survey import Survey
 from adcc.parse.captures import Captures
 from adcc.runtime.backend import backend_for

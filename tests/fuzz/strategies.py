@@ -1,15 +1,12 @@
 """Which of the compiler's strategies a program reached, read off its offloaded IR."""
 
-from adcc.ir.nodes import Role
+from adcc.ir.nodes import Cause, Role
 from adcc.offload.cuda import accumulations
 from adcc.offload.plan import Strategy
 
-_SHARED = {
-    "in order": "serial: iterations may depend",
-    "tested slices": "serial: the slices coincide",
-    "tested wrapping": "serial: an index may wrap",
-    "gather": "the scatter became this gather",
-}
+_CAUSES = {Cause.DEPENDENCE: "in order", Cause.SLICES: "tested slices", Cause.WRAPPING: "tested wrapping"}
+_CUDA_CAUSES = {**_CAUSES, Cause.PRODUCT: "serial"}
+_SHARED = {"gather": "the scatter became this gather"}
 _CPU_NOTES = {
     **_SHARED,
     **{strategy.name.lower(): strategy.value for strategy in Strategy},
@@ -19,20 +16,21 @@ _CPU_NOTES = {
 }
 _CUDA_NOTES = {**_SHARED, **{strategy.name.lower(): strategy.value for strategy in accumulations.Strategy}}
 
-ON_CPU = {*_CPU_NOTES, "running total", "wrapped", "per lane", "whole vectors", "masked vectors"}
-ON_CUDA = {*_CUDA_NOTES, "running total", "wrapped"}
+ON_CPU = {*_CAUSES.values(), *_CPU_NOTES, "running total", "wrapped", "per lane", "whole vectors", "masked vectors"}
+ON_CUDA = {*_CUDA_CAUSES.values(), *_CUDA_NOTES, "running total", "wrapped"}
 
 
 def reached(kernel, *, on_cuda=False):
     found = set()
     for stmt in kernel.walk():
         found.update(name for name, text in (_CUDA_NOTES if on_cuda else _CPU_NOTES).items() if text in stmt.note)
+        found.update(_CUDA_CAUSES[one.cause] for one in stmt.order.conflicts if one.cause in _CUDA_CAUSES)
         if stmt.op == "wrapped":
             found.add("wrapped")
         elif stmt.op in ("for", "while") and any(param.name.endswith(".total") for param in stmt.body.params):
             found.add("running total")
         elif stmt.op == "allocate" and stmt.target.role is Role.PER_LANE and not on_cuda:
             found.add("per lane")
-        elif stmt.op == "lanes" and stmt.attr.width > 1:
-            found.add("whole vectors" if stmt.attr.whole else "masked vectors")
+        elif stmt.op == "lanes" and stmt.lanes.width > 1:
+            found.add("whole vectors" if stmt.lanes.whole else "masked vectors")
     return found

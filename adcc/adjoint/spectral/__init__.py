@@ -11,8 +11,3 @@ to the tangent of each. For U f(S) V^T, these are the divided differences of Dal
 depend on the choice gets the same term, and a warning at a tie. Both modes run the pass first; running it again on
 an adjoint gives second order.
 """
-
-from adcc.adjoint.spectral.spectrum import Spectrum
-from adcc.adjoint.spectral.turns import add_turns
-
-__all__ = ["Spectrum", "add_turns"]

@@ -25,7 +25,7 @@ class Jets(Rewriter):
         super().__init__()
         self.source = source
         self.region = region
-        self.pair_numbers = range(len(source.attr.pairs))
+        self.pair_numbers = range(len(source.spectrum.pairs))
         self.jets: dict[Value, Jet] = {}
         self.plain: dict[Value, Value] = {}
 
@@ -155,7 +155,7 @@ class Jets(Rewriter):
                     self.jets.setdefault(result, {})[key] = part
 
     def seed(self) -> None:
-        spectrum, dtype = self.source.attr, self.source.result.dtype
+        spectrum, dtype = self.source.spectrum, self.source.result.dtype
         values, _, rows = spectrum.split(self.source.results)
         jets: dict[Value, Jet] = {value: {} for value in values}
         jets |= {entry: {SIZE: const(1, dtype)} for row in rows for entry in row}

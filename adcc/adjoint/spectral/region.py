@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from adcc.adjoint.activity import Flow, Node
+from adcc.ir.effects import REPORTS, SERIAL_LOOPS
 from adcc.ir.nodes import Block, Const, Stmt, Value
 from adcc.ir.ops import OPS, evaluate
 from adcc.ir.rewrite import loop_initials
@@ -32,7 +33,7 @@ class Region:
 
     def __init__(self, home: Block, source: Stmt, useful: set[Node]) -> None:
         after = Block((), home.stmts[home.stmts.index(source) + 1 :], home.yields)
-        values, _, rows = source.attr.split(source.results)
+        values, _, rows = source.spectrum.split(source.results)
         self._useful = useful
         self._random = np.random.default_rng(0)
         self._probes: dict[Value, Probe] = dict.fromkeys(values, (_TIED_VALUE, _TIED_VALUE))
@@ -75,7 +76,7 @@ class Region:
                 self._operation(stmt)
             elif stmt.op == "if":
                 self._branch(stmt)
-            elif stmt.op in ("for", "while"):  # probed as if it made no trip
+            elif stmt.op in SERIAL_LOOPS:  # probed as if it made no trip
                 for copies in (stmt.body.params[1:], stmt.results):
                     self._probes.update(zip(copies, map(self._probe, loop_initials(stmt)), strict=True))
                 self._visit(stmt.body)
@@ -128,8 +129,8 @@ class Region:
                     used += sides if self._is_outside(result) else ()
             elif stmt.op in OPS:
                 used += stmt.args if self._is_outside(stmt.result) else ()
-            elif stmt.op not in ("check", "print"):
-                used += (*stmt.args, *(stmt.body.yields if stmt.op in ("for", "while") else ()))
+            elif stmt.op not in REPORTS:
+                used += (*stmt.args, *(stmt.body.yields if stmt.op in SERIAL_LOOPS else ()))
         return {value for value in used if self.is_open(value) and value in self._useful}
 
     def _is_outside(self, value: Value) -> bool:

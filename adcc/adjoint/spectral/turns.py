@@ -9,13 +9,12 @@ import numpy as np
 from adcc.adjoint.activity import Flow
 from adcc.adjoint.spectral.jets import SIZE, Jets
 from adcc.adjoint.spectral.region import Region
-from adcc.adjoint.spectral.spectrum import Spectrum
 from adcc.ir.nodes import TRUE, Block, Message, Stmt, Value, const
 from adcc.ir.powers import unroll_powers
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter
+from adcc.ir.spectrum import Spectrum, Turned
 
-_TURNED = "turned"  # marks the `custom` statements that this pass adds
 _ROUNDING = 16  # in units of the last place
 _TIED = {
     1: Message(
@@ -68,7 +67,7 @@ class _Undo(Rewriter):
         return self.bind(stmt.results, [b.op("scale", d, partial)])
 
     def custom(self, stmt: Stmt) -> None:
-        if stmt.attr == _TURNED:
+        if isinstance(stmt.attr, Turned):
             self.bind(stmt.results, self.all(stmt.args[:1]))
         else:
             super().custom(stmt)
@@ -77,7 +76,7 @@ class _Undo(Rewriter):
 class _Turner(Jets):
     def __init__(self, source: Stmt, region: Region) -> None:
         super().__init__(source, region)
-        self.spectrum: Spectrum = source.attr
+        self.spectrum = source.spectrum
         self.eps = float(np.finfo(source.result.dtype.numpy).eps)
 
     def leave(self, value: Value) -> Value:
@@ -97,7 +96,7 @@ class _Turner(Jets):
             return [b.reduce("add", [dots[0], *terms], dots[0])]
 
         b.span = self.source.span
-        (turned,) = b.custom([self[value]], [self[value], *(shears[pair] for pair in pairs)], rule, _TURNED)
+        (turned,) = b.custom([self[value]], [self[value], *(shears[pair] for pair in pairs)], rule, Turned())
         b.span = span
         return turned
 

@@ -12,7 +12,8 @@ from adcc.compiler.hazards import HazardCheck
 from adcc.driver.inventory import Inventory
 from adcc.driver.selection import Compiled
 from adcc.ir.diagnostics import AdccError, AdccWarning
-from adcc.ir.nodes import ACCESSES, CHANNEL_SUFFIXES, GRAD, WRITES, Buffer, Const, Kernel, Role, Value
+from adcc.ir.effects import ACCESSES, WRITES
+from adcc.ir.nodes import CHANNEL_SUFFIXES, GRAD, Buffer, Const, Kernel, Role, Value
 from adcc.ir.types import DType
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from adcc.emit.cuda.names import comment, string
@@ -29,8 +29,8 @@ class Lines:
         self.lines.append("  " * self._depth + text if text else "")
         self._number += 1
 
-    def remark(self, text: str) -> None:
-        for line in text.splitlines():
+    def remark(self, lines: Iterable[str]) -> None:
+        for line in lines:
             self.plain(comment(line))
 
     @contextmanager

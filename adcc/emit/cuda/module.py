@@ -13,7 +13,8 @@ from adcc.emit.cuda.expressions import type_name
 from adcc.emit.cuda.lines import Lines
 from adcc.emit.cuda.names import Names, comment
 from adcc.emit.cuda.statements import Statements
-from adcc.ir.nodes import WRITES, Buffer, Role
+from adcc.ir.effects import WRITES
+from adcc.ir.nodes import Buffer, Role
 from adcc.ir.rewrite import free_values
 from adcc.ir.types import DType
 from adcc.offload.cuda import DeviceKernel, Task
@@ -106,7 +107,7 @@ class _Writer:
 
     def unpack(self, task: Task, out: Lines, names: Names) -> None:
         stmts = [stmt for stmt in task.body.walk() if stmt.buffer]
-        written = {stmt.buffer for stmt in stmts if stmt.op in WRITES or stmt.op == "atomic"}
+        written = {stmt.buffer for stmt in stmts if stmt.op in WRITES}
         written.update(reduction.partials for reduction in task.reductions)
         buffers = dict.fromkeys([*(stmt.target for stmt in stmts), *task.temporaries])
         for buffer in buffers:

@@ -10,6 +10,7 @@ from adcc.emit.cuda.expressions import ATOM, PRODUCT, SUM, Expression, call, inf
 from adcc.emit.cuda.inlining import count_uses, inlined_values
 from adcc.emit.cuda.lines import Lines
 from adcc.emit.cuda.names import Names
+from adcc.ir.effects import STACK_ACCESSES
 from adcc.ir.nodes import Block, Buffer, Const, Message, Role, Stmt, Value
 from adcc.ir.ops import OPS, identity
 from adcc.ir.rewrite import loop_bounds, loop_initials
@@ -34,7 +35,8 @@ class Statements:
     def __init__(self, task: Task, out: Lines, names: Names, sites: list[ReportSite], sums: set[Buffer]) -> None:
         self.task, self.out, self.names, self.sites, self.sums = task, out, names, sites, sums
         self.known: dict[Value, Expression] = {}
-        self.iteration, self.leave = "-1", "return;"
+        self.in_parallel_loop = False
+        self.leaves_early = False  # whether a thread may fail in a loop that has reductions
         self.uses = count_uses(task.body)
         self.inlined: set[Value] = set()
 
@@ -44,7 +46,7 @@ class Statements:
         return self.known.get(value) or Expression(self.names[value])
 
     def body(self) -> None:
-        for stack in dict.fromkeys(stmt.target for stmt in self.task.body.walk() if stmt.op in ("save", "fetch")):
+        for stack in dict.fromkeys(stmt.target for stmt in self.task.body.walk() if stmt.op in STACK_ACCESSES):
             element, name = type_name(stack.dtype), self.names[stack]
             self.out.put(f"{element} {name}[{stack.static_size}];" if stack.shape else f"Stack<{element}> {name};")
         self.block(self.task.body)
@@ -57,7 +59,7 @@ class Statements:
                 args = [self[arg] for arg in stmt.args]
                 self.compute(stmt.result, operation(stmt.op, args, stmt.args[-1].dtype, stmt.result.dtype))
             else:
-                self.out.remark(stmt.note)
+                self.out.remark(stmt.remarks)
                 getattr(self, f"emit_{stmt.op}")(stmt)
 
     def compute(self, result: Value, expression: Expression) -> None:
@@ -101,21 +103,25 @@ class Statements:
         self.out.put(f"{self.element(stmt)} = {self[stmt.args[-1]]};")
 
     def emit_accumulate(self, stmt: Stmt) -> None:
-        if stmt.attr == "add" and stmt.target.dtype in (F32, F64) and not stmt.results:
+        if stmt.operator == "add" and stmt.target.dtype in (F32, F64) and not stmt.results:
             self.out.put(f"{self.element(stmt)} += {self[stmt.args[-1]]};")
         else:
-            self.effect(stmt, call("update", _operator(stmt.attr), self.element(stmt), self[stmt.args[-1]]))
+            self.effect(stmt, call("update", _operator(stmt.operator), self.element(stmt), self[stmt.args[-1]]))
 
     def emit_atomic(self, stmt: Stmt) -> None:
         if stmt.buffer in self.sums:
             self.out.put(f"{self.element(stmt)} += {self[stmt.args[-1]]};")
         else:
-            self.effect(stmt, call("atomic", _operator(stmt.attr), self.element(stmt), self[stmt.args[-1]]))
+            self.effect(stmt, call("atomic", _operator(stmt.operator), self.element(stmt), self[stmt.args[-1]]))
 
     def emit_allocate(self, stmt: Stmt) -> None:
         own, element = stmt.target, self.names.new("copy")
         assert own.role is Role.PER_LANE
-        kind, name, start = type_name(own.dtype), self.names[own], literal(identity(stmt.attr, own.dtype), own.dtype)
+        kind, name, start = (
+            type_name(own.dtype),
+            self.names[own],
+            literal(identity(stmt.operator, own.dtype), own.dtype),
+        )
         self.out.put(f"{kind} {name}[{own.static_size}];")
         self.out.put(f"for ({kind}& {element} : {name}) {element} = {start};")
 
@@ -134,20 +140,23 @@ class Statements:
     def report(self, message: Message, stmt: Stmt, values: Sequence[Value]) -> Expression:
         self.sites.append(ReportSite.of(message, stmt.span, values))
         function = "fail" if message.level == "error" else "say"
-        return call(function, "args.launch", len(self.sites) - 1, self.iteration, *map(self.__getitem__, values))
+        iteration = "iteration" if self.in_parallel_loop else "-1"
+        return call(function, "args.launch", len(self.sites) - 1, iteration, *map(self.__getitem__, values))
 
     def report_if(self, bad: str, message: Message, stmt: Stmt, values: Sequence[Value]) -> None:
         report = self.report(message, stmt, values)
         if message.level == "error":
-            self.out.put(f"if ({bad}) {{ {report}; {self.leave} }}")
+            jumps = self.in_parallel_loop and bool(self.task.reductions)
+            self.out.put(f"if ({bad}) {{ {report}; {'goto finish' if jumps else 'return'}; }}")
+            self.leaves_early |= jumps
         else:
             self.out.put(f"if ({bad}) {{ static u32 warned; if (first_time(warned)) {report}; }}")
 
     def emit_check(self, stmt: Stmt) -> None:
-        self.report_if(operation("not", [self[stmt.args[0]]], BOOL, BOOL).text, stmt.attr, stmt, stmt.args[1:])
+        self.report_if(operation("not", [self[stmt.args[0]]], BOOL, BOOL).text, stmt.message, stmt, stmt.args[1:])
 
     def emit_print(self, stmt: Stmt) -> None:
-        self.out.put(f"{self.report(stmt.attr, stmt, stmt.args)};")
+        self.out.put(f"{self.report(stmt.message, stmt, stmt.args)};")
 
     # Control flow
 
@@ -198,7 +207,7 @@ class Statements:
         index, (start, stop) = stmt.body.params[0], map(self.settled, stmt.args[:2])
         name = self.count(index, start, stop)
         steps = f"{start}; {name} < {stop}; ++{name}"
-        if stmt.attr:
+        if stmt.order.reverse:
             steps = f"{stop}; {name} > {start} && (--{name}, true);"
         if any(map(_updates_many_copies, stmt.body.walk())):
             self.out.plain("#pragma unroll 1")  # unrolled, it would pull them all into registers, which would spill
@@ -224,7 +233,7 @@ class Statements:
         total = " * ".join(map(str, extents))
         kind = "u32" if is_narrow else "i64"
         steps = f"iteration = first_iteration<{kind}>(); iteration < {total}; iteration += grid_size<{kind}>()"
-        self.iteration, self.leave = "iteration", "goto finish;" if self.task.reductions else "return;"
+        self.in_parallel_loop = True
         with self.out.braces(f"for ({kind} {steps})"):
             for axis, (index, start, stop) in enumerate(axes):
                 offset = Expression(" / ".join(["iteration", *map(str, extents[axis + 1 :])]), PRODUCT)
@@ -245,7 +254,7 @@ class Statements:
         return self[extent]
 
     def reduce(self) -> None:
-        if any("goto finish;" in line for line in self.out.lines):
+        if self.leaves_early:
             self.out.plain("finish:  // a thread that failed must still meet the others")
         for own, partials, operator in self.task.reductions:
             self.out.put(f"{call('reduce_block', _operator(operator), self.names[own], self.names[partials])};")

@@ -68,8 +68,8 @@ class Accesses:
         if stmt.op == "store":
             last = self.op("sub", 63, self.op("clz", self._running_lanes()))
             return self._write_one(stmt, address.pointer, self.op.lane(v.shaped(value, value), last))
-        lanes = v.masked(v.vector(value), identity(stmt.attr, buffer.dtype))
-        amount = lanes if buffer.role is Role.PER_LANE else self.op.reduce(stmt.attr, lanes)
+        lanes = v.masked(v.vector(value), identity(stmt.operator, buffer.dtype))
+        amount = lanes if buffer.role is Role.PER_LANE else self.op.reduce(stmt.operator, lanes)
         return self._write_one(stmt, address.pointer, amount)
 
     def _is_usually_contiguous(self, stmt: Stmt) -> bool:
@@ -93,7 +93,7 @@ class Accesses:
             return []
         new = self.v.vector(stmt.args[-1])
         if stmt.op == "accumulate":
-            new = self.op(stmt.attr, self._load_lanes(stmt.target, address), new)
+            new = self.op(stmt.operator, self._load_lanes(stmt.target, address), new)
         self._store_lanes(address.pointer, new)
         return []
 
@@ -101,12 +101,12 @@ class Accesses:
         old = None
         if stmt.op == "atomic":
             dtype = value.dtype
-            prefix = "f" if dtype.is_float else "u" * (stmt.attr in ("min", "max") and not dtype.is_signed)
-            self.f.get(f"atomicrmw {prefix}{stmt.attr} ptr {pointer}, {self.v.to_memory(value)} monotonic")
+            prefix = "f" if dtype.is_float else "u" * (stmt.operator in ("min", "max") and not dtype.is_signed)
+            self.f.get(f"atomicrmw {prefix}{stmt.operator} ptr {pointer}, {self.v.to_memory(value)} monotonic")
             return None
         if stmt.op == "accumulate":
             old = self.v.read(pointer, value.dtype, value.width)
-            value = self.op(stmt.attr, old, value)
+            value = self.op(stmt.operator, old, value)
         self.v.write(pointer, value)
         return old
 

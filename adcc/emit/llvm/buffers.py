@@ -104,8 +104,8 @@ class Buffers:
             padding = op("and", op("neg", Term(f.get(f"ptrtoint ptr {memory} to i64"), I64)), 63)
             self.pointers[buffer] = f.get(f"getelementptr i8, ptr {memory}, {padding}")
         if buffer.role is Role.PER_LANE:
-            self.per_lane[buffer] = (stmt.attr, width)
-            self._fill(buffer, size or 0, constant(identity(stmt.attr, buffer.dtype), buffer.dtype, width))
+            self.per_lane[buffer] = (stmt.operator, width)
+            self._fill(buffer, size or 0, constant(identity(stmt.operator, buffer.dtype), buffer.dtype, width))
 
     def _fill(self, buffer: Buffer, size: int, value: Term) -> None:
         def put(position: Term) -> None:

@@ -10,7 +10,8 @@ from adcc.emit.llvm.accesses import Accesses
 from adcc.emit.llvm.buffers import Buffers
 from adcc.emit.llvm.text import Function, Term, constant
 from adcc.emit.llvm.values import Values
-from adcc.ir.nodes import ACCESSES, LOOPS, Block, Const, Role, Stmt, Value
+from adcc.ir.effects import ACCESSES, LOOPS
+from adcc.ir.nodes import Block, Const, Role, Stmt, Value
 from adcc.ir.ops import OPS
 from adcc.ir.rewrite import free_values, loop_initials
 from adcc.ir.types import I32, I64
@@ -64,9 +65,9 @@ class Statements:
             value = v.shaped(stmt.args[1], stmt.target)
             v.write(self.buffers.stack_slot(stmt, value.width), value)
         elif stmt.op == "check":
-            v.report_if(self.op("not", v.shaped(stmt.args[0], stmt.args[0])), stmt.attr, stmt.span, stmt.args[1:])
+            v.report_if(self.op("not", v.shaped(stmt.args[0], stmt.args[0])), stmt.message, stmt.span, stmt.args[1:])
         elif stmt.op == "print":
-            v.report(stmt.attr, stmt.span, stmt.args, [v.scalar(arg) for arg in stmt.args])
+            v.report(stmt.message, stmt.span, stmt.args, [v.scalar(arg) for arg in stmt.args])
         elif stmt.op == "allocate":
             self.buffers.allocate(stmt, _width_of_users(stmt, within) if stmt.target.role is Role.PER_LANE else 1)
         else:
@@ -108,7 +109,7 @@ class Statements:
         assert uniformity is not None
         return size(block) > _LARGEST_UNSKIPPED_BRANCH or any(
             stmt.op in LOOPS
-            or (stmt.op in ACCESSES and memory_stride(stmt, uniformity) == 0)
+            or (stmt.op in ACCESSES and stmt.op != "atomic" and memory_stride(stmt, uniformity) == 0)
             or (stmt.op == "check" and not uniformity.varies(stmt.args[0]))
             for stmt in block.walk()
         )
@@ -139,17 +140,17 @@ class Statements:
         trips = static_trips(*stmt.args[:2])
 
         def body(state: list[Term]) -> list[Term]:
-            index = op("sub", state[0], 1) if stmt.attr else state[0]
+            index = op("sub", state[0], 1) if stmt.order.reverse else state[0]
             if trips is None or trips * size(stmt.body) > _LONGEST_UNPOLLED_LOOP:
                 self.poll()
             running = v.within_mask(op("lt", op.splat(index, v.width), stops)) if stops.width > 1 else None
             carried = self.trip(stmt, index, state[1:], running)
-            return [index if stmt.attr else op("add", index, 1), *carried]
+            return [index if stmt.order.reverse else op("add", index, 1), *carried]
 
         def test(state: list[Term]) -> str:
-            return (op("gt", state[0], start) if stmt.attr else op("lt", state[0], stop)).name
+            return (op("gt", state[0], start) if stmt.order.reverse else op("lt", state[0], stop)).name
 
-        return self.f.loop([stop if stmt.attr else start, *self.carried_in(stmt)], test, body)[1:]
+        return self.f.loop([stop if stmt.order.reverse else start, *self.carried_in(stmt)], test, body)[1:]
 
     def emit_while(self, stmt: Stmt) -> list[Term]:
         v, op = self.v, self.op
@@ -168,7 +169,7 @@ class Statements:
     # Lanes and threads
 
     def emit_lanes(self, stmt: Stmt) -> None:
-        v, op, (width, whole) = self.v, self.op, stmt.attr
+        v, op, (width, whole) = self.v, self.op, stmt.lanes
         index = stmt.body.params[0]
         start, stop = (op.cast(v.scalar(end), I64) for end in stmt.args)
         if width > 1:
@@ -229,4 +230,4 @@ class Statements:
 def _width_of_users(allocation: Stmt, within: Block) -> int:
     loops = (stmt for stmt in within.walk() if stmt.op == "lanes")
     users = (loop for loop in loops if any(stmt.buffer is allocation.buffer for stmt in loop.body.walk()))
-    return next((loop.attr.width for loop in users), 1)
+    return next((loop.lanes.width for loop in users), 1)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from adcc.adjoint.spectral import Spectrum
 from adcc.ir.nodes import Message
+from adcc.ir.spectrum import Spectrum
 from adcc.lang.library import jacobi
 from adcc.lang.library.reals import (
     epsilon,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from adcc.ir.nodes import Message, Value, const
+from adcc.ir.spectrum import Mark
 from adcc.ir.types import F32, I32, I64, DType
 from adcc.lang import ops
 from adcc.lang.dtypes import ArgumentError, resolve
@@ -87,7 +88,7 @@ def iterate(trips: int, state: Sequence[Any], step: Callable[..., Sequence[Any]]
 
 
 def with_rule(
-    values: Sequence[Scalar], matrix: Any, rule: Callable[[list[Any], Any], Sequence[Scalar]], mark: Any = None
+    values: Sequence[Scalar], matrix: Any, rule: Callable[[list[Any], Any], Sequence[Scalar]], mark: Mark | None = None
 ) -> list[Scalar]:
     """`values`, whose tangents are `rule(values, the matrix's tangent)`."""
 

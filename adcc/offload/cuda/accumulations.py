@@ -10,11 +10,11 @@ from functools import partial
 from adcc.ir.boxes import hull
 from adcc.ir.builder import Builder
 from adcc.ir.dependence import Dependence
-from adcc.ir.nodes import Block, Buffer, Const, Role, Stmt, Value, const
+from adcc.ir.nodes import Block, Buffer, Cause, Conflict, Const, Operator, Role, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import Recomputer, Rewriter
-from adcc.ir.serialise import in_order
+from adcc.ir.sequentialise import in_order
 from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Survey
 from adcc.ir.types import I64
@@ -34,7 +34,7 @@ class Strategy(enum.Enum):
     EXACT_ATOMIC = "atomics, whose order cannot change this result"
     FLOAT_ATOMIC = "the index depends on data, so atomics are used, in no fixed order"
     ORDER_FREE = "sums in fixed point, which do not depend on the order, are added afterwards"
-    SERIAL = "a product has no form that is independent of the order"
+    SERIAL = "one thread, in index order"
 
 
 def map_to_grid(stage: Block, *, deterministic: bool) -> list[Task]:
@@ -49,7 +49,7 @@ def map_to_grid(stage: Block, *, deterministic: bool) -> list[Task]:
     strategies = _choose(found, deterministic)
     for shared, strategy in strategies.items():
         if strategy is Strategy.SERIAL:
-            return [serial_task(in_order(stage, f"{shared.buffer.name}: {strategy.value}"))]
+            return [serial_task(in_order(stage, Conflict(Cause.PRODUCT, shared.buffer)))]
     return _Router(stage, loop, survey, strategies).tasks()
 
 
@@ -114,7 +114,7 @@ class _Router(Rewriter):
             super().stmt(stmt)
 
     def use_atomics(self, shared: Shared) -> Callable[[Sequence[Value], Value], object]:
-        return lambda at, value: self.b.emit("atomic", (*at, value), buffer=shared.buffer, attr=shared.operator)
+        return partial(self.b.atomic, shared.buffer, operator=shared.operator)
 
     def reduce(self, shared: Shared) -> Callable[[Sequence[Value], Value], object]:
         b, window = self.b, Window(shared, Recomputer(self.b))
@@ -140,7 +140,7 @@ class _Router(Rewriter):
         sums = Buffer(f"{shared.buffer.name}.sums", shared.buffer.dtype, [window.size], Role.TEMPORARY)
         self.sums.append(sums)
         self.merges.append(_merge(shared, lambda b, position: b.load(sums, [position])))
-        return lambda at, value: b.emit("atomic", (_position(window, window.local(at)), value), buffer=sums, attr="add")
+        return lambda at, value: b.atomic(sums, [_position(window, window.local(at))], value, Operator.ADD)
 
 
 def _merge(shared: Shared, total: Callable[[Builder, Value], Value]) -> Task:

@@ -7,7 +7,7 @@ iterations which store the same value to one element pass its gradient on only o
 from __future__ import annotations
 
 from adcc.ir.dependence import Dependence
-from adcc.ir.nodes import GRAD, Block, Stmt, const
+from adcc.ir.nodes import GRAD, Block, Operator, Stmt, const
 from adcc.ir.rewrite import Rewriter
 from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Site, Survey
@@ -30,14 +30,15 @@ def claim_gradients(stage: Block) -> Block:
     zeroed = _zeroed_at_once(loop.body) if loop else {}
     if loop is None or not zeroed:
         return stage
-    contested = {site.stmt.buffer for pair in Dependence(Survey(stage)).conflicts(loop) for site in pair}
+    dependence = Dependence(Survey(stage))
+    contested = {buffer for buffer in {load.target for load in zeroed} if any(dependence.conflicts(loop, buffer))}
     claims = {load: store for load, store in zeroed.items() if load.buffer in contested}
 
     class Claimer(Rewriter):
         def stmt(self, stmt: Stmt) -> None:
             if stmt in claims:
                 args, dtypes = self.all(claims[stmt].args), [stmt.result.dtype]
-                self.bind(stmt.results, self.b.emit("atomic", args, dtypes, (), stmt.buffer, "exchange").results)
+                self.bind(stmt.results, self.b.emit("atomic", args, dtypes, (), stmt.buffer, Operator.EXCHANGE).results)
             elif stmt not in claims.values():
                 super().stmt(stmt)
 

@@ -4,7 +4,7 @@ A task's body is serial code for one thread, or a few statements that every thre
 These statements have a meaning of their own in it:
 
     allocate, of a PER_LANE buffer    each thread has a copy, which starts at the operator's identity
-    atomic                            on a TEMPORARY, a sum that does not depend on the order; attr "exchange" swaps
+    atomic                            on a TEMPORARY, a sum that does not depend on the order
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ class DeviceKernel:
 
     def float_atomics(self) -> list[Stmt]:
         """The updates whose rounding depends on the order in which threads arrive."""
-        atomics = (stmt for stmt in self.flattened.walk() if stmt.op == "atomic" and stmt.attr in ("add", "mul"))
+        atomics = (stmt for stmt in self.flattened.walk() if stmt.op == "atomic" and stmt.operator in ("add", "mul"))
         return [stmt for stmt in atomics if stmt.target.dtype.is_float and stmt.target.role is not Role.TEMPORARY]
 
 
@@ -107,7 +107,7 @@ def serial_task(stage: Block) -> Task:
     if len(effects) == 1 and effects[0].op == "if" and not effects[0].blocks[1].stmts:
         condition = effects[0].args[0]
         blocks = b.cast(Recomputer(b)[condition], I64) if survey.host_knows(condition) else blocks
-    loop = next((stmt for stmt in stage.walk() if stmt.note.startswith("serial:")), None)
+    loop = next((stmt for stmt in stage.walk() if stmt.order.conflicts), None)
     return Task(stage, blocks, 1, serial_loop=loop, serial_trips=_nested_trips(b, loop, survey) if loop else None)
 
 

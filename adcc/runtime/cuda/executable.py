@@ -14,7 +14,8 @@ from adcc.emit.abi import CHANNELS, FAILED, SLOT, Layout, slot_format
 from adcc.emit.cuda.module import emit_cuda, sum_bytes
 from adcc.emit.cuda.names import identifier
 from adcc.ir.diagnostics import Diagnostic, warn
-from adcc.ir.nodes import WRITES, Const, Role, Value
+from adcc.ir.effects import WRITES
+from adcc.ir.nodes import Const, Role, Value
 from adcc.ir.ops import evaluate
 from adcc.ir.rewrite import pure_ancestors
 from adcc.offload.cuda import DeviceKernel, Task
@@ -138,7 +139,7 @@ class _Stage:
         stmts = [stmt for task in tasks for stmt in task.body.walk()]
         self.prints = any(stmt.op == "print" for stmt in stmts)
         self.buffers = [stmt.target for stmt in stmts if stmt.buffer and stmt.buffer.role in (Role.FIELD, Role.ARRAY)]
-        self.written = {stmt.buffer for stmt in stmts if stmt.op in WRITES or stmt.op == "atomic"}
+        self.written = {stmt.buffer for stmt in stmts if stmt.op in WRITES}
         self._sums = {buffer for task in tasks for buffer in task.sums}
         self._temporaries = [buffer for task in tasks for buffer in task.temporaries]
         wanted = [value for task in tasks for value in (task.blocks, task.serial_trips) if value]
@@ -187,6 +188,6 @@ def _warn_of_one_thread(task: Task) -> None:
     loop = task.serial_loop
     if loop is not None and ("one-thread", loop.span) not in settings.warned:
         settings.warned.add(("one-thread", loop.span))
-        message = f"this loop runs on one GPU thread: {loop.note.removeprefix('serial: ')}"
+        message = f"this loop runs on one GPU thread: {loop.order.conflicts[0]}"
         remedy = "write the results to a field that the loop does not read, or run this program on the CPU"
         warn(Diagnostic("one-thread", message, loop.span, remedy, "warning"))

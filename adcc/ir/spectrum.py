@@ -1,9 +1,10 @@
-"""The mark on a `custom` statement whose results are a decomposition."""
+"""The marks that `adjoint/spectral` reads on `custom` statements."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -26,3 +27,11 @@ class Spectrum(NamedTuple):
         """The values, the shears, and the rows of one factor after another."""
         size, first = self.size, self.size + len(self.pairs)
         return results[:size], results[size:first], [results[k : k + size] for k in range(first, len(results), size)]
+
+
+@dataclass(frozen=True)
+class Turned:
+    """The result has the derivative that comes from turning a decomposition's vectors."""
+
+
+Mark = Spectrum | Turned

@@ -1,6 +1,7 @@
 """Keeps a loop parallel only if its iterations are provably independent.
 
-Any other loop runs in index order, so that even a program with a race has one result and one gradient.
+Any other loop runs in index order, so that even a program with a race has one result and one gradient. Its `Order`
+keeps its axes and a conflict for each contested buffer, from which a target picks its schedule.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from adcc.ir.dependence import Dependence
-from adcc.ir.nodes import TRUE, Block, Stmt, Value
+from adcc.ir.nodes import TRUE, Block, Buffer, Cause, Conflict, Order, Stmt, Value
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter, Speculator, loop_bounds, nest_loops
 from adcc.ir.stages import parallel_loop
@@ -17,51 +18,56 @@ from adcc.ir.survey import Site, Survey
 from adcc.ir.wrapping import Wrapping
 
 # Picks the possible conflicts that a back end has its own way to deal with.
-Excuse = Callable[[Survey, Site, Site], bool]
+Tolerance = Callable[[Survey, Site, Site], bool]
 
 
-def serialise(stage: Block, excused: Excuse | None = None) -> Block:
+def sequentialise(stage: Block, tolerated: Tolerance | None = None) -> Block:
     loop = parallel_loop(stage)
-    conflict = next(_conflicts(Survey(stage), loop, excused), None) if loop else None
-    return stage if conflict is None else in_order(stage, _reason(*conflict))
+    if loop is None:
+        return stage
+    dependence = Dependence(Survey(stage))
+    firsts = (next(_conflicts(dependence, loop, buffer, tolerated), None) for buffer in dependence.survey.accesses)
+    conflicts = [_describe(*pair) for pair in firsts if pair]
+    return in_order(stage, *conflicts) if conflicts else stage
 
 
-def in_order(stage: Block, reason: str) -> Block:
+def in_order(stage: Block, *conflicts: Conflict) -> Block:
     """The stage, with its parallel loop made serial."""
     copier = Rewriter()
-    _run_in_order(copier, _copy_prelude(stage, copier), reason)
+    _run_in_order(copier, _copy_prelude(stage, copier), *conflicts)
     return copier.b.finish()
 
 
-def versions(stage: Block, excused: Excuse | None = None) -> list[Block]:
+def versions(stage: Block, tolerated: Tolerance | None = None) -> list[Block]:
     """Stages of which a launch runs one: the loop in parallel if tests at launch allow that, and otherwise in order.
 
     In all of them, indices equal their affine forms.
     """
     wrapping = Wrapping(stage)
-    cautious = _split_on_slices(wrapping.marked(), excused)
+    cautious = _split_on_slices(wrapping.marked(), tolerated)
     if parallel_loop(stage):
         indices = wrapping.indices_to_test()
         dividends = [] if parallel_loop(cautious[0]) else wrapping.dividends_to_test()
         for trusted in [indices] * bool(indices) + [indices + dividends] * bool(dividends):
             test = partial(wrapping.test, trusted)
-            hopeful = _split_on_slices(_parallel_if(test, stage, wrapping.marker(trusted)), excused)
+            hopeful = _split_on_slices(_parallel_if(test, stage, wrapping.marker(trusted)), tolerated)
             if parallel_loop(hopeful[0]):
-                return [*hopeful, _in_order_unless(test, stage, wrapping.marker(), "an index may wrap")]
+                return [*hopeful, _in_order_unless(test, stage, wrapping.marker(), Cause.WRAPPING)]
     return cautious
 
 
-def _split_on_slices(stage: Block, excused: Excuse | None) -> list[Block]:
+def _split_on_slices(stage: Block, tolerated: Tolerance | None) -> list[Block]:
     """For a loop such as `x[new, i] = f(x[old, i - 1])`: one stage for `new != old` and a serial one for the rest."""
     loop = parallel_loop(stage)
     if loop is None:
         return [stage]
     survey = Survey(stage)
+    dependence = Dependence(survey)
     pairs: dict[tuple[Value, Value], None] = {}
-    for conflict in _conflicts(survey, loop, excused):
+    for conflict in (pair for buffer in survey.accesses for pair in _conflicts(dependence, loop, buffer, tolerated)):
         pair = _separating_arguments(survey, *conflict)
         if pair is None:
-            return [serialise(stage, excused)]
+            return [sequentialise(stage, tolerated)]
         pairs[pair] = None
     if not pairs:
         return [stage]
@@ -70,10 +76,10 @@ def _split_on_slices(stage: Block, excused: Excuse | None) -> list[Block]:
         b, fixed = copier.b, Speculator(copier.b)
         return b.reduce("and", [b.op("ne", fixed[x], fixed[y]) for x, y in pairs], TRUE)
 
-    fast = serialise(_parallel_if(apart, stage, Rewriter()), excused)
+    fast = sequentialise(_parallel_if(apart, stage, Rewriter()), tolerated)
     if not parallel_loop(fast):
-        return [serialise(stage, excused)]
-    return [fast, _in_order_unless(apart, stage, Rewriter(), "the slices coincide")]
+        return [sequentialise(stage, tolerated)]
+    return [fast, _in_order_unless(apart, stage, Rewriter(), Cause.SLICES)]
 
 
 def _parallel_if(test: Callable[[Rewriter], Value], stage: Block, copier: Rewriter) -> Block:
@@ -87,9 +93,9 @@ def _parallel_if(test: Callable[[Rewriter], Value], stage: Block, copier: Rewrit
     return prune(b.finish())
 
 
-def _in_order_unless(test: Callable[[Rewriter], Value], stage: Block, copier: Rewriter, reason: str) -> Block:
+def _in_order_unless(test: Callable[[Rewriter], Value], stage: Block, copier: Rewriter, cause: Cause) -> Block:
     b, loop = copier.b, _copy_prelude(stage, copier)
-    b.branch(b.op("not", test(copier)), partial(_run_in_order, copier, loop, reason))
+    b.branch(b.op("not", test(copier)), partial(_run_in_order, copier, loop, Conflict(cause)))
     return prune(b.finish())
 
 
@@ -100,8 +106,11 @@ def _copy_prelude(stage: Block, copier: Rewriter) -> Stmt:
     return stage.stmts[-1]
 
 
-def _conflicts(survey: Survey, loop: Stmt, excused: Excuse | None) -> Iterator[tuple[Site, Site]]:
-    return (pair for pair in Dependence(survey).conflicts(loop) if not (excused and excused(survey, *pair)))
+def _conflicts(
+    dependence: Dependence, loop: Stmt, buffer: Buffer, tolerated: Tolerance | None
+) -> Iterator[tuple[Site, Site]]:
+    pairs = dependence.conflicts(loop, buffer)
+    return (pair for pair in pairs if not (tolerated and tolerated(dependence.survey, *pair)))
 
 
 def _separating_arguments(survey: Survey, a: Site, b: Site) -> tuple[Value, Value] | None:
@@ -112,16 +121,14 @@ def _separating_arguments(survey: Survey, a: Site, b: Site) -> tuple[Value, Valu
     return None
 
 
-def _run_in_order(copier: Rewriter, loop: Stmt, reason: str) -> None:
+def _run_in_order(copier: Rewriter, loop: Stmt, *conflicts: Conflict) -> None:
     bounds = [(copier[start], copier[stop]) for _, start, stop in loop_bounds(loop)]
     outermost = nest_loops(copier.b, bounds, [i.name for i in loop.body.params], partial(copier.inline, loop.body))
     assert outermost is not None
-    outermost.note = f"serial: {reason}"
+    outermost.attr = Order(axes=len(bounds), conflicts=conflicts)
 
 
-def _reason(a: Site, b: Site) -> str:
-    name = a.stmt.target.name
-    if any(site.stmt.op == "accumulate" and site.stmt.results for site in (a, b)):
-        return f"the value that an atomic on {name} returns is used"
+def _describe(a: Site, b: Site) -> Conflict:
+    is_counter = any(site.stmt.op == "accumulate" and site.stmt.results for site in (a, b))
     lines = sorted({site.stmt.span.line for site in (a, b) if site.stmt.span})
-    return f"iterations may depend on each other through {name} (line {' and '.join(map(str, lines))})"
+    return Conflict(Cause.COUNTER if is_counter else Cause.DEPENDENCE, a.stmt.target, tuple(lines))

@@ -33,7 +33,7 @@ from adcc.compiler import nvrtc  # noqa: E402
 from adcc.compiler.pipeline import Variant  # noqa: E402
 from adcc.emit.cuda.module import emit_cuda, source_file  # noqa: E402
 from adcc.lang import registry  # noqa: E402
-from adcc.runtime.backend import backend_for  # noqa: E402
+from adcc.runtime.arch import backend_for  # noqa: E402
 
 WORKLOADS = sorted(path.stem for path in HERE.glob("programs/*.py"))
 LARGEST_ERROR = {"float32": 1e-2, "float64": 1e-6}  # far beyond what another order of summation explains
@@ -73,7 +73,7 @@ def copy_bandwidth(_, options):
     device = backend_for("cuda").device
     adcc.init(adcc.cuda)
     size = min(device.driver.free_bytes() // 8, 1 << 30)
-    source, destination = (device.zeros(np.dtype("u1"), (size,), (1,)) for _ in range(2))
+    source, destination = (backend_for("cuda").zeros(np.dtype("u1"), (size,), (1,)) for _ in range(2))
     return 2 * size / 1e6 / milliseconds(lambda: device.copy(destination.address, source.address, size), adcc.sync)
 
 

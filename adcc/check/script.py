@@ -28,7 +28,7 @@ from adcc.lang import registry
 from adcc.lang.ad import tape as taping
 from adcc.lang.kernel import Kernel
 from adcc.parse.trace import caller_span
-from adcc.runtime.backend import backend_for
+from adcc.runtime.arch import backend_for
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape import Tape

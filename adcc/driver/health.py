@@ -11,7 +11,7 @@ from adcc.compiler import cache, nvrtc
 from adcc.emit.llvm.target import host_target
 from adcc.ir.diagnostics import AdccError
 from adcc.runtime import native
-from adcc.runtime.backend import backend_for
+from adcc.runtime.arch import backend_for
 
 _PACKAGES = ("numpy", "llvmlite", "torch", "jax", "matplotlib")
 _NOTABLE_FEATURES = ("sse4.2", "avx2", "fma", "avx512f", "avx512vl", "neon", "sve")

@@ -22,7 +22,7 @@ from adcc.driver.session import Session
 from adcc.ir.diagnostics import Span
 from adcc.lang import registry
 from adcc.lang.kernel import Kernel
-from adcc.runtime.backend import backend_for
+from adcc.runtime.arch import backend_for
 from adcc.runtime.config import settings
 from adcc.runtime.program import Program
 

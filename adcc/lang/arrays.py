@@ -16,7 +16,7 @@ from adcc.lang.tensors import LentTensor, host_view, is_tensor
 from adcc.parse.memory import Memory
 from adcc.parse.trace import error
 from adcc.parse.values import describe
-from adcc.runtime.backend import backend_for
+from adcc.runtime.arch import backend_for
 from adcc.runtime.config import settings
 from adcc.runtime.memory import address
 from adcc.runtime.storage import Storage

@@ -11,7 +11,7 @@ from adcc.lang import registry
 from adcc.lang.dtypes import ArgumentError, defaults
 from adcc.lang.profiler import stopwatch
 from adcc.parse.trace import caller_span, error, suggest
-from adcc.runtime.backend import backend_for
+from adcc.runtime.arch import backend_for
 from adcc.runtime.config import settings
 
 

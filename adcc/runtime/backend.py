@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +14,6 @@ from adcc.parse.trace import error
 from adcc.runtime import memory
 from adcc.runtime.jit import Executable
 from adcc.runtime.native import limits
-
-if TYPE_CHECKING:
-    from adcc.runtime.storage import Storage
 
 
 class Backend:
@@ -45,7 +41,7 @@ class Backend:
         """The slots as a buffer that the host can read."""
         return scratch
 
-    def addresses_from_elsewhere(self, storage: Storage) -> Sequence[int]:
+    def addresses_from_elsewhere(self, storage: memory.Channels) -> Sequence[int]:
         """What a block of arguments holds for a storage that does not lie where this back end works."""
         message = f"`{storage.name or 'the array'}` is in a GPU's memory, but this kernel runs on the CPU"
         raise error("bad-array", message, "copy it to the host, or call `ti.init(arch=ti.cuda)` first")
@@ -56,13 +52,3 @@ class Backend:
 
     def synchronise(self) -> None:
         """Waits for all launches, and raises what went wrong in them."""
-
-
-@functools.cache
-def backend_for(arch: str) -> Backend:
-    """Raises an AdccError that says what is missing if `arch` is "cuda" and no kernel could run there."""
-    if arch == "cpu":
-        return Backend()
-    from adcc.runtime.cuda.backend import CudaBackend
-
-    return CudaBackend()

@@ -7,7 +7,7 @@ by slicing, assignment, `item`, `fill`, `any` and `copy`, which stays on the dev
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,6 +15,14 @@ from adcc.runtime import native
 
 Array = Any  # a NumPy array, or a device's stand-in for one
 CACHE_LINE = 64
+
+
+class Channels(Protocol):
+    """What a back end needs of a `Storage`."""
+
+    name: str
+
+    def channel(self, channel: int) -> Array: ...
 
 
 class Borrowed:
@@ -53,8 +61,7 @@ def host_zeros(dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) ->
 
 def zeros_like(array: Array) -> Array:
     """With the same strides, in the same place."""
-    allocate = host_zeros if isinstance(array, np.ndarray) else array.device.zeros
-    return allocate(array.dtype, array.shape, array.strides)
+    return host_zeros(array.dtype, array.shape, array.strides) if isinstance(array, np.ndarray) else array.zeros_like()
 
 
 def to_host(array: Array) -> np.ndarray:

@@ -20,7 +20,7 @@ from adcc.ir.effects import ACCESSES
 from adcc.ir.nodes import DUAL, GRAD, Buffer, Kernel, Stmt
 from adcc.ir.survey import Survey
 from adcc.parse.captures import Captures
-from adcc.runtime.backend import backend_for
+from adcc.runtime.arch import backend_for
 from adcc.runtime.config import settings
 from adcc.runtime.jit import Executable
 from adcc.runtime.reports import deferred, raise_failure

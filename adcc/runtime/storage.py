@@ -12,7 +12,7 @@ from adcc.ir.nodes import GRAD, Buffer, Role, const
 from adcc.ir.types import DType
 from adcc.parse.trace import error
 from adcc.runtime import memory
-from adcc.runtime.backend import backend_for
+from adcc.runtime.arch import backend_for
 from adcc.runtime.config import settings
 
 _CACHE_LINE, _PAGE = memory.CACHE_LINE, 4096

@@ -6,7 +6,7 @@ import math
 
 from adcc.ir.diagnostics import AdccError
 from adcc.parse.trace import error
-from adcc.runtime.backend import backend_for
+from adcc.runtime.arch import backend_for
 from adcc.runtime.config import settings
 from adcc.tape.watch import Meter
 

@@ -8,7 +8,7 @@ import pytest
 
 import adcc as ti
 from adcc.compiler import nvrtc
-from adcc.runtime.backend import backend_for
+from adcc.runtime.arch import backend_for
 from adcc.runtime.cuda import backend, driver
 from tests.cuda_host import host_driver
 

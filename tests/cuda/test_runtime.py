@@ -5,7 +5,7 @@ import pytest
 
 import adcc as ti
 from adcc.ir.diagnostics import KernelError
-from adcc.runtime.backend import backend_for
+from adcc.runtime.arch import backend_for
 from adcc.tape import budget
 from tests.support import close, define, field, noise
 

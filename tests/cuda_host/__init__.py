@@ -5,7 +5,7 @@ The emitted text is compiled unchanged by g++, and runs with real blocks, barrie
 
 import functools
 
-from adcc.runtime import backend
+from adcc.runtime.arch import backend_for
 from adcc.runtime.cuda import driver as cupy_layer
 from tests.cuda_host.driver import DeviceFault, HostDriver
 
@@ -18,4 +18,4 @@ def install(order=2):
     """From now on, this process has a GPU."""
     cupy_layer.Driver = host_driver
     host_driver().order_of_threads = order
-    return backend.backend_for("cuda")
+    return backend_for("cuda")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from adcc.runtime.cuda.device import Device
+from adcc.runtime import memory
+from adcc.runtime.cuda.device import Device
 
 _MOST_AXES = 16
 _MOVE = struct.Struct(f"=3Q3q{3 * _MOST_AXES}q")  # see move.cu
@@ -48,6 +48,19 @@ class DeviceArray:
         self.shape, self.ndim, self.size = tuple(shape), len(shape), math.prod(shape)
         self.itemsize, self.nbytes = dtype.itemsize, self.size * dtype.itemsize
         self.strides = packed_strides(shape, dtype.itemsize) if strides is None else tuple(strides)
+
+    @classmethod
+    def empty(cls, device: Device, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> DeviceArray:
+        return cls(device, *device.allocate(memory.reach(shape, strides, dtype.itemsize)), dtype, shape, strides)
+
+    @classmethod
+    def zeros(cls, device: Device, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> DeviceArray:
+        array = cls.empty(device, dtype, shape, strides)
+        device.clear(array.address, memory.reach(shape, strides, dtype.itemsize))
+        return array
+
+    def zeros_like(self) -> DeviceArray:
+        return self.zeros(self.device, self.dtype, self.shape, self.strides)
 
     def __array__(self, *args: object, **kwargs: object) -> None:
         raise NotImplementedError("NumPy cannot use a GPU's memory; go through adcc.runtime.memory")
@@ -90,7 +103,7 @@ class DeviceArray:
     def copy(self, order: str = "C") -> DeviceArray:
         """Without gaps. Order "K" keeps the axes in the order that they have in memory."""
         fastest = sorted(range(self.ndim), key=self.strides.__getitem__) if order == "K" else None
-        twin = self.device.empty(self.dtype, self.shape, packed_strides(self.shape, self.itemsize, fastest))
+        twin = self.empty(self.device, self.dtype, self.shape, packed_strides(self.shape, self.itemsize, fastest))
         twin._move(self.address, self.strides)
         return twin
 
@@ -125,7 +138,7 @@ class DeviceArray:
         elif contents.size == self.size and self.flags.c_contiguous:
             self.device.upload(self.address, contents.ctypes.data, self.nbytes)
         else:
-            staged = self.device.empty(self.dtype, contents.shape)
+            staged = self.empty(self.device, self.dtype, contents.shape, packed_strides(contents.shape, self.itemsize))
             self.device.upload(staged.address, contents.ctypes.data, contents.nbytes)
             self._move(staged.address, strides)
 

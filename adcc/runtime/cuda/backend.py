@@ -6,23 +6,21 @@ import atexit
 import os
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from adcc.compiler.build import Build
 from adcc.compiler.cuda import offloaded
+from adcc.compiler.pipeline import Variant
 from adcc.emit.abi import CHANNELS, SLOT
 from adcc.ir.diagnostics import AdccError
+from adcc.runtime import memory
 from adcc.runtime.backend import Backend
 from adcc.runtime.cuda import driver
 from adcc.runtime.cuda.arrays import DeviceArray
 from adcc.runtime.cuda.device import Device
 from adcc.runtime.cuda.executable import DeviceExecutable, host_token
-
-if TYPE_CHECKING:
-    from adcc.compiler.build import Build
-    from adcc.compiler.pipeline import Variant
-    from adcc.runtime.storage import Storage
 
 _LEGACY_DEFAULT_STREAM = 1  # how the array interface spells stream 0
 
@@ -35,7 +33,7 @@ class CudaBackend(Backend):
         atexit.register(self._finish, os.getpid())
 
     def zeros(self, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> DeviceArray:
-        return self.device.zeros(dtype, shape, strides)
+        return DeviceArray.zeros(self.device, dtype, shape, strides)
 
     def available_memory(self) -> int:
         return self.device.driver.free_bytes()
@@ -46,7 +44,7 @@ class CudaBackend(Backend):
         return DeviceExecutable(self.device, kernel, name, use_cache=options.offline_cache)
 
     def scratch(self, slots: int) -> tuple[DeviceArray, int]:
-        scratch = self.device.zeros(np.dtype(np.uint64), (slots,), (SLOT,))
+        scratch = self.zeros(np.dtype(np.uint64), (slots,), (SLOT,))
         return scratch, scratch.address
 
     def scratch_array(self, scratch: DeviceArray) -> DeviceArray:
@@ -55,7 +53,7 @@ class CudaBackend(Backend):
     def scratch_bytes(self, scratch: DeviceArray) -> np.ndarray:
         return scratch.download()
 
-    def addresses_from_elsewhere(self, storage: Storage) -> Sequence[int]:
+    def addresses_from_elsewhere(self, storage: memory.Channels) -> Sequence[int]:
         return [host_token(storage)] * CHANNELS
 
     def synchronise(self) -> None:

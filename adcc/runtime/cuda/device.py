@@ -5,21 +5,17 @@ from __future__ import annotations
 import ctypes
 import itertools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from adcc.emit.abi import SLOT, ReportSite
 from adcc.emit.cuda.module import LAUNCH, prelude
 from adcc.ir.diagnostics import Diagnostic, KernelError
 from adcc.offload.cuda.tasks import BLOCK
 from adcc.parse.trace import caller_span
-from adcc.runtime import memory
 from adcc.runtime.config import settings
-from adcc.runtime.cuda.arrays import DeviceArray, packed_strides
 from adcc.runtime.cuda.driver import Driver
 from adcc.runtime.cuda.reports import HEADER_BYTES, REPORT_BYTES, Reports
 
@@ -56,15 +52,6 @@ class Device:
             message = f"the GPU has no room for {size / 2**20:,.0f} MiB more: {free / 2**20:,.0f} MiB are free"
             remedy = "use smaller fields or fewer steps on a tape, or free the memory that other libraries hold"
             raise OutOfDeviceMemory(Diagnostic("out-of-memory", message, caller_span(), remedy)) from None
-
-    def empty(self, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int] | None = None) -> DeviceArray:
-        strides = packed_strides(shape, dtype.itemsize) if strides is None else strides
-        return DeviceArray(self, *self.allocate(memory.reach(shape, strides, dtype.itemsize)), dtype, shape, strides)
-
-    def zeros(self, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> DeviceArray:
-        array = self.empty(dtype, shape, strides)
-        self.clear(array.address, memory.reach(shape, strides, dtype.itemsize))
-        return array
 
     def clear(self, address: int, size: int) -> None:
         if size:

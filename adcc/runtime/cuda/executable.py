@@ -23,17 +23,16 @@ from adcc.runtime import memory
 from adcc.runtime.config import settings
 from adcc.runtime.cuda.device import Device
 from adcc.runtime.reports import deferred, is_silenced
-from adcc.runtime.storage import Storage
 
 _ON_THE_HOST = 1 << 63
 _LONG_FOR_ONE_THREAD = 10_000
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 
 _module_numbers = itertools.count()
-_host_storages: WeakValueDictionary[int, Storage] = WeakValueDictionary()
+_host_storages: WeakValueDictionary[int, memory.Channels] = WeakValueDictionary()
 
 
-def host_token(storage: Storage) -> int:
+def host_token(storage: memory.Channels) -> int:
     """Stands in a block of arguments for memory on the host, which each launch copies in and back."""
     _host_storages[id(storage)] = storage
     return _ON_THE_HOST | id(storage)

@@ -1,7 +1,9 @@
 # The public names. `__init__.py` reads this file, to import each one on first use.
 
+from adcc import ad as ad
 from adcc import lang as lang
 from adcc._version import __version__ as __version__
+from adcc.ad import Tape as Tape
 from adcc.check.api import gradcheck as gradcheck
 from adcc.check.report import GradcheckError as GradcheckError
 from adcc.interop.api import to_jax as to_jax
@@ -11,11 +13,9 @@ from adcc.ir.diagnostics import AdccWarning as AdccWarning
 from adcc.ir.diagnostics import CompileError as CompileError
 from adcc.ir.diagnostics import KernelAssertionError as KernelAssertionError
 from adcc.ir.diagnostics import KernelError as KernelError
-from adcc.lang import ad as ad
 from adcc.lang import math as math
 from adcc.lang import profiler as profiler
 from adcc.lang import types as types
-from adcc.lang.ad import Tape as Tape
 from adcc.lang.dtypes import ArgumentError as TaichiRuntimeTypeError  # noqa: F401
 from adcc.lang.fields import Field as Field
 from adcc.lang.fields import MatrixField as MatrixField

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from adcc.check.history import History
 from adcc.check.options import CheckOptions
 from adcc.check.report import Check, GradcheckError, Report
@@ -20,7 +18,7 @@ from adcc.driver.script import Script
 from adcc.driver.session import Session
 from adcc.ir.diagnostics import KernelError, display_path
 from adcc.ir.nodes import GRAD
-from adcc.lang.ad import tape as taping
+from adcc.lang.ad.handlers import TapeHandler
 from adcc.lang.ad.operands import differentiable, refuse_nesting, scalar_loss
 from adcc.lang.dtypes import ArgumentError
 from adcc.lang.structs import StructField
@@ -28,7 +26,8 @@ from adcc.parse.trace import caller_span, error
 from adcc.runtime import native
 from adcc.runtime.config import settings
 from adcc.runtime.storage import Storage
-from adcc.tape import Tape
+from adcc.tape.recorder import Recorder
+from adcc.tape.snapshot import Snapshot
 
 
 def gradcheck(
@@ -62,8 +61,8 @@ def gradcheck(
         remedy = "call `ti.init(arch=ti.cpu)` for it; `adcc gradcheck --arch cuda` also compares with the GPU"
         raise error("unsupported", "`gradcheck` needs the fields on the CPU", remedy)
     total, inputs = scalar_loss(loss), None if wrt is None else list(_storages(wrt))
-    with Keepsake() as keepsake:
-        check = _check_run(History(keepsake.add), run, total, inputs, options)
+    with Snapshot() as snapshot:
+        check = _check_run(History(snapshot.add_and_clear), run, total, inputs, options)
     report = Report([check], strict)
     if raise_exception and not report.ok:
         raise GradcheckError(report)
@@ -76,18 +75,18 @@ def _check_run(
     place = caller_span()
     target = f"gradcheck at line {place.line}" if place else "gradcheck"
     for storage in (loss, *(wrt or ())):
-        history.use(storage)
+        history.recorder.use(storage)
     loss.values.fill(0)
     history.initial[loss].fill(0)
     native.watch_interrupts()
     try:
-        with history.opened():
+        with history.recorder.opened():
             run()
     except KernelError as failure:
         if failure.diagnostic.code != "out-of-bounds":
             raise
         return Check(display_path(place.file) if place else "", target, "fail", [bounds_finding(failure, history)])
-    if not loss.channel(GRAD).any() and loss not in history.seeded:
+    if not loss.channel(GRAD).any() and loss not in history.recorder.seeded:
         loss.channel(GRAD).fill(1)
     history.name_of = _namer()
     return verify(history, loss, wrt, options, target=target, place=place)
@@ -110,43 +109,22 @@ def _storages(operands: Any) -> Iterator[Storage]:
         yield differentiable(operands, "input")
 
 
-class Keepsake:
-    """Zeroes the gradient of each storage that is added. On exit, each has its old values and gradient again."""
-
-    def __enter__(self) -> Keepsake:
-        self._copies: list[tuple[np.ndarray, np.ndarray]] = []
-        self._draws = settings.launches_with_random
-        return self
-
-    def add(self, storage: Storage) -> None:
-        arrays = [array for array in storage.channels[: GRAD + 1] if array is not None and array.flags.writeable]
-        self._copies += [(array, array.copy(order="K")) for array in arrays]
-        if storage.channels[GRAD] is not None:
-            storage.channel(GRAD).fill(0)
-
-    def __exit__(self, *details: object) -> None:
-        settings.launches_with_random = self._draws
-        for array, copy in reversed(self._copies):
-            array[...] = copy
-
-
-class CheckingHooks(taping.Hooks):
+class TapeChecker(TapeHandler):
     """For one tape with `grad_check`."""
 
     def __init__(self, wrt: Sequence[Any]) -> None:
         self._wrt, self._place = list(_storages(wrt)), caller_span()
 
-    def begin(self, tape: taping.Tape) -> Tape:
-        history = History()
-        for storage in (tape._loss, *self._wrt):
-            history.use(storage)
-        return history
+    def begin(self, loss: Storage, memory_limit: int | None) -> Recorder:
+        self._history = History(memory_limit=memory_limit)
+        for storage in (loss, *self._wrt):
+            self._history.recorder.use(storage)
+        return self._history.recorder
 
-    def end(self, tape: taping.Tape, recorder: Tape) -> None:
+    def end(self, loss: Storage, recorder: Recorder) -> None:
         __tracebackhide__ = True
-        assert isinstance(recorder, History)
-        recorder.name_of = _namer()
+        self._history.name_of = _namer()
         target = f"tape at line {self._place.line}" if self._place else "tape"
-        report = Report([verify(recorder, tape._loss, self._wrt, CheckOptions(), target=target, place=self._place)])
+        report = Report([verify(self._history, loss, self._wrt, CheckOptions(), target=target, place=self._place)])
         if not report.ok:
             raise GradcheckError(report)

@@ -9,7 +9,7 @@ import numpy as np
 from adcc.check.bench import Bench
 from adcc.check.history import History
 from adcc.check.inputs import Input
-from adcc.check.machine import Machine, ReplayTape
+from adcc.check.machine import Machine, replay_tape
 from adcc.check.options import CheckOptions
 from adcc.check.report import Check, Finding, finding
 from adcc.compiler.cuda import offloaded
@@ -58,7 +58,7 @@ class DeviceComparison:
         )
 
     def _results(self, bench: Bench, *, jitter: bool = False) -> _Results:
-        history, machine, tape = self._history, Machine(bench), ReplayTape()
+        history, machine, tape = self._history, Machine(bench), replay_tape()
         machine.reset()
         moved = [(bench.values(item.storage), history.initial[item.storage]) for item in self._inputs if jitter]
         for values, _ in moved:

@@ -15,13 +15,13 @@ from adcc.check.nonfinite import forward_origin
 from adcc.check.objective import Objective
 from adcc.check.options import Progress
 from adcc.check.report import Finding, counted, finding
-from adcc.check.steps import Custom, Launch, Step
 from adcc.ir.diagnostics import Span
 from adcc.ir.effects import WRITES
 from adcc.ir.nodes import Buffer, Stmt
 from adcc.ir.ops import COMPARISONS
 from adcc.lang import registry
 from adcc.runtime.storage import Storage
+from adcc.tape.steps import Custom, Launch, Step
 
 _MOST_SUSPECTS = 32
 

@@ -17,10 +17,10 @@ from adcc.check.objective import Arrays, Objective, reverse_mode
 from adcc.check.options import CheckOptions, Progress
 from adcc.check.plots import summarise
 from adcc.check.report import Check, Finding, counted, finding
-from adcc.check.steps import Launch, flattened
 from adcc.check.widen import has_narrow_floats
 from adcc.ir.diagnostics import KernelError
 from adcc.ir.types import I32
+from adcc.tape.steps import Launch, flattened
 
 # An input is checked entry by entry up to the first size, and up to the second if the tape is short.
 _ALWAYS_SMALL, _SOMETIMES_SMALL, _MOST_WORK = 64, 512, 500_000

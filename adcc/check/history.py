@@ -1,55 +1,43 @@
-"""A tape that also remembers the forward pass: its steps, and the memory that it started from."""
+"""What a check knows of one tape: its steps, and the memory before and after them."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from adcc.check.round_trips import RoundTrips
-from adcc.check.steps import Custom, Launch, RandomState, Step, Write, bound_storages, flattened
 from adcc.ir.diagnostics import Span
 from adcc.ir.effects import WRITES
-from adcc.ir.nodes import GRAD, Buffer, Kernel, Role
+from adcc.ir.nodes import DUAL, GRAD, Buffer, Kernel, Role
 from adcc.parse.trace import caller_span
-from adcc.runtime.config import settings
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
-from adcc.tape import Tape
-from adcc.tape.cuts import CutFinder
+from adcc.tape.foreign import LatestCopies
+from adcc.tape.observer import Observer
+from adcc.tape.recorder import Recorder
+from adcc.tape.snapshot import RandomState, Snapshot
+from adcc.tape.steps import Custom, HostWrite, Launch, Step, flattened, launches
 from adcc.tape.taped_float import TapedFloat
-from adcc.tape.usage import Usage
 
 
-class _Silent(CutFinder):
-    """A check measures whether a cut matters, and then reports it as a finding."""
+class History(Observer):
+    """Open its `recorder`, set the seeds, and call `finish`.
 
-    def report(self, *details: Any, **more: Any) -> None:
-        pass
-
-
-class QuietTape(Tape):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self.cut_finder = _Silent()
-
-
-class History(QuietTape):
-    """Use it as a tape, set the seeds, and call `finish`.
-
-    A host write to elements that no launch has used is a new input, so it goes into `initial` and is no step.
+    `steps` are the journal's, with each custom gradient standing for its own. A write that is a new input goes into
+    `initial` instead, and a change to a foreign array is a write too.
     """
 
-    outlives_block = True
-
-    def __init__(self, on_first_use: Callable[[Storage], None] = lambda storage: None) -> None:
-        super().__init__(on_first_use=self._note_first_use)
-        self._tell_of_first_use = on_first_use
+    def __init__(
+        self, on_first_use: Callable[[Storage], None] = lambda storage: None, memory_limit: int | None = None
+    ) -> None:
+        # A check measures whether a cut matters, and then reports it as a finding.
+        self.recorder = Recorder(memory_limit=memory_limit, on_first_use=self._first_use, observer=self, warns=False)
+        self.storages = self.recorder.storages
         self.steps: list[Step] = []
         self.initial: dict[Storage, np.ndarray] = {}
-        self.final: dict[Storage, np.ndarray] = {}
         self.seeds: dict[Storage, np.ndarray] = {}
         self.written: dict[Storage, None] = {}
         self.read_by_python: set[Storage] = set()
@@ -58,20 +46,20 @@ class History(QuietTape):
         self.name_of: Callable[[Storage], str] = lambda storage: storage.name
         self.round_trips = RoundTrips()
         self.last_program: Program | None = None
-        self.call_backward: Callable[[Custom], object] = lambda custom: custom.backward()
+        self._tell_of_first_use = on_first_use
         self._custom: Custom | None = None
+        self._adding_to = self.steps
         self._programs_seen: set[Program] = set()
-        self._uses: dict[Storage, Usage] = {}
-        self._foreign_contents: dict[Storage, np.ndarray] = {}
+        self._foreign = LatestCopies()
 
     def finish(self, loss: Storage | None) -> None:
         """The gradients that are set now become the seeds. Leftovers in those of mere inputs do not count."""
-        self._notice_unseen_writes(list(self._foreign_contents))
-        self.final = {storage: storage.values.copy(order="K") for storage in self.written}
-        self.final_draws = RandomState(of_host=any(self.customs))
+        self._notice_unseen_writes(self._foreign)
+        self.final = Snapshot(of_host=any(self.customs))
         for storage in self.storages:
+            self.final.add(storage, (0, DUAL) if storage in self.written else (DUAL,))
             seed = storage.channels[GRAD]
-            is_result = storage is loss or storage in self.seeded or storage in self.written
+            is_result = storage is loss or storage in self.recorder.seeded or storage in self.written
             if seed is not None and seed.any():
                 (self.seeds if is_result else self.leftovers)[storage] = seed.astype(np.float64, order="C")
 
@@ -103,9 +91,8 @@ class History(QuietTape):
     @functools.cached_property
     def distinct_launches(self) -> list[Launch]:
         """One for each way in which a program was bound to memory."""
-        launches = [step for step in flattened(self.steps) if isinstance(step, Launch)]
         first: dict[object, Launch] = {}
-        for launch in launches:
+        for launch in launches(flattened(self.steps)):
             first.setdefault((launch.program, launch.in_custom, *launch.arrays), launch)
         return list(first.values())
 
@@ -113,106 +100,79 @@ class History(QuietTape):
     def programs(self) -> list[Program]:
         return list(dict.fromkeys(launch.program for launch in self.distinct_launches))
 
-    # Recording
+    # Observing
 
-    def launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
-        self.last_program, draws = program, settings.launches_with_random
-        foreign = [array for array in arrays if array.foreign]
-        self._notice_unseen_writes(foreign)
-        results = super().launch(program, scalars, arrays)
-        launched = program.detached if self.is_detached and not self.in_custom else program
-        step = Launch(launched, tuple(scalars), tuple(arrays), draws, caller_span(), self.in_custom)
-        self._add(step)
-        if arrays or program not in self._programs_seen:
-            self._programs_seen.add(program)
-            self._note_storages(program, arrays)
-        self._foreign_contents.update((array, array.values.copy()) for array in foreign)
+    def before_launch(self, step: Launch) -> None:
+        self.last_program, step.caller = step.program, caller_span()
+        self._notice_unseen_writes(step.arrays)
+
+    def after_launch(self, step: Launch, results: Sequence[Any]) -> None:
+        self._adding_to.append(step)
+        if step.arrays or step.program not in self._programs_seen:
+            self._programs_seen.add(step.program)
+            written = written_buffers(step.program.kernel)
+            for buffer, storage in step.storages.items():
+                self.buffers.setdefault(storage, buffer)
+                self.written.update({storage: None} if buffer in written else {})
+        foreign = [self._foreign.of(array) for array in step.arrays if array.foreign]
         if self._custom:
             self._custom.is_live |= bool(results or foreign)
-        elif not self.is_detached:
+        elif not self.recorder.is_detached:
             self.round_trips.note_launch(step, any(type(result) is TapedFloat for result in results))
-        return results
 
-    def call_custom(self, forward: Callable[[], Any], backward: Callable[[], object]) -> Any:
-        if not self.needs_backward:
-            return forward()
-        self._notice_unseen_writes(list(self._foreign_contents))
-        custom = Custom(forward, backward, caller_span(), RandomState(of_host=True))
-        self.steps.append(custom)
-        self._custom = custom
-        try:
-            result = super().call_custom(forward, lambda: self.call_backward(custom))
-            self._notice_unseen_writes(list(self._foreign_contents))
-        finally:
-            self._custom = None
-        custom.is_live |= all(isinstance(step, Write) and step.unseen for step in custom.steps)
-        return result
+    def before_custom(self, step: Custom) -> None:
+        self._notice_unseen_writes(self._foreign)
+        step.caller, step.random = caller_span(), RandomState(of_host=True)
+        self.steps.append(step)
+        self._custom, self._adding_to = step, []
 
-    def host_read(self, storage: Storage, channel: int, index: tuple[int, ...] | None) -> Any:
+    def after_custom(self, step: Custom) -> None:
+        self._notice_unseen_writes(self._foreign)
+        step.steps, self._custom, self._adding_to = self._adding_to, None, self.steps
+        step.is_live |= all(isinstance(inner, HostWrite) and inner.unseen for inner in step.steps)
+
+    def before_read(self, storage: Storage, channel: int) -> None:
         if self._custom:
             self._custom.is_live = True
             self.read_by_python.add(storage)
-        elif not (channel or self.is_detached) and storage.channels[GRAD] is not None:
+        elif not (channel or self.recorder.is_detached) and storage.channels[GRAD] is not None:
             self.round_trips.note_read(caller_span())
-        return super().host_read(storage, channel, index)
 
-    def host_write(self, storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
-        if channel:
-            return super().host_write(storage, channel, index, value)
-        where: Any = ... if index is None else index
-        slope = None if self.in_custom else self.slope_of_update(storage, index, value)
-        old = None if slope is None else storage.values.item(where)
-        super().host_write(storage, channel, index, value)
-        self.written[storage] = None
-        step = Write(storage, index, np.array(storage.values[where]), caller_span(), slope=slope, old=old)
-        if not (self.in_custom or self.is_detached) and (slope is None or value.is_partial):
+    def after_write(self, step: HostWrite, number: Any) -> None:
+        self.written[step.storage] = None
+        step.value, step.caller = np.array(step.storage.values[step.where]), caller_span()
+        if not (step.in_custom or self.recorder.is_detached) and (step.slope is None or number.is_partial):
             self.round_trips.note_write(step, len(self.steps))
-        if self.in_custom or slope is not None or self._fold_unused(step):
-            self._add(step)
-        return None
+        if step.in_custom or step.slope is not None or self._fold_new_input(step):
+            self._adding_to.append(step)
 
-    def _fold_unused(self, step: Write) -> bool:
+    def _fold_new_input(self, step: HostWrite) -> bool:
         """Returns whether anything is left of the write."""
-        storage = step.storage
-        if storage in self.read_by_python or (self.steps and storage.channels[GRAD] is None):
+        storage, has_gradient = step.storage, step.storage.channels[GRAD] is not None
+        if storage in self.read_by_python or (self.steps and not has_gradient):
             return True
-        if storage not in self._uses:
-            self._uses[storage] = Usage(storage)
-        used = self._uses[storage].mask(self.launches)
-        if step.index is not None:
-            if not used[step.index]:
-                self.initial[storage][step.index] = step.value
-            return bool(used[step.index])
-        np.copyto(self.initial[storage], step.value, where=~used)
-        step.mask = None if used.all() else used.copy()
-        return bool(used.any())
+        if step.hides is None or not has_gradient:
+            self.initial[storage][step.where] = step.value
+            return False
+        if isinstance(step.hides, np.ndarray):
+            step.mask = step.hides
+            np.copyto(self.initial[storage], step.value, where=~step.hides)
+        return True
 
-    def _notice_unseen_writes(self, storages: Sequence[Storage]) -> None:
-        for storage in storages:
-            before = self._foreign_contents.get(storage)
-            if before is not None and before.tobytes() != storage.values.tobytes():
-                now = self._foreign_contents[storage] = storage.values.copy()
+    def _notice_unseen_writes(self, storages: Iterable[Storage]) -> None:
+        for storage in filter(self._foreign.__contains__, storages):
+            earlier, latest = self._foreign[storage], self._foreign.of(storage)
+            if latest is not earlier:
+                before, now = (saved.pairs[0][1].copy() for saved in (earlier, latest))
                 # The tape cannot see the write, so it lets the gradient through as it would for `+=`.
                 slope = None if storage.channels[GRAD] is None else 1.0
-                self._add(Write(storage, None, now, caller_span(), now != before, slope, before, unseen=True))
-                self.written[storage] = None
+                write = HostWrite(storage, None, now, None, slope, before, mask=now != before, unseen=True)
+                write.caller, self.written[storage] = caller_span(), None
+                self._adding_to.append(write)
 
-    def _add(self, step: Launch | Write) -> None:
-        if self._custom:
-            self._custom.steps.append(step)
-        else:
-            self.steps.append(step)
-
-    def _note_first_use(self, storage: Storage) -> None:
+    def _first_use(self, storage: Storage) -> None:
         self._tell_of_first_use(storage)
         self.initial[storage] = storage.values.copy(order="K")
-
-    def _note_storages(self, program: Program, arrays: Sequence[Storage]) -> None:
-        written = written_buffers(program.kernel)
-        for buffer, storage in bound_storages(program, arrays).items():
-            self.buffers.setdefault(storage, buffer)
-            if buffer in written:
-                self.written[storage] = None
 
 
 @functools.lru_cache(maxsize=256)

@@ -16,7 +16,7 @@ from adcc.check.differences import Estimate, sharpest, window_at
 from adcc.check.history import written_buffers
 from adcc.check.inputs import FIRST_TOUCH, FirstTouches
 from adcc.check.judge import MARGIN, Verdict
-from adcc.check.machine import Machine, ReplayTape
+from adcc.check.machine import Machine, replay_tape
 from adcc.check.objective import Arrays, dot
 from adcc.check.options import Progress
 from adcc.ir.nodes import DUAL, GRAD
@@ -94,9 +94,9 @@ class Localiser:
         return self._rewind(self._machine, point, duals=duals)
 
     def _rewind(self, machine: Machine, point: int, *, duals: bool) -> Arrays:
-        tape, found = ReplayTape(duals=duals), Arrays()
+        tape, found = replay_tape(duals=duals), Arrays()
         machine.record(tape, 0, point)
-        tape.on_rewinding_here(lambda: found.update(self._bench.gradients(self._carriers, GRAD | DUAL * duals)))
+        tape.call_custom(lambda: None, lambda: found.update(self._bench.gradients(self._carriers, GRAD | DUAL * duals)))
         machine.record(tape, point)
         machine.backward(tape)
         return found

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 from adcc.check.bench import Bench
-from adcc.check.history import QuietTape
 from adcc.check.instrument import Fitting, Instrument, Scope
-from adcc.check.steps import Custom, Launch, Step, Write
 from adcc.compiler.pipeline import Variant
-from adcc.ir.nodes import DUAL, GRAD
-from adcc.runtime import native
-from adcc.runtime.config import settings
+from adcc.ir.nodes import DUAL, GRAD, Buffer
+from adcc.runtime.commands import Command, Commands, python
 from adcc.runtime.program import Binding, Program
-from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.storage import Storage
 from adcc.tape.context import Context, current
+from adcc.tape.recorder import Recorder
+from adcc.tape.replay import replay
+from adcc.tape.steps import Custom, HostWrite, Launch, Step
 
 
 class _Fitted:
@@ -39,28 +38,17 @@ class _Fitted:
         return [*map(self._bench.twin, arrays), *(companion(arrays) for companion in self._companions)]
 
 
-class ReplayTape(QuietTape):
+def replay_tape(*, duals: bool = False, reverses: bool = True, everywhere: bool = False) -> Recorder:
     """With `everywhere`, memory without a gradient carries tangents too, so they follow what really happens."""
 
-    def __init__(self, *, duals: bool = False, reverses: bool = True, everywhere: bool = False) -> None:
-        super().__init__(duals=duals, reverses=reverses, on_first_use=self._give_tangent if everywhere else None)
-        self.everywhere = everywhere
-        self.slope: float | None = None
+    def tangents(program: Program) -> frozenset[Buffer]:
+        return frozenset(b for b in program.kernel.buffers if b.needs_grad or (everywhere and b.dtype.is_float))
 
-    def _give_tangent(self, storage: Storage) -> None:
-        if storage.values.dtype.kind == "f":
+    def give_tangent(storage: Storage) -> None:
+        if everywhere and storage.values.dtype.kind == "f":
             storage.channel(DUAL)
 
-    def variant(self, program: Program, direction: str) -> Variant:
-        buffers = program.kernel.buffers
-        chosen = frozenset(b for b in buffers if b.needs_grad or (self.everywhere and b.dtype.is_float))
-        return Variant(direction, chosen if self.duals else None)
-
-    def slope_of_update(self, storage: Storage, index: tuple[int, ...] | None, value: Any) -> float | None:
-        return self.slope
-
-    def on_rewinding_here(self, callback: Callable[[], object]) -> None:
-        self.track.on_rewind(callback)
+    return Recorder(tangents=tangents if duals else None, reverses=reverses, on_first_use=give_tangent, warns=False)
 
 
 class Machine:
@@ -70,7 +58,7 @@ class Machine:
         self.instrument = instrument or Instrument()
         self._fitted: dict[tuple[Program, Scope | None], _Fitted] = {}
         self._bindings: dict[Program, Binding] = {}
-        self._plans: dict[tuple[int, int | None], list[Callable[[], object]]] = {}
+        self._plans: dict[tuple[int, int | None], Commands] = {}
 
     def fitted(self, program: Program, scope: Scope | None) -> _Fitted:
         """With no scope, the instrument is left out."""
@@ -94,62 +82,45 @@ class Machine:
 
     def forward(self, start: int = 0, stop: int | None = None) -> None:
         if (start, stop) not in self._plans:
-            self._plans[start, stop] = self._plan(self.history.steps[start:stop])
-        for action in self._plans[start, stop]:
-            action()
+            steps = self.history.steps[start:stop]
+            flat = (
+                s for step in steps for s in (step.steps if isinstance(step, Custom) and not step.is_live else [step])
+            )
+            self._plans[start, stop] = Commands(map(self._command, flat))
+        self._plans[start, stop].run()
 
-    def _plan(self, steps: Sequence[Step]) -> list[Callable[[], object]]:
-        flat: list[Any] = [
-            s for step in steps for s in (step.steps if isinstance(step, Custom) and not step.is_live else [step])
-        ]
-        actions: list[Callable[[], object]] = []
-        for kind, group in groupby(flat, type):
-            if kind is Launch:
-                actions.append(self._native_run(list(group)))
-            else:
-                actions += [partial(self._write if kind is Write else self._call_again, step) for step in group]
-        return actions
+    def _command(self, step: Step) -> Command:
+        if not isinstance(step, Launch):
+            return python(
+                partial(self._write, step) if isinstance(step, HostWrite) else partial(self._call_again, step)
+            )
+        program, arrays = self._place(step)
+        if program not in self._bindings:
+            self._bindings[program] = Binding(program, Variant())
+        block, scratch = self._bindings[program].block(step.inputs, arrays)
+        return Command(self._bindings[program].executable.address, block, scratch)
 
-    def _native_run(self, launches: list[Launch]) -> Callable[[], None]:
-        functions, packed = [], []
-        for launch in launches:
-            program, scalars, arrays = self._prepare(launch)
-            if program not in self._bindings:
-                self._bindings[program] = Binding(program, Variant())
-            functions.append(self._bindings[program].executable.address)
-            packed.append(self._bindings[program].block(program.inputs(scalars), arrays))
-        replay = native.Replay(functions, [block for block, _ in packed])
-
-        def run() -> None:
-            status, index = replay.run()
-            if status or deferred:
-                raise_failure(status, packed[min(index, len(packed) - 1)][0])
-
-        return run
-
-    def _prepare(self, launch: Launch) -> tuple[Program, Sequence[Any], list[Storage]]:
+    def _place(self, launch: Launch) -> tuple[Program, list[Storage]]:
         fitted = self.fitted(launch.program, _scope(launch))
-        settings.launches_with_random = launch.draws
-        return fitted.program, launch.scalars, fitted.arrays(launch.arrays)
+        return fitted.program, fitted.arrays(launch.arrays)
 
-    def _write(self, step: Write) -> None:
+    def _write(self, step: HostWrite) -> None:
         values = self.bench.values(step.storage)
         values[... if step.index is None else step.index] = step.outcome(values)
-        where = step.index if step.index is not None else ... if step.mask is None else step.mask
-        self.instrument.host_access(step.storage, where, "store" if step.slope is None else "accumulate")
+        self.instrument.host_access(step.storage, step.where, "store" if step.slope is None else "accumulate")
 
     def _call_again(self, custom: Custom, inner: Context | None = None) -> None:
-        custom.draws.restore()
+        custom.random.restore()
         Relay(self, inner or Context(), Scope.LIVE).call(custom.forward)
 
     # On a tape
 
-    def record(self, tape: ReplayTape, start: int = 0, stop: int | None = None) -> None:
-        self._record(tape, self.history.steps[start:stop])
+    def record(self, tape: Recorder, start: int = 0, stop: int | None = None) -> None:
+        replay(self._moved(tape, self.history.steps[start:stop]), tape)
 
-    def backward(self, tape: ReplayTape) -> None:
+    def backward(self, tape: Recorder) -> None:
         self.bench.set_gradients(self.history.seeds)
-        self.history.final_draws.restore()
+        self.history.final.random.restore()
         tape.backward()
 
     def call_backward(self, custom: Custom) -> None:
@@ -158,27 +129,25 @@ class Machine:
         assert inner is not None
         Relay(self, inner, Scope.BACKWARD).call(custom.backward)
 
-    def _record(self, tape: ReplayTape, steps: Iterable[Step]) -> None:
+    def _moved(self, tape: Recorder, steps: Iterable[Step]) -> Iterator[Step]:
+        """The steps on this bench. Each must be taken before the next is asked for."""
+        twin = self.bench.twin
         for step in steps:
             if isinstance(step, Launch):
-                tape.launch(*self._prepare(step))
-            elif isinstance(step, Write):
-                self._record_write(tape, step)
+                yield tape.bind(step, *self._place(step))
+            elif isinstance(step, HostWrite):
+                storage = twin(step.storage)
+                if step.unseen:
+                    self._write(step)
+                else:
+                    yield replace(step, storage=storage, value=step.outcome(storage.values))
+                if tape.duals and step.slope is None and storage.channels[DUAL] is not None:
+                    storage.channel(DUAL)[step.where] = 0
+            elif step.is_live:
+                tape.call_custom(partial(self._call_again, step, tape), partial(self.call_backward, step))
             else:
-                forward = (
-                    partial(self._call_again, step, tape) if step.is_live else partial(self._record, tape, step.steps)
-                )
-                tape.call_custom(forward, partial(self.call_backward, step))
-
-    def _record_write(self, tape: ReplayTape, step: Write) -> None:
-        twin = self.bench.twin(step.storage)
-        if step.unseen:
-            self._write(step)
-        else:
-            tape.slope = step.slope
-            tape.host_write(twin, 0, step.index, step.outcome(twin.values))
-        if tape.everywhere and step.slope is None and twin.channels[DUAL] is not None:
-            twin.channel(DUAL)[step.index if step.index is not None else ... if step.mask is None else step.mask] = 0
+                yield from self._moved(tape, step.steps)
+                yield replace(step, backward=partial(self.call_backward, step))
 
     def clear_tangents(self) -> None:
         for storage in self.history.storages:

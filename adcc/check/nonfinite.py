@@ -9,13 +9,14 @@ import numpy as np
 
 from adcc.check.bench import Bench
 from adcc.check.inputs import Input
-from adcc.check.machine import Machine, ReplayTape
+from adcc.check.machine import Machine, replay_tape
 from adcc.check.origins import Origin, Origins
 from adcc.check.report import Finding, finding
-from adcc.check.steps import Custom
 from adcc.ir.diagnostics import AdccError, Span
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime.storage import Storage
+from adcc.tape.recorder import Recorder
+from adcc.tape.steps import Custom
 
 Gradients = dict[Storage, np.ndarray]
 
@@ -35,7 +36,7 @@ _GUARD = "keep the argument away from the singular point, as in `ti.sqrt(x + 1e-
 def check_finite(bench: Bench, inputs: Sequence[Input], gradients: Gradients, place: Span | None) -> Finding | None:
     history = bench.history
     for storage, seed in history.seeds.items():
-        values = history.final.get(storage, storage.values)
+        values = history.final.values.get(storage, storage.values)
         for index in np.argwhere(~np.isfinite(values) & (seed != 0))[:1]:
             return _trace(bench, storage, 0, tuple(index), values[tuple(index)], place)
     for item in inputs:
@@ -56,8 +57,8 @@ def forward_origin(bench: Bench, moved: AbstractContextManager[None]) -> Origin 
     return origins.numbered(max(numbers))
 
 
-def _run(machine: Machine, moved: AbstractContextManager[None]) -> ReplayTape:
-    tape = ReplayTape(duals=True, everywhere=True)
+def _run(machine: Machine, moved: AbstractContextManager[None]) -> Recorder:
+    tape = replay_tape(duals=True, everywhere=True)
     machine.reset()
     machine.clear_tangents()
     with moved:

@@ -13,7 +13,7 @@ from adcc.check.bench import Bench
 from adcc.check.differences import Ladder, rung_near
 from adcc.check.freeze import Freezer, Log, decisions, requested_cuts
 from adcc.check.inputs import Input
-from adcc.check.machine import Machine, ReplayTape
+from adcc.check.machine import Machine, replay_tape
 from adcc.ir.diagnostics import AdccError
 from adcc.ir.nodes import DUAL, GRAD, Buffer
 from adcc.runtime.storage import Storage
@@ -136,7 +136,7 @@ class Objective:
         if self.probe is None:
             self.machine.forward()
         else:
-            tape = ReplayTape()
+            tape = replay_tape()
             self.machine.record(tape)
             self.machine.backward(tape)
         channel = 0 if self.probe is None else GRAD
@@ -149,14 +149,14 @@ class Objective:
         self.machine.reset()
         self.machine.clear_tangents()
         direction.seed_tangent()
-        self.machine.record(ReplayTape(duals=True, reverses=False, everywhere=True), 0, stop)
+        self.machine.record(replay_tape(duals=True, reverses=False, everywhere=True), 0, stop)
         pairs = (self.history.seeds if weights is None else weights).items()
         return sum(dot(w[w != 0], self.bench.twin(storage).channel(DUAL)[w != 0]) for storage, w in pairs)
 
 
 def reverse_mode(bench: Bench, inputs: Sequence[Input], probe: Arrays | None = None) -> Arrays:
     """The inputs' gradients from a new tape on this bench or, with `probe`, the Hessian times that."""
-    machine, tape = Machine(bench), ReplayTape(duals=probe is not None)
+    machine, tape = Machine(bench), replay_tape(duals=probe is not None)
     machine.reset()
     machine.clear_tangents()
     for storage, tangent in (probe or {}).items():

@@ -11,7 +11,7 @@ import numpy as np
 from adcc.check.bench import Bench
 from adcc.check.inputs import Input
 from adcc.check.instrument import Fitting, Instrument
-from adcc.check.machine import Machine, ReplayTape
+from adcc.check.machine import Machine, replay_tape
 from adcc.check.options import CheckOptions
 from adcc.check.report import Finding, finding
 from adcc.compiler.pipeline import Variant
@@ -77,7 +77,7 @@ class Ordering:
         return [storage for launch in launches for buffer, storage in launch.storages.items() if buffer in targets]
 
     def _results(self, machine: Machine, also: Sequence[Storage] = (), *, jitter: bool = False) -> list[np.ndarray]:
-        bench, tape = machine.bench, ReplayTape()
+        bench, tape = machine.bench, replay_tape()
         machine.reset()
         moved = [(bench.values(item.storage), self._history.initial[item.storage]) for item in self._inputs if jitter]
         for values, _ in moved:

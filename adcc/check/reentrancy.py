@@ -16,13 +16,13 @@ from adcc.check.instrument import Scope
 from adcc.check.machine import Machine, Relay
 from adcc.check.options import CheckOptions
 from adcc.check.report import Finding, finding
-from adcc.check.steps import Custom, bound_storages
 from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import GRAD
 from adcc.parse.trace import caller_span
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.context import current
+from adcc.tape.steps import Custom
 
 Gradients = dict[Storage, np.ndarray]
 
@@ -30,15 +30,14 @@ Gradients = dict[Storage, np.ndarray]
 def run_backward(bench: Bench, call: Callable[[Custom], object], leaks: Iterable[_Leak] = ()) -> Gradients:
     """The recorded tape's own backward pass, from the state that the forward pass left."""
     history = bench.history
-    bench.load(history.final)
+    bench.load(history.final.values)
     bench.set_gradients(history.seeds)
-    history.final_draws.restore()
-    history.call_backward = call
+    history.final.random.restore()
     before = [(leak, leak.storage.values.copy()) for leak in leaks]
     try:
         for leak, _ in before:
             np.copyto(leak.storage.values, leak.values, where=leak.changed)
-        history.backward()
+        history.recorder.backward(call)
     finally:
         for leak, values in before:
             np.copyto(leak.storage.values, values)
@@ -79,7 +78,7 @@ class _WriteSpy(Relay):
         self.before: dict[Storage, tuple[np.ndarray, str | None, Span | None]] = {}
 
     def launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
-        storages, self.history.last_program = bound_storages(program, arrays), program
+        storages, self.history.last_program = program.storages(arrays), program
         self.programs.append(program)
         for buffer, span in written_buffers(program.kernel).items():
             self.history.buffers.setdefault(storages[buffer], buffer)

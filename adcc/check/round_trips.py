@@ -11,9 +11,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from adcc.check.report import Finding, finding
-from adcc.check.steps import Launch, Step, Write, flattened
 from adcc.ir.diagnostics import Span
 from adcc.runtime.storage import Storage
+from adcc.tape.steps import HostWrite, Launch, Step, flattened
 
 _COLLECTS = frozenset({"append", "extend", "insert", "add", "update"})
 _REMEDY = "keep the computation in a kernel, or put it under `ti.ad.no_grad` if the cut is meant"
@@ -37,7 +37,7 @@ class RoundTrips:
         if returns_taped_value:
             self.note_read(launch.caller)
 
-    def note_write(self, write: Write, position: int) -> None:
+    def note_write(self, write: HostWrite, position: int) -> None:
         if self._reads and write.caller and write.storage.values.dtype.kind == "f":
             self._writes.setdefault((write.caller, write.storage), position)
 

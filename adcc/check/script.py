@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adcc.check.api import Keepsake
 from adcc.check.history import History, written_buffers
 from adcc.check.options import CheckOptions, Progress
 from adcc.check.report import Check, from_diagnostic
-from adcc.check.steps import bound_storages
 from adcc.check.verify import bounds_finding, verify
 from adcc.driver.failures import bad_input, nearest
 from adcc.driver.given import Given
@@ -25,13 +23,14 @@ from adcc.driver.session import Session
 from adcc.ir.diagnostics import AdccError, KernelError, Span
 from adcc.ir.nodes import GRAD
 from adcc.lang import registry
-from adcc.lang.ad import tape as taping
+from adcc.lang.ad.handlers import TapeHandler, handling_tapes
 from adcc.lang.kernel import Kernel
 from adcc.parse.trace import caller_span
 from adcc.runtime.arch import backend_for
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
-from adcc.tape import Tape
+from adcc.tape.recorder import Recorder
+from adcc.tape.snapshot import Snapshot
 
 # The optional packages, each with what to install. A file that lacks one is skipped, not failed.
 _OPTIONAL = {"torch": "torch", "jax": "jax", "matplotlib": "matplotlib", "cupy": "cupy-cuda13x"}
@@ -54,10 +53,10 @@ class _Call(NamedTuple):
     program: Program
     scalars: Sequence[Any]
     arrays: Sequence[Storage]
-    contents: dict[Storage, np.ndarray]
+    contents: Snapshot
 
 
-class FileChecker(taping.Hooks):
+class FileChecker(TapeHandler):
     """Hands over each check as soon as it is done, so that a later crash or timeout cannot lose it."""
 
     def __init__(
@@ -73,10 +72,9 @@ class FileChecker(taping.Hooks):
     def run(self) -> None:
         backend_for("cuda" if self._request.options.on_gpu else "cpu")  # refuses a GPU that is not there
         registry.compile_observers.append(self._note_first_call)
-        if not self._request.kernels:
-            taping.hooks = self
         try:
-            self._script.run(as_main=True)
+            with handling_tapes(None if self._request.kernels else self):
+                self._script.run(as_main=True)
         except ModuleNotFoundError as failure:
             if failure.name not in _OPTIONAL:
                 raise
@@ -105,7 +103,7 @@ class FileChecker(taping.Hooks):
 
     # Tapes
 
-    def begin(self, tape: taping.Tape) -> Tape:
+    def begin(self, loss: Storage, memory_limit: int | None) -> Recorder:
         if self._failure or self._tapes_checked == self._request.tapes:
             raise StopScript  # the script caught the last one
         if self._request.given.values:
@@ -116,16 +114,16 @@ class FileChecker(taping.Hooks):
             )
             raise StopScript
         self._first_calls.clear()
-        self._open = History(), caller_span()
-        self._open[0].use(tape._loss)
-        return self._open[0]
+        self._open = History(memory_limit=memory_limit), caller_span()
+        self._open[0].recorder.use(loss)
+        return self._open[0].recorder
 
-    def end(self, tape: taping.Tape, recorder: Tape) -> None:
+    def end(self, loss: Storage, recorder: Recorder) -> None:
         assert self._open is not None
         (history, place), self._open = self._open, None
         try:
             inventory = Inventory(self._script)
-            self._deliver(self._verify(history, tape._loss, inventory.name_of, _tape_name(place), place))
+            self._deliver(self._verify(history, loss, inventory.name_of, _tape_name(place), place))
         except Exception as failure:
             self._failure = failure  # not for the script to catch
             raise StopScript from None
@@ -154,8 +152,9 @@ class FileChecker(taping.Hooks):
         if wanted and not any(entry.kernel is kernel for entry in entries):
             return
         _, scalars, arrays = kernel._specialise(*args)
-        contents = {storage: storage.values.copy(order="K") for storage in bound_storages(program, arrays).values()}
-        self._first_calls[kernel] = _Call(program, scalars, arrays, contents)
+        self._first_calls[kernel] = call = _Call(program, scalars, arrays, Snapshot())
+        for storage in program.storages(arrays).values():
+            call.contents.add(storage)
         launched = [entry for entry in entries if entry.kernel in self._first_calls]
         if wanted and all(any(entry.is_called(name) for entry in launched) for name in wanted):
             raise StopScript
@@ -184,18 +183,19 @@ class FileChecker(taping.Hooks):
         call, given = self._first_calls.get(entry.kernel), self._request.given
         names, guessed = dict[Storage, str](), dict[str, Any]()
         is_generated = call is None or bool(given.values)
-        with Keepsake() as keepsake:
+        with Snapshot() as snapshot:
             if is_generated:
                 for container in inventory.containers.values():
-                    keepsake.add(container._storage)
-                _put_back(call)
+                    snapshot.add_and_clear(container._storage)
+                if call:
+                    call.contents.restore_memory()
                 made = generate_call(entry, inventory, given)
-                call = _Call(made.program, made.scalars, made.arrays, {})
+                call = _Call(made.program, made.scalars, made.arrays, Snapshot())
                 names, guessed = {storage: name for name, storage in made.memory.items()}, made.guessed
             assert call is not None
-            for storage in bound_storages(call.program, call.arrays).values():
-                keepsake.add(storage)
-            _put_back(call)
+            for storage in call.program.storages(call.arrays).values():
+                snapshot.add_and_clear(storage)
+            call.contents.restore_memory()
             check = self._check_call(entry, call, lambda storage: names.get(storage) or inventory.name_of(storage))
         if is_generated:
             values = ", ".join(f"{name}={value:.3g}" for name, value in guessed.items())
@@ -206,13 +206,13 @@ class FileChecker(taping.Hooks):
         """Each output gets signed random seeds, so that an adjoint which mixes outputs up cannot pass."""
         history, target, kernel = History(), f"kernel {entry.name}", call.program.kernel
         try:
-            with history.opened():
+            with history.recorder.opened():
                 call.program.launch(call.scalars, call.arrays)
         except KernelError as failure:
             if failure.diagnostic.code != "out-of-bounds":
                 raise
             return Check("", target, "fail", [bounds_finding(failure, history)])
-        storages = bound_storages(call.program, call.arrays)
+        storages = call.program.storages(call.arrays)
         generator = np.random.default_rng([self._request.options.seed, zlib.crc32(kernel.name.encode())])
         for storage in (storages[buffer] for buffer in written_buffers(kernel) if buffer.needs_grad):
             shape = storage.values.shape
@@ -222,12 +222,6 @@ class FileChecker(taping.Hooks):
 
 class _NoSuchInput(AdccError):
     pass
-
-
-def _put_back(call: _Call | None) -> None:
-    for storage, values in call.contents.items() if call else ():
-        if storage.values.flags.writeable:
-            storage.values[...] = values
 
 
 def _tape_name(place: Span | None) -> str:

@@ -25,14 +25,14 @@ from adcc.check.ordering import Ordering, using_threads
 from adcc.check.races import RaceDetector
 from adcc.check.reentrancy import Reentrancy, run_backward
 from adcc.check.report import Check, Finding, from_diagnostic
-from adcc.check.steps import Custom
 from adcc.compiler.options import Options
 from adcc.ir.diagnostics import AdccError, KernelError, Span, display_path
-from adcc.ir.nodes import DUAL, GRAD, Block, Buffer, Kernel
+from adcc.ir.nodes import GRAD, Block, Buffer, Kernel
 from adcc.lang.dtypes import ArgumentError
 from adcc.runtime import native
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.tape.steps import Custom
 
 
 def verify(
@@ -48,8 +48,6 @@ def verify(
     """Afterwards, values and gradients are what the tape's one backward pass would have left."""
     check, began = Check(display_path(place.file) if place else "", target), time.perf_counter()
     history.finish(loss)
-    without_duals = [storage for storage in history.storages if storage.channels[DUAL] is None]
-    duals = {storage: dual.copy() for storage in history.storages if (dual := storage.channels[DUAL]) is not None}
     declared = Bench(history, wide=False)
     try:
         with using_threads(native.threads() if _is_deterministic(history) else 1):
@@ -58,7 +56,7 @@ def verify(
                 with _silenced():
                     _Verifier(declared, reentrancy, options, check, place, progress).run(loss, wrt)
             finally:
-                _restore(history, reentrancy, without_duals, duals)
+                _leave_one_gradient(history, reentrancy.first)
     except AdccError as failure:
         if failure.diagnostic.code != "out-of-bounds":
             raise
@@ -144,7 +142,7 @@ class _Verifier:
         except Exception:
             is_same = False
         else:
-            pairs = [(history.final[s], self.declared.values(s)) for s in history.seeds if s in history.final]
+            pairs = [(was, self.declared.values(s)) for s, was in history.final.values.items() if s in history.seeds]
             slack = 0 if _is_deterministic(history) else 1e-3
             is_same = all(np.allclose(now, was, rtol=slack, atol=0, equal_nan=True) for was, now in pairs)
         if not is_same:
@@ -231,18 +229,8 @@ class _Sink(io.StringIO):
         return len(text)
 
 
-def _restore(
-    history: History, reentrancy: Reentrancy, without_duals: Sequence[Storage], duals: dict[Storage, np.ndarray]
-) -> None:
-    for storage, values in history.final.items():
-        if storage.values.flags.writeable:
-            storage.values[...] = values
-    for storage, gradient in reentrancy.first.items():
+def _leave_one_gradient(history: History, gradients: dict[Storage, np.ndarray]) -> None:
+    history.final.restore()
+    for storage, gradient in gradients.items():
         leftover = history.leftovers.get(storage)
         storage.channel(GRAD)[...] = gradient if leftover is None else gradient + leftover
-    for storage, dual in duals.items():
-        storage.channel(DUAL)[...] = dual
-    for storage in without_duals:
-        for channel in (DUAL, GRAD | DUAL):
-            storage.channels[channel], storage.addresses[channel] = None, 0
-    history.final_draws.restore()

@@ -160,6 +160,8 @@ class Footprint:
             for *groups, replayed in json.loads(description)
         ]
         self.needs = {number for (before, _, after), _ in self._stages for number in (*before, *after)}
+        overwritten = {number for (before, _, _), _ in self._stages for number in before}
+        self.overwritten_cells = [number for number in overwritten if kernel.buffers[number].role is Role.SCRATCH]
         unpacking = f"[{_parameters(kernel)}] = inputs"
         self.admit = _define("needed, inputs", [unpacking, *self._admission(), "return True"])
 

@@ -23,7 +23,8 @@ from adcc.ir.effects import WRITES
 from adcc.ir.nodes import GRAD
 from adcc.ir.types import FROM_NUMPY
 from adcc.runtime import memory, native
-from adcc.tape import recorder as recording
+from adcc.tape.recorder import Recorder
+from adcc.tape.steps import launches
 
 RETURNED = "return"
 
@@ -110,10 +111,10 @@ def _forward_and_backward(call: Call, seeds: dict[str, Any]) -> list[Any]:
         if (gradient := storage.channels[GRAD]) is not None:
             gradient.fill(0)
     native.watch_interrupts()
-    recorder = recording.Tape()
+    recorder = Recorder()
     with recorder.opened():
         returned = _forward(call)
-    _seed(call, seeds, recorder.launches[-1][3])
+    _seed(call, seeds, next(launches(recorder.journal)).scratch)
     recorder.backward()
     return returned
 

@@ -14,7 +14,6 @@ from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 import adcc
-import adcc.lang.ad
 import adcc.lang.session
 from adcc.driver.alias import stand_in_for_taichi
 from adcc.driver.failures import bad_input, scripts
@@ -28,7 +27,7 @@ from adcc.runtime.program import Program
 
 
 class StopScript(BaseException):
-    """Raised from a hook to end the script there. `except Exception` in the script does not catch it."""
+    """Raised from a handler to end the script there. `except Exception` in the script does not catch it."""
 
 
 class Compilation(NamedTuple):
@@ -41,7 +40,7 @@ class Compilation(NamedTuple):
 
 @dataclass
 class Script:
-    """Make it, then `run` it. Hooks may look at it while it runs."""
+    """Make it, then `run` it. Handlers may look at it while it runs."""
 
     path: Path
     session: Session

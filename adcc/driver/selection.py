@@ -19,10 +19,11 @@ from adcc.driver.script import Script, StopScript
 from adcc.driver.session import Session
 from adcc.ir.diagnostics import AdccError, AdccWarning, Diagnostic, warn
 from adcc.ir.fingerprint import fingerprint
-from adcc.lang.ad import tape
+from adcc.lang.ad.handlers import TapeHandler, handling_tapes
 from adcc.lang.kernel import Kernel
 from adcc.runtime.program import Program
-from adcc.tape import recorder as recording
+from adcc.runtime.storage import Storage
+from adcc.tape.recorder import Recorder
 
 _TRACE = "pass `--trace`, which runs the script to the end of its first tape"
 
@@ -86,9 +87,9 @@ class Compiled(NamedTuple):
     program: Program
 
 
-class _StopAfterFirstTape(tape.Hooks):
-    def end(self, block: tape.Tape, recorder: recording.Tape) -> None:
-        super().end(block, recorder)  # a custom gradient launches its kernels only now
+class _StopAfterFirstTape(TapeHandler):
+    def end(self, loss: Storage, recorder: Recorder) -> None:
+        super().end(loss, recorder)  # a custom gradient launches its kernels only now
         raise StopScript
 
 
@@ -96,12 +97,9 @@ class Selection:
     """One kernel's error is noted in `census`, and does not hide the next one's."""
 
     def __init__(self, path: Path, request: Request) -> None:
-        if request.trace:
-            tape.hooks = _StopAfterFirstTape()
-        self._request = request
-        self._script = (
-            Script(path, replace(request.session, arch="cpu")).run(as_main=request.trace).refuse_failed_exit()
-        )
+        self._request, self._script = request, Script(path, replace(request.session, arch="cpu"))
+        with handling_tapes(_StopAfterFirstTape() if request.trace else None):
+            self._script.run(as_main=request.trace).refuse_failed_exit()
         self.inventory = Inventory(self._script)
         self.census = Census.of(self.inventory, request.kernels)
         self.compiled: list[Compiled] = []

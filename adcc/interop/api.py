@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 from collections.abc import Callable
 from typing import Any
 
-from adcc.interop.functions import Function, make_function
+from adcc.interop.functions import make_function
 from adcc.ir.diagnostics import AdccError, Diagnostic
 from adcc.parse.trace import caller_span
 
@@ -23,18 +22,25 @@ def to_torch(run: Callable[..., Any], inputs: Any = None, outputs: Any = None) -
     With a kernel, and the names of the arrays that it writes as `outputs`, it takes the kernel's arguments and
     returns new tensors for those arrays. Several outputs come as a tuple.
     """
-    return _wrap("torch", make_function(run, inputs, outputs))
+    function = make_function(run, inputs, outputs)
+    _require("torch")
+    from adcc.interop.torch_function import wrap
+
+    return wrap(function)
 
 
 def to_jax(run: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> Callable[..., Any]:
     """Like `to_torch`, for JAX's `jit`, `grad` and `vmap`."""
-    return _wrap("jax", make_function(run, inputs, outputs))
+    function = make_function(run, inputs, outputs)
+    _require("jax")
+    from adcc.interop.jax_function import wrap
+
+    return wrap(function)
 
 
-def _wrap(package: str, function: Function) -> Callable[..., Any]:
+def _require(package: str) -> None:
     if importlib.util.find_spec(package) is None:
         message, remedy = f"`to_{package}` needs the package `{package}`", f"pip install {package}"
         failure = MissingPackage(Diagnostic("missing-package", message, caller_span(), remedy))
         failure.name = package
         raise failure
-    return importlib.import_module(f"{__package__}.{package}_function").wrap(function)

@@ -20,7 +20,7 @@ from adcc.parse.trace import error, suggest
 from adcc.parse.values import describe
 from adcc.runtime.storage import Storage
 from adcc.tape.context import Context
-from adcc.tape.watch import Saved
+from adcc.tape.foreign import LatestCopies
 
 Template = tuple[Any, ...]  # a call's arguments in order, with a Slot for each array
 
@@ -48,7 +48,7 @@ class Function:
 
     def __init__(self, run: Callable[..., Any]) -> None:
         self.name: str = getattr(run, "__name__", "run")
-        self.latest_copies: dict[Storage, Saved] = {}
+        self.latest_copies = LatestCopies()
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """All the arguments, by position."""
@@ -142,6 +142,10 @@ class FieldFunction(Function):
 
 class Lent(Storage):
     """An argument of a kernel. It lasts for one pass, so nothing needs to keep or restore it."""
+
+    def give_back(self) -> None:
+        """Steps still name it, but must not keep its memory."""
+        self.values, self.channels = np.empty(0), [None] * len(self.channels)
 
 
 class _LentArray(Ndarray):

@@ -23,8 +23,8 @@ from adcc.interop.trees import map_tree, nest, pick, split, spread
 from adcc.ir.types import FROM_NUMPY
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
-from adcc.runtime.config import settings
 from adcc.runtime.native import ieee_floats
+from adcc.tape.snapshot import RandomState
 
 _KEPT_CALLS = 64
 _DIGEST = Spec((16,), np.dtype(np.uint8))
@@ -62,7 +62,7 @@ class _Host:
 
     def __init__(self, function: Function) -> None:
         self._function = function
-        self._draws = settings.launches_with_random  # to be pure, every call draws the same random numbers
+        self._draws = RandomState()  # to be pure, every call draws the same random numbers
         self._latest: OrderedDict[bytes, Call] = OrderedDict()
 
     def evaluate(self, template: Template, inputs: Arrays) -> list[np.ndarray]:
@@ -95,12 +95,8 @@ class _Host:
             return self._latest[key]
 
     def _forward(self, call: Call, inputs: Arrays, **options: Any) -> list[np.ndarray]:
-        with lock:
-            outer, settings.launches_with_random = settings.launches_with_random, self._draws
-            try:
-                return call.forward(inputs, **options)
-            finally:
-                settings.launches_with_random = outer
+        with lock, self._draws.resumed():
+            return call.forward(inputs, **options)
 
 
 def _differentiable(

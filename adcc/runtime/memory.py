@@ -69,12 +69,16 @@ def to_host(array: Array) -> np.ndarray:
     return array.copy(order="C") if isinstance(array, np.ndarray) else array.download()
 
 
-def copy(destination: Array, source: Array) -> None:
-    """Between arrays of one shape and type, in the same place."""
-    if isinstance(destination, np.ndarray):
-        native.copy(destination, source)
-    else:
-        destination[...] = source
+def put_back(array: Array, copy: Array) -> None:
+    if on_device(array):
+        array[...] = copy
+    elif array.flags.writeable:
+        native.copy(array, copy)
+    elif not known_equal(array, copy):
+        # It changed, so it is a read-only view of memory that is writable.
+        array.flags.writeable = True
+        np.copyto(array, copy)
+        array.flags.writeable = False
 
 
 def zero(array: Array) -> None:

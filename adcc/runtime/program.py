@@ -17,19 +17,20 @@ from adcc.compiler.options import Options
 from adcc.compiler.pipeline import Pipeline, Variant
 from adcc.emit.abi import CHANNELS, SLOT, Layout, slot_format
 from adcc.ir.effects import ACCESSES
-from adcc.ir.nodes import DUAL, GRAD, Buffer, Kernel, Stmt
+from adcc.ir.nodes import DUAL, GRAD, Buffer, Kernel, Role, Stmt
 from adcc.ir.survey import Survey
 from adcc.parse.captures import Captures
 from adcc.runtime.arch import backend_for
 from adcc.runtime.config import settings
 from adcc.runtime.jit import Executable
+from adcc.runtime.monitors import monitors, timing
 from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.seeds import Seeds
 from adcc.runtime.storage import Storage
 
 
 class Interceptor(Protocol):
-    """Takes over a thread's launches; see `context.py`."""
+    """Takes over a thread's launches; see `tape/context.py`."""
 
     def launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]: ...
 
@@ -121,12 +122,17 @@ class Program:
         self.seeds = Seeds(kernel.name)
         self.captures: Captures | None = None  # how the front end got the kernel's values from Python
 
-    def launch(self, scalars: Sequence[Any] = (), arrays: Sequence[Storage] = ()) -> Sequence[Any]:
+    def launch(
+        self, scalars: Sequence[Any] = (), arrays: Sequence[Storage] = (), is_timed: bool = False
+    ) -> Sequence[Any]:
         """Runs the kernel, on this thread's tape if one is open, and returns the values of `kernel.results`.
 
         `scalars` are Python numbers for `kernel.params`, already rounded to their types. `arrays` are C-contiguous,
         one for each array buffer in the order of `kernel.buffers`.
         """
+        if monitors and not is_timed:
+            with timing("forward", self):
+                return self.launch(scalars, arrays, True)
         context = this_thread.context
         if context is not None:
             return context.launch(self, scalars, arrays)
@@ -144,10 +150,11 @@ class Program:
     def launch_adjoint(self, scalars: Sequence[Any] = (), arrays: Sequence[Storage] = ()) -> None:
         """`kernel.grad(...)`: adds to the gradients, from what the forward launch left in memory."""
         context = this_thread.context
-        if context is None:
-            self.run_adjoint(self._standalone, scalars, arrays)
-        else:
-            context.launch_adjoint(self, scalars, arrays)
+        with timing("backward", self):
+            if context is None:
+                self.run_adjoint(self._standalone, scalars, arrays)
+            else:
+                context.launch_adjoint(self, scalars, arrays)
 
     def run_adjoint(self, bound: Binding, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
         inputs = (*scalars, self.seeds.for_adjoint(scalars)) if self.kernel.seed else scalars
@@ -158,13 +165,18 @@ class Program:
         """The scalars, and a new seed if the kernel draws random numbers. `kernel.grad` will reuse that seed."""
         return scalars if self.kernel.seed is None else (*scalars, self.seeds.for_launch(scalars))
 
+    def storages(self, arrays: Sequence[Storage]) -> dict[Buffer, Storage]:
+        """The memory of each field and array in a launch."""
+        return self.fields | dict(zip(self._array_buffers, arrays, strict=True))
+
     def results(self, scratch: Any) -> Sequence[Any]:
         slots = self.backend.scratch_bytes(scratch) if self._result_readers else b""
         return [unpack(slots, offset)[0] for unpack, offset in self._result_readers]
 
     def executable(self, variant: Variant) -> Executable:
         if variant not in self._executables:
-            self._executables[variant] = self.backend.executable(self.build, variant)
+            with timing("compile", self):
+                self._executables[variant] = self.backend.executable(self.build, variant)
         return self._executables[variant]
 
     def buffers_with_duals(self) -> frozenset[Buffer]:
@@ -186,6 +198,10 @@ class Program:
     def cuda_pipeline(self) -> Pipeline:
         """Also for a kernel that was made on the CPU."""
         return Pipeline(self.kernel, settings.on_cuda(self.pipeline.options))
+
+    @cached_property
+    def _array_buffers(self) -> list[Buffer]:
+        return [buffer for buffer in self.kernel.buffers if buffer.role is Role.ARRAY]
 
     @cached_property
     def _survey(self) -> Survey:
@@ -241,7 +257,8 @@ class Program:
 
     @cached_property
     def footprint(self) -> Footprint:
-        return self.build.footprint(with_adjoint=True)
+        with timing("compile", self):
+            return self.build.footprint(with_adjoint=True)
 
     @cached_property
     def footprint_without_adjoint(self) -> Footprint:

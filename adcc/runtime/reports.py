@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 from adcc.emit.abi import INTERRUPTED, ReportSite
@@ -37,15 +37,18 @@ def _receive(block: int, text: bytes, values: int) -> None:
         deferred[:] = [error]
 
 
+def silenced(block: bytes | None) -> AbstractContextManager[object]:
+    """Around a launch that has run before, and so should print nothing."""
+    return nullcontext() if block is None else _silenced_at(_address(block))
+
+
 @contextmanager
-def silenced(blocks: Iterable[bytes]) -> Iterator[None]:
-    """Launches with these blocks have run before, so they print nothing."""
-    addresses = set(map(_address, blocks))
-    _silenced.update(addresses)
+def _silenced_at(address: int) -> Iterator[None]:
+    _silenced.add(address)
     try:
         yield
     finally:
-        _silenced.difference_update(addresses)
+        _silenced.discard(address)
 
 
 def is_silenced(block: bytes | int) -> bool:

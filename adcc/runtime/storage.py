@@ -62,10 +62,10 @@ class Storage:
         """Whether its owner has freed the memory, as PyTorch does when it resizes a tensor."""
         return self.foreign and any(map(memory.has_moved, self.channels))
 
-    def attach(self, channel: int, array: np.ndarray) -> None:
+    def attach(self, channel: int, array: np.ndarray | None) -> None:
         """`array` must have the layout of `values`."""
         self.channels[channel] = array
-        self.addresses[channel] = memory.address(array)
+        self.addresses[channel] = 0 if array is None else memory.address(array)
 
     def channel(self, channel: int) -> np.ndarray:
         """The channel's array, made on first use."""

@@ -1,5 +1,1 @@
-"""Records launches and runs their adjoints in reverse, restoring what was overwritten on the way."""
-
-from adcc.tape.recorder import Tape
-
-__all__ = ["Tape"]
+"""Records a program once, as steps, and turns them into the commands of its backward pass. Start at `steps.py`."""

@@ -7,21 +7,26 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 from adcc.compiler.pipeline import Variant
+from adcc.ir.nodes import Buffer
 from adcc.runtime import claims, memory
 from adcc.runtime.program import Binding, Program, this_thread
 from adcc.runtime.storage import Storage
 
+Tangents = Callable[[Program], frozenset[Buffer]]  # which of its buffers have one
+
 
 class Context:
-    """Runs launches at once, with tangents if `duals`. `Tape` adds recording.
+    """Runs launches at once, with any `tangents`. `Recorder` adds recording.
 
     `on_first_use`, if given, sees each storage before anything in this context touches it.
     """
 
     outlives_block = False  # whether it may touch the memory that it used after the program has gone on
 
-    def __init__(self, *, duals: bool = False, on_first_use: Callable[[Storage], None] | None = None) -> None:
-        self.duals = duals
+    def __init__(
+        self, *, tangents: Tangents | None = None, on_first_use: Callable[[Storage], None] | None = None
+    ) -> None:
+        self._tangents, self.duals = tangents, tangents is not None
         self.on_first_use = on_first_use
         self.storages: dict[Storage, None] = {}
         self.still_to_clear: dict[Storage, int] = {}  # a channel to zero at first use
@@ -69,7 +74,7 @@ class Context:
         return False
 
     def variant(self, program: Program, direction: str) -> Variant:
-        return Variant(direction, program.buffers_with_duals() if self.duals else None)
+        return Variant(direction, self._tangents(program) if self._tangents else None)
 
     def binding(self, program: Program, direction: str) -> Binding:
         if (program, direction) not in self._bindings:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from adcc.adjoint.cuts import Cuts
 from adcc.ir.diagnostics import Diagnostic, Span, warn
@@ -12,6 +13,8 @@ from adcc.parse.trace import caller_span
 from adcc.runtime.config import settings
 from adcc.runtime.memory import overlap
 from adcc.runtime.storage import Storage
+from adcc.tape.steps import HostWrite, Launch
+from adcc.tape.taped_float import TapedFloat
 
 _RECENT_TENSORS = 32  # so that a tape of many tensors stays linear
 
@@ -19,13 +22,33 @@ _RECENT_TENSORS = 32  # so that a tape of many tensors stays linear
 class CutFinder:
     """`version` changes whenever a launch that was already noted could have something new to report."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, warns: bool) -> None:
         self.version = 0
+        self.token = object()  # the owner of the floats that Python reads from this tape
+        self._warns = warns
         self._holds_derivative: dict[Storage, tuple[str, Span | None]] = {}  # where the value was first stored
         self._edits: dict[Storage, int] = {}
         self._written: deque[Storage] = deque(maxlen=_RECENT_TENSORS)
 
-    def note_launch(self, cuts: Cuts, storages: Mapping[Buffer, Storage], may_run: Callable[[Stmt], bool]) -> bool:
+    def has_derivative(self, value: Any) -> bool:
+        return type(value) is TapedFloat and value.owner is self.token
+
+    def note_launch(self, step: Launch, *, is_detached: bool, reverses: bool) -> None:
+        prepared, program = step.prepared, step.prepared.program
+        if prepared.in_custom:
+            prepared.cuts_version = self.version
+            return
+        if prepared.takes_floats and not is_detached and any(map(self.has_derivative, step.inputs)):
+            self.note_round_trip(f"`{program.kernel.name}`")
+        for position, array in enumerate(step.arrays):
+            if array.foreign and array.channels[GRAD] is not None:
+                self._note_tensor(array, is_written=prepared.writes_array[position])
+        if step.arrays or prepared.cuts_version != self.version:
+            cuts = program.cuts if reverses else program.forward_mode_cuts
+            if self._follow(cuts, step.storages, lambda access: program.may_run(access, step.inputs)):
+                prepared.cuts_version = self.version
+
+    def _follow(self, cuts: Cuts, storages: Mapping[Buffer, Storage], may_run: Callable[[Stmt], bool]) -> bool:
         """Returns whether other arguments could not show more."""
         skipped: list[Stmt] = []
 
@@ -56,7 +79,7 @@ class CutFinder:
         remedy = "copy the gradient to another field before the tape; for second derivatives use `ti.ad.hvp`"
         self.report(f"{event} on a tape, which cannot differentiate through gradients", span, remedy)
 
-    def note_tensor(self, storage: Storage, *, is_written: bool) -> None:
+    def _note_tensor(self, storage: Storage, *, is_written: bool) -> None:
         """For a tensor with a gradient. The tape cannot see what PyTorch does with it."""
         if storage not in self._edits and any(_is_split(storage, other) for other in self._written):
             self.report(
@@ -81,9 +104,14 @@ class CutFinder:
     def holds_derivative(self, storage: Storage) -> bool:
         return storage in self._holds_derivative
 
-    def note_host_store(self, storage: Storage) -> None:
-        """Python put a taped float where there is no gradient. That loses nothing until it is read back."""
-        self._mark(storage, (storage.name or "field", caller_span()))
+    def note_host_write(self, step: HostWrite, keeps_derivative: bool) -> None:
+        storage = step.storage
+        if not self.has_derivative(step.value):
+            return
+        if not keeps_derivative:  # that loses nothing until it is read back
+            self._mark(storage, (storage.name or "field", caller_span()))
+        elif step.slope is None or step.value.is_partial:
+            self.note_round_trip(f"`{storage.name}`" if storage.name else "a field")
 
     def note_tangent_lost(self) -> None:
         self.report(
@@ -104,7 +132,7 @@ class CutFinder:
         )
 
     def report(self, message: str, span: Span | None, remedy: str, notes: tuple[tuple[str, Span], ...] = ()) -> None:
-        if (message, span) not in settings.warned:
+        if self._warns and (message, span) not in settings.warned:
             settings.warned.add((message, span))
             warn(Diagnostic("cut-gradient", message, span, remedy, "warning", notes))
 

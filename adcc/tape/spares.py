@@ -7,22 +7,23 @@ import threading
 import numpy as np
 
 from adcc.runtime import memory
+from adcc.runtime.monitors import monitors
 
 _SMALLEST = 32 << 10
 _MOST_KEPT = 256 << 20
+
+_Form = tuple[object, ...]
 
 
 class _Spares(threading.local):
     """A miss frees as much as it allocates, so spares never raise the peak."""
 
     def __init__(self) -> None:
-        self._by_form: dict[object, list[np.ndarray]] = {}
+        self._by_form: dict[_Form, list[np.ndarray]] = {}
         self._bytes = 0
 
-    def copy_of(self, view: memory.Array) -> memory.Array:
-        if view.nbytes < _SMALLEST or memory.on_device(view):
-            return view.copy(order="K")
-        if arrays := self._by_form.get((view.shape, view.strides, view.dtype)):
+    def copy_of(self, view: np.ndarray, form: _Form) -> np.ndarray:
+        if arrays := self._by_form.get(form):
             copy = arrays.pop()
             self._bytes -= copy.nbytes
             np.copyto(copy, view)
@@ -30,10 +31,10 @@ class _Spares(threading.local):
         self._shrink(self._bytes - view.nbytes)
         return view.copy(order="K")
 
-    def give_back(self, view: memory.Array, copy: memory.Array) -> None:
-        if _SMALLEST <= copy.nbytes <= _MOST_KEPT - self._bytes and not memory.on_device(view):
-            self._by_form.setdefault((view.shape, view.strides, view.dtype), []).append(copy)
-            self._bytes += copy.nbytes
+    def give_back(self, form: _Form, copies: list[np.ndarray]) -> None:
+        kept = copies[: (_MOST_KEPT - self._bytes) // copies[0].nbytes]
+        self._by_form.setdefault(form, []).extend(kept)
+        self._bytes += len(kept) * copies[0].nbytes
 
     def _shrink(self, size: int) -> None:
         # Listing the items would allocate, and a garbage collection then may call `give_back`.
@@ -44,4 +45,24 @@ class _Spares(threading.local):
                 del self._by_form[form]
 
 
-spares = _Spares()
+_spares = _Spares()
+
+
+class Loan:
+    """Its copies become spares when it is dropped, so whatever uses one must keep it alive."""
+
+    def __init__(self) -> None:
+        self._copies: dict[_Form, list[np.ndarray]] = {}
+
+    def __del__(self) -> None:
+        for form, copies in self._copies.items():
+            _spares.give_back(form, copies)
+
+    def copy_of(self, view: memory.Array) -> memory.Array:
+        if monitors:
+            monitors[-1].holding(self, view.nbytes)
+        if view.nbytes < _SMALLEST or memory.on_device(view):
+            return view.copy(order="K")
+        copy = _spares.copy_of(view, form := (view.shape, view.strides, view.dtype))
+        self._copies.setdefault(form, []).append(copy)
+        return copy

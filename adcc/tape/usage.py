@@ -9,26 +9,29 @@ import numpy as np
 
 from adcc.compiler.boxes import is_empty, slices
 from adcc.runtime.storage import Storage
-from adcc.tape.recording import Recording
-
-# What was launched, with its inputs, its arrays and its scratch memory.
-Launch = tuple[Recording, Sequence[Any], Sequence[Storage], Any]
+from adcc.tape.steps import Step, launches
 
 
 class Usage:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._used = np.zeros(storage.values.shape or (1,), bool)
-        self._launches_seen = 0
+        self._steps_seen = 0
         self._boxes_seen: set[tuple[int, ...]] = set()
 
-    def mask(self, launches: Sequence[Launch]) -> np.ndarray:
-        for recording, inputs, arrays, _ in launches[self._launches_seen :]:
-            for buffer, storage in zip(recording.buffers, recording.storages(arrays), strict=True):
+    def add(self, index: tuple[int, ...]) -> None:
+        self._used[index] = True
+
+    def hidden_by_write(self, journal: Sequence[Step], index: tuple[int, ...] | None) -> Any:
+        """The used elements among those written, as a subscript, or None."""
+        for step in launches(journal[self._steps_seen :]):
+            for buffer, storage in step.storages.items():
                 if storage is self._storage:
-                    self._mark({tuple(box_of(*inputs)) for box_of in recording.program.uses.get(buffer, ())})
-        self._launches_seen = len(launches)
-        return self._used.reshape(self._storage.values.shape)
+                    self._mark({tuple(box_of(*step.inputs)) for box_of in step.program.uses.get(buffer, ())})
+        self._steps_seen, used = len(journal), self._used.reshape(self._storage.values.shape)
+        if index is not None:
+            return index if used[index] else None
+        return None if not used.any() else ... if used.all() else used.copy()
 
     def _mark(self, boxes: set[tuple[int, ...]]) -> None:
         for box in boxes - self._boxes_seen:

@@ -6,13 +6,13 @@ import functools
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from adcc.compiler.boxes import Box, empty_box, intersection, is_empty, slices, union, whole_box
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime import memory
 from adcc.runtime.storage import Storage
-from adcc.tape.spares import spares
+from adcc.tape.foreign import LatestCopies
+from adcc.tape.snapshot import Saved
+from adcc.tape.spares import Loan
 
 
 def state_of(storage: Storage, duals: bool) -> list[memory.Array]:
@@ -57,18 +57,18 @@ def _after_write(needed: Box, box: Box) -> tuple[Box, Box | None]:
 
 
 class Watch:
-    """`needed` is only ever changed in place. `restored` covers all that was saved."""
+    """`needed` is only ever changed in place."""
 
-    def __init__(self, arrays: Sequence[memory.Array], meter: Meter, *, foreign: bool = False) -> None:
+    def __init__(self, arrays: Sequence[memory.Array], meter: Meter, loan: Loan, *, foreign: bool = False) -> None:
         self.arrays = [array if array.ndim else array[None] for array in arrays]
         self.foreign = foreign
         self.whole = tuple(whole_box(self.arrays[0].shape))
         self.needed = empty_box(self.arrays[0].ndim)
-        self.restored = empty_box(self.arrays[0].ndim)
-        self._meter = meter
+        self._saved = empty_box(self.arrays[0].ndim)
+        self._meter, self._loan = meter, loan
         self._last_box: Box = ()
         self._last_views: list[memory.Array] = []
-        self._latest: Saved | None = None
+        self._latest = LatestCopies()
 
     def save_nothing(self) -> None:
         self.whole = tuple(empty_box(self.arrays[0].ndim))
@@ -86,51 +86,19 @@ class Watch:
             clipped = intersection(box, self.whole)
             if is_empty(clipped):
                 return None
-            self.restored = union(self.restored, clipped)
-            self._last_box, self._last_views, self._latest = tuple(box), self._views(clipped), None
-        if self._latest and self._latest.is_current():
-            return self._latest
+            self._saved = union(self._saved, clipped)
+            self._last_box, self._last_views = tuple(box), self._views(clipped)
+            self._latest.clear()
+        return self._latest.current(None, self._copy) if self.foreign else self._copy()
+
+    def disturbed(self) -> list[memory.Array]:
+        """All that restoring could change."""
+        return [] if is_empty(self._saved) else self._views(self._saved)
+
+    def _copy(self) -> Saved:
         views = self._last_views
-        saved = Saved(views) if self._meter.admit(views[0].nbytes * len(views)) else None
-        if saved and self.foreign:
-            self._latest = saved
-        return saved
-
-    def present_state(self) -> Saved | None:
-        """All that restoring could disturb."""
-        return None if is_empty(self.restored) else Saved(self._views(self.restored))
-
-    def size_of(self, box: Box) -> int:
-        return 0 if is_empty(box) else sum(view.nbytes for view in self._views(box))
+        return Saved(views if self._meter.admit(views[0].nbytes * len(views)) else (), self._loan)
 
     def _views(self, box: Box) -> list[memory.Array]:
         where = slices(box)
         return [array[where] for array in self.arrays]
-
-
-class Saved:
-    _pairs: Sequence[tuple[memory.Array, memory.Array]] = ()
-
-    def __init__(self, views: Sequence[memory.Array]) -> None:
-        self._pairs = [(view, spares.copy_of(view)) for view in views]
-
-    def __del__(self) -> None:
-        for pair in self._pairs:
-            spares.give_back(*pair)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(copy.nbytes for _, copy in self._pairs)
-
-    def is_current(self) -> bool:
-        return all(memory.known_equal(view, copy) for view, copy in self._pairs)
-
-    def restore(self) -> None:
-        for view, copy in self._pairs:
-            if view.flags.writeable or memory.on_device(view):
-                memory.copy(view, copy)
-            elif not self.is_current():
-                # It changed, so it is a read-only view of memory that is writable.
-                view.flags.writeable = True
-                np.copyto(view, copy)
-                view.flags.writeable = False

@@ -15,7 +15,7 @@ from adcc.ir.types import F32
 from adcc.lang.ad.python_state import PythonState
 from adcc.lang.parameters import ArrayParameter, ScalarParameter
 from adcc.parse import loops
-from adcc.tape.demand import Demand
+from adcc.tape.foreign import ForeignArrays
 from tests.fuzz.compare import CI_SEEDS, Unsuitable, family_of, outcome, trial_for
 
 _convert = ScalarParameter.convert
@@ -51,7 +51,7 @@ FAULTS = {
     "the length of a range wraps": ("loops", mock.patch.object(loops, "_count_steps", _steps_in_own_type)),
     "shortcuts convert nothing": ("tapes", mock.patch.object(ScalarParameter, "needs_converting", lambda *a: "False")),
     "f32 arguments are not rounded": ("tapes", mock.patch.object(ScalarParameter, "convert", _unrounded)),
-    "views never overlap": ("tapes", mock.patch.object(Demand, "_stop_relying_on_overlaps", lambda *args: 0)),
+    "views never overlap": ("tapes", mock.patch.object(ForeignArrays, "_stop_relying_on_overlaps", lambda *args: 0)),
     "strided arrays are not restored": ("tapes", mock.patch.object(PythonState, "_keep_contents", lambda *args: None)),
     "annotations are ignored": ("tapes", mock.patch.object(ArrayParameter, "_annotated", lambda self, memory: memory)),
 }

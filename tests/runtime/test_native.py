@@ -81,7 +81,7 @@ def launch(function, env, chunks):
 def each_chunk_runs_once(chunks, launches):
     counts = np.zeros(chunks + 1, np.int32)
     calls = [kernels().address("launch")] * launches, [block("count", counts.ctypes.data, chunks)] * launches
-    return native.replay(*calls) == (0, launches) and counts.tolist() == [launches] * chunks + [0]
+    return native.Replay(*calls).run() == (0, launches) and counts.tolist() == [launches] * chunks + [0]
 
 
 def on_every_thread(count, action):
@@ -219,7 +219,7 @@ def test_replay_stops_at_the_first_failure():
     recorded = native.Replay(*zip(count, count, fail, count, strict=True))
     assert [recorded.run(), recorded.run()] == [(7, 2), (7, 2)]
     assert counts[0] == 4
-    assert native.replay([], []) == (0, 0)
+    assert native.Replay([], []).run() == (0, 0)
 
 
 def test_bad_replays():
@@ -238,7 +238,7 @@ def interrupted_after(function, args):
     counts = np.zeros(1, np.int32)
     functions = [kernels().address(function), kernels().address("launch")]
     with pytest.raises(KeyboardInterrupt):
-        native.replay(functions, [args, block("count", counts.ctypes.data, 1)])
+        native.Replay(functions, [args, block("count", counts.ctypes.data, 1)]).run()
     return counts[0] == 0 and flag() == 0
 
 
@@ -261,5 +261,5 @@ def test_the_programs_own_handler_is_left_alone():
     seen = []
     signal.signal(signal.SIGINT, lambda number, frame: seen.append(number))
     native.watch_interrupts()
-    assert native.replay([kernels().address("press_ctrl_c"), kernels().address("flag")], [b"", b""]) == (0, 2)
+    assert native.Replay([kernels().address("press_ctrl_c"), kernels().address("flag")], [b"", b""]).run() == (0, 2)
     assert seen == [signal.SIGINT]

@@ -34,7 +34,7 @@ def test_calls_match_numpy_and_touch_nothing_else(shape, dtype):
             (native.zero_call(dst(target)), 0),
         ]:
             dst(expected)[...] = value
-            assert native.replay([call[0]], [call[1]]) == (0, 1)
+            assert native.Replay([call[0]], [call[1]]).run() == (0, 1)
             assert target.tobytes() == expected.tobytes()
 
 

@@ -16,7 +16,7 @@ def saved_bytes(monkeypatch):
 
     def save(self, box):
         saved = original(self, box)
-        sizes.append(saved.nbytes if saved else 0)
+        sizes.append(sum(copy.nbytes for _, copy in saved.pairs) if saved else 0)
         return saved
 
     monkeypatch.setattr(watch.Watch, "save", save)

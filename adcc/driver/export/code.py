@@ -7,7 +7,9 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from adcc.compiler.footprint import BoxOf
 from adcc.compiler.pipeline import Variant
+from adcc.compiler.stage_order import forward_sweep
 from adcc.driver.export.interface import Argument, Function, Interface
 from adcc.emit.abi import FAILED, SLOT
 from adcc.emit.llvm import text
@@ -74,7 +76,8 @@ class _Wrapper:
     def write(self) -> None:
         self._pack()
         if self.function.direction == "adjoint-from-start":
-            self._run_and_rewind()
+            for emit in reversed(list(forward_sweep(self.program.footprint.stages, self))):
+                emit()
         else:
             self._call(_inner_symbol(self.function, *_VARIANTS[self.function.direction]))
         for argument in self.function.arguments:
@@ -114,29 +117,26 @@ class _Wrapper:
         status = self.f.call(symbol, "i32", f"ptr {self.block}")
         self.f.leave_if(self.f.get(f"icmp ne i32 {status}, 0"), status)
 
-    def _run_and_rewind(self) -> None:
-        """What a tape does for one launch, but with whole copies of the buffers that each stage writes."""
-        stages, buffers = self.program.footprint.stages, self.program.pipeline.staged.buffers
-        forward, adjoint = (_inner_symbol(self.function, direction) for direction in ("forward", "adjoint"))
-        restorers = []
-        for number, stage in enumerate(stages):
-            restorers.append({written: self._save(buffers[written]) for written in stage.writes})
-            self._call(stage_symbol(forward, number, len(stages)))
-        for number, (stage, restore) in enumerate(zip(reversed(stages), reversed(restorers), strict=True)):
-            for written in (written for written in restore if written in stage.needs_before):
-                restore[written]()
-            self._call(stage_symbol(adjoint, number, len(stages)))
-            for written in restore:
-                if written not in stage.needs_before or written in stage.replayed:
-                    restore[written]()
+    # A `Sweep`: what a tape does for one launch, but with whole copies of the buffers that each stage writes
 
-    def _save(self, buffer: Buffer) -> Callable[[], None]:
-        f, address, size = self.f, self._address(buffer), self._bytes(buffer)
+    def stage(self, number: int) -> list[Callable[[], None]]:
+        count = len(self.program.footprint.stages)
+        self._call(stage_symbol(_inner_symbol(self.function, "forward"), number, count))
+        return [lambda: self._call(stage_symbol(_inner_symbol(self.function, "adjoint"), count - 1 - number, count))]
+
+    def need(self, buffer: int, box_of: BoxOf) -> list[Callable[[], None]]:
+        return []
+
+    def save(self, buffer: int, box_of: BoxOf) -> list[Callable[[], None]]:
+        saved = self.program.pipeline.staged.buffers[buffer]
+        f, address, size = self.f, self._address(saved), self._bytes(saved)
         copy = f.call("realloc", "ptr", "ptr null", f"i64 {f.get(f'add i64 {size}, 1')}")
         f.do(f"store ptr {copy}, ptr {f.heap_slot()}")
         f.leave_if(f.get(f"icmp eq ptr {copy}, null"), str(FAILED))
         self._copy(copy, address, size)
-        return lambda: self._copy(address, copy, size)
+        return [lambda: self._copy(address, copy, size)]
+
+    save_needed = save
 
     def _address(self, buffer: Buffer) -> str:
         if buffer.role is Role.SCRATCH:

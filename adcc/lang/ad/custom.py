@@ -11,8 +11,9 @@ from adcc.lang.dtypes import ArgumentError
 from adcc.lang.kernel import Kernel
 from adcc.parse.trace import error
 from adcc.parse.values import Tensor
-from adcc.tape import Tape
 from adcc.tape.context import current
+from adcc.tape.recorder import Recorder
+from adcc.tape.steps import launches
 
 _Function = Callable[..., Any]
 _REPLACED = "_adcc_gradient_is_replaced"
@@ -32,30 +33,24 @@ def grad_replaced(func: _Function) -> _Function:
             raise error("no-backward", f"`{func.__name__}` has no backward function", remedy)
         kept = {name: _by_value(value) for name, value in kwargs.items()}
         backward = functools.partial(_bound(backward, tuple(map(_by_value, args))), **kept)
-        if isinstance(context, Tape) and context.needs_backward:
-            return context.call_custom(*_sharing_python_state(context, forward, backward))
+        if isinstance(context, Recorder) and context.needs_backward:
+            return _call_keeping_python_state(context, forward, backward)
         return context.call_custom(forward, backward)
 
     vars(replaced).update({_REPLACED: True, "grad": None})
     return replaced
 
 
-def _sharing_python_state(tape: Tape, forward: _Function, backward: _Function) -> tuple[_Function, _Function]:
-    launches, first, states = tape.launches, len(tape.launches), list[PythonState]()
-
-    @functools.wraps(forward)
-    def noting() -> Any:
-        result = forward()
-        if not states:  # the checker calls it again
-            states.append(PythonState(launches[first:]))
-        return result
-
+def _call_keeping_python_state(recorder: Recorder, forward: _Function, backward: _Function) -> Any:
     @functools.wraps(backward)
     def restoring() -> None:
-        with states[0].restored():
+        with state.restored():
             backward()
 
-    return noting, restoring
+    first = len(recorder.journal)
+    result = recorder.call_custom(forward, restoring)
+    state = PythonState(launches(recorder.journal[first:]))
+    return result
 
 
 def grad_for(primal: _Function) -> Callable[[_Function], _Function]:

@@ -6,13 +6,14 @@ from contextlib import ExitStack
 from typing import Any
 
 from adcc.ir.nodes import DUAL
+from adcc.lang.ad.clearing import clear_channel
 from adcc.lang.ad.operands import differentiable, refuse_nesting, shaped_like
-from adcc.lang.ad.tape import clear_channel
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
 from adcc.runtime import memory
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
-from adcc.tape import recorder as recording
+from adcc.tape.recorder import Recorder
 
 
 def _clear_tangent(storage: Storage) -> None:
@@ -42,9 +43,8 @@ class FwdMode:
             message = f"the parameter has {param.values.size} numbers, so forward mode needs a direction"
             raise error("bad-arguments", message, "pass `seed=`, with one number for each", ArgumentError)
         seed = shaped_like(1.0 if self.seed is None else self.seed, param, "seed")
-        recorder = recording.Tape(
-            duals=True, reverses=False, on_first_use=_clear_tangent if self._clear_gradients else None
-        )
+        clear = _clear_tangent if self._clear_gradients else None
+        recorder = Recorder(tangents=Program.buffers_with_duals, reverses=False, on_first_use=clear)
         if self._clear_gradients:
             clear_channel(DUAL)
         for storage in (*outputs, param):

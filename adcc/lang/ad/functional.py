@@ -17,9 +17,10 @@ from adcc.lang.ad.operands import differentiable, refuse_nesting, scalar_loss, s
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
 from adcc.runtime import memory
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
-from adcc.tape import Tape
-from adcc.tape.sandbox import Sandbox
+from adcc.tape.recorder import Recorder
+from adcc.tape.snapshot import Snapshot
 
 Run = Callable[[], object]
 
@@ -79,7 +80,7 @@ def hessian(run: Run, loss: Any, wrt: Any) -> Any:
     return _nest(wrt, [_nest(wrt, _stack(first, inputs, row)) for first in inputs])
 
 
-def _hessian_times(run: Run, loss: Any, inputs: list[Storage], seed: Callable[[Tape], None]) -> list[np.ndarray]:
+def _hessian_times(run: Run, loss: Any, inputs: list[Storage], seed: Callable[[Recorder], None]) -> list[np.ndarray]:
     total = scalar_loss(loss)
     with _trial([total, *inputs], duals=True) as tape:
         total.values.fill(0)
@@ -92,21 +93,22 @@ def _hessian_times(run: Run, loss: Any, inputs: list[Storage], seed: Callable[[T
 
 
 @contextmanager
-def _trial(storages: Sequence[Storage], *, duals: bool = False, reverses: bool = True) -> Iterator[Tape]:
+def _trial(storages: Sequence[Storage], *, duals: bool = False, reverses: bool = True) -> Iterator[Recorder]:
     refuse_nesting("this function")
-    with Sandbox() as sandbox:
-        tape = Tape(duals=duals, reverses=reverses, on_first_use=sandbox.add)
+    tangents = Program.buffers_with_duals if duals else None
+    with Snapshot() as snapshot:
+        tape = Recorder(tangents=tangents, reverses=reverses, on_first_use=snapshot.isolate)
         for storage in storages:
             tape.use(storage)
         yield tape
 
 
-def _record(tape: Tape, run: Run) -> None:
+def _record(tape: Recorder, run: Run) -> None:
     with tape.opened():
         run()
 
 
-def _seed(tape: Tape, channel: int, operands: Any, direction: Any, role: str, *, forward: bool = False) -> None:
+def _seed(tape: Recorder, channel: int, operands: Any, direction: Any, role: str, *, forward: bool = False) -> None:
     if isinstance(operands, tuple | list):
         if not isinstance(direction, tuple | list) or len(direction) != len(operands):
             message = f"the direction is not nested like the {role}s"

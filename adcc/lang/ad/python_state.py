@@ -18,8 +18,8 @@ from adcc.parse.captures import Captures, Read
 from adcc.parse.helpers import dependencies
 from adcc.parse.source import MISSING
 from adcc.parse.values import Record, Tensor, members_of
-from adcc.tape.usage import Launch
-from adcc.tape.watch import Saved
+from adcc.tape.snapshot import Saved
+from adcc.tape.steps import Launch
 
 
 class _Variable(NamedTuple):
@@ -35,10 +35,10 @@ class PythonState:
         self._variables: dict[tuple[int, Any], _Variable] = {}
         self._arrays: dict[int, tuple[np.ndarray, Saved]] = {}
         seen: set[Captures | None] = {None}
-        for recording, _, arrays, _ in launches:
-            for original in (array.original for array in arrays if array.original is not None):
+        for launch in launches:
+            for original in (array.original for array in launch.arrays if array.original is not None):
                 self._keep_contents(original)
-            if (captures := recording.program.captures) not in seen:
+            if (captures := launch.program.captures) not in seen:
                 seen.add(captures)
                 self._keep_reads(captures.reads.values() if captures else ())
 
@@ -53,7 +53,7 @@ class PythonState:
                         undo.callback(put, now)
             for array, saved in self._arrays.values():
                 if not saved.is_current():
-                    undo.callback(Saved([np.atleast_1d(array)]).restore)
+                    undo.callback(Saved([array]).restore)
                     saved.restore()
             yield
 
@@ -95,7 +95,7 @@ class PythonState:
             value._entries if isinstance(value, Tensor) else members_of(value) if isinstance(value, Record) else value
         )
         if isinstance(parts, np.ndarray) and parts.dtype.kind in "biuf" and id(parts) not in self._arrays:
-            self._arrays[id(parts)] = parts, Saved([np.atleast_1d(parts)])
+            self._arrays[id(parts)] = parts, Saved([parts])
         elif isinstance(parts, (list, tuple, dict)):
             for key in parts if isinstance(parts, dict) else range(len(parts)):
                 self._keep_contents(self._keep(operator.getitem, parts, key))

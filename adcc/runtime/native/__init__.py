@@ -7,7 +7,7 @@ Kernels may import:
     @adcc_interrupted = external global i32             nonzero from Ctrl-C until Python has seen it
 """
 
-from adcc.runtime.native.calls import INTERRUPTED, Replay, entry, ieee_floats, replay
+from adcc.runtime.native.calls import INTERRUPTED, Replay, entry, ieee_floats
 from adcc.runtime.native.library import set_reporter, set_threads, support, threads, use_disk_cache
 from adcc.runtime.native.signals import acknowledge_interrupt, keep_watching_interrupts, watch_interrupts
 from adcc.runtime.native.views import copy, copy_call, zero, zero_call
@@ -22,7 +22,6 @@ __all__ = [
     "ieee_floats",
     "keep_watching_interrupts",
     "kernel_imports",
-    "replay",
     "set_reporter",
     "set_threads",
     "threads",

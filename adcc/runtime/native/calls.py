@@ -37,21 +37,14 @@ class Replay:
             raise TypeError("argument blocks must be bytes")
         self._blocks = tuple(blocks)
         self._tables = array("Q", functions), array("Q", list(map(id, self._blocks)))
-        addresses = (table.buffer_info()[0] for table in self._tables)
-        self._args = struct.pack("4Q", len(blocks), *addresses, _CONTENTS_OFFSET)
+        self._addresses = [table.buffer_info()[0] for table in self._tables]
 
-    def run(self) -> tuple[int, int]:
-        """Make the calls in order until one fails. Returns its status and index, or 0 and the number of calls."""
-        index, status = divmod(_native_replay()(self._args), 1 << 32)
-        return status, index
-
-
-def replay(functions: Sequence[int], blocks: Sequence[bytes]) -> tuple[int, int]:
-    """Run a `Replay` once."""
-    if len(functions) == len(blocks) == 1 and type(blocks[0]) is bytes:  # usual between a tape's restores
-        status = _remembered_entry(functions[0])(blocks[0])
-        return status, int(not status)
-    return Replay(functions, blocks).run()
+    def run(self, start: int = 0, stop: int | None = None) -> tuple[int, int]:
+        """Make the calls in order until one fails. Returns its status and index, or 0 and where it stopped."""
+        count, (functions, blocks) = (len(self._blocks) if stop is None else stop) - start, self._addresses
+        args = struct.pack("4Q", count, functions + 8 * start, blocks + 8 * start, _CONTENTS_OFFSET)
+        index, status = divmod(_native_replay()(args), 1 << 32)
+        return status, start + index
 
 
 @contextmanager
@@ -63,9 +56,6 @@ def ieee_floats() -> Iterator[None]:
         yield
     finally:
         swap(theirs)
-
-
-_remembered_entry = functools.lru_cache(maxsize=256)(entry)
 
 
 @functools.cache

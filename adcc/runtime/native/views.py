@@ -1,5 +1,6 @@
 """Copying and zeroing of strided arrays, at once or as calls for a `Replay`."""
 
+import functools
 import math
 import struct
 from typing import NamedTuple
@@ -67,18 +68,30 @@ def _check(dst: np.ndarray, src: np.ndarray) -> None:
 
 
 def _call(dst: np.ndarray, src_address: int, src_strides: tuple[int, ...], dense_kind: int) -> tuple[int, bytes]:
-    item = next(size for size in _ITEM_SIZES if dst.itemsize % size == 0)
+    function, counts, layout = _plan(dst.shape, dst.itemsize, dst.strides, src_strides, dense_kind)
+    return function, counts + struct.pack("2Q", dst.ctypes.data, src_address) + layout
+
+
+@functools.lru_cache(maxsize=1024)  # a simulation that steps in place saves the same few boxes at every launch
+def _plan(
+    shape: tuple[int, ...], itemsize: int, dst_strides: tuple[int, ...], src_strides: tuple[int, ...], dense_kind: int
+) -> tuple[int, bytes, bytes]:
+    """The function, and the parts of its block before and after the two addresses."""
+    item = next(size for size in _ITEM_SIZES if itemsize % size == 0)
     dense_step = (item, item if dense_kind == _COPY_ROW else 0)
-    within_element = _Axis(*dense_step, dst.itemsize // item)
-    axes = _merged([within_element, *map(_Axis, dst.strides, src_strides, dst.shape)])
+    within_element = _Axis(*dense_step, itemsize // item)
+    axes = _merged([within_element, *map(_Axis, dst_strides, src_strides, shape)])
     axes += [_Axis(0, 0, 1)] * (2 - len(axes))
     row = axes[0]
     is_dense = (row.dst_stride, row.src_stride) == dense_step and row.extent * item >= 64
     items = math.prod(axis.extent for axis in axes)
     chunks = min(max(items * item // _CHUNK_BYTES, min(items, 1)), _MAX_CHUNKS)
-    header = (chunks, items, dst.ctypes.data, src_address, dense_kind if is_dense else item, len(axes))
-    numbers = [*header, *(number for axis in axes for number in axis)]
-    return view_support().address("adcc_move"), struct.pack(f"{len(numbers)}q", *numbers)
+    layout = [dense_kind if is_dense else item, len(axes), *(number for axis in axes for number in axis)]
+    return (
+        view_support().address("adcc_move"),
+        struct.pack("2q", chunks, items),
+        struct.pack(f"{len(layout)}q", *layout),
+    )
 
 
 def _merged(axes: list[_Axis]) -> list[_Axis]:

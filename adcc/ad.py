@@ -1,50 +1,33 @@
-"""Reverse mode."""
+"""`ti.ad`. `Tape` is here, above the other packages, because it can ask for the checker."""
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from adcc.ir.nodes import GRAD
-from adcc.lang import registry
+from adcc.lang.ad.clearing import clear_all_gradients, clear_channel
+from adcc.lang.ad.custom import grad_for, grad_replaced, no_grad
+from adcc.lang.ad.forward import FwdMode
+from adcc.lang.ad.functional import hessian, hvp, jacobian, jvp, vjp
+from adcc.lang.ad.handlers import TapeHandler, handlers
 from adcc.lang.ad.operands import refuse_nesting, scalar_loss
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
 from adcc.runtime import claims, native
 from adcc.runtime.config import settings
 from adcc.runtime.sizes import parse_size
-from adcc.runtime.storage import Storage
-from adcc.tape import recorder as recording
+from adcc.tape.recorder import Recorder
+
+__all__ = [
+    "FwdMode", "Tape", "clear_all_gradients", "grad_for", "grad_replaced", "hessian", "hvp", "jacobian", "jvp",
+    "no_grad", "vjp",
+]  # fmt: skip
 
 
-def clear_all_gradients() -> None:
-    """Zeroes the gradient of every field but those that another live thread's tape used last. Arrays keep theirs."""
-    clear_channel(GRAD)
-
-
-def clear_channel(channel: int) -> dict[Storage, int]:
-    """Returns what it left, because another thread is using it."""
-    return claims.clear_unclaimed([field._storage for field in registry.live_fields()], channel)
-
-
-class Hooks:
-    """How tapes record and end. The command line replaces `hooks` to watch, check or stop a script."""
-
-    def begin(self, tape: Tape) -> recording.Tape:
-        """The recorder for a block that is being entered. The loss and the gradients are already zeroed."""
-        return recording.Tape()
-
-    def end(self, tape: Tape, recorder: recording.Tape) -> None:
-        """Called when a block ends without an exception. The recorder is closed and the seed is set."""
-        recorder.backward()
-
-
-hooks = Hooks()
-
-# The checker is built on this package, so it is a plug-in here: nothing loads it until a tape asks for it.
-_CHECKER = "adcc.check.api"
+def __dir__() -> list[str]:
+    return __all__
 
 
 class Tape:
@@ -71,7 +54,7 @@ class Tape:
             raise error("bad-option", f"bad `memory_limit`: {failure}", remedy, ArgumentError) from None
         self._clear_gradients = clear_gradients
         self._grad_check = grad_check
-        self._recorder: recording.Tape | None = None
+        self._recorder: Recorder | None = None
         self._open = ExitStack()
         self._was_entered = False
 
@@ -87,12 +70,13 @@ class Tape:
         if self._loss.foreign:
             self._loss.channel(GRAD).fill(0)  # we cannot see writes to a tensor, so a seed is one that is not 0
         native.watch_interrupts()
-        self._hooks = hooks
-        if self._grad_check and type(hooks) is Hooks:
-            self._hooks = importlib.import_module(_CHECKER).CheckingHooks(self._grad_check)
-        self._recorder = self._hooks.begin(self)
+        self._handler = handlers[-1] if handlers else TapeHandler()
+        if self._grad_check and not handlers:
+            from adcc.check.api import TapeChecker  # most programs never load the checker
+
+            self._handler = TapeChecker(self._grad_check)
+        self._recorder = self._handler.begin(self._loss, self._memory_limit)
         self._recorder.still_to_clear = spared
-        self._recorder.set_memory_limit(self._memory_limit)
         self._open.enter_context(self._recorder.opened())
         return self
 
@@ -106,4 +90,4 @@ class Tape:
             seed = self._loss.channel(GRAD)
             if not (seed.any() if self._loss.foreign else self._loss in recorder.seeded):
                 seed.fill(1)
-            self._hooks.end(self, recorder)
+            self._handler.end(self._loss, recorder)

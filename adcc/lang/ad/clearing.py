@@ -1,0 +1,16 @@
+"""Zeroing the derivatives of all fields."""
+
+from adcc.ir.nodes import GRAD
+from adcc.lang import registry
+from adcc.runtime import claims
+from adcc.runtime.storage import Storage
+
+
+def clear_all_gradients() -> None:
+    """Zeroes the gradient of every field but those that another live thread's tape used last. Arrays keep theirs."""
+    clear_channel(GRAD)
+
+
+def clear_channel(channel: int) -> dict[Storage, int]:
+    """Returns what it left, because another thread is using it."""
+    return claims.clear_unclaimed([field._storage for field in registry.live_fields()], channel)

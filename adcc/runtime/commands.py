@@ -1,0 +1,93 @@
+"""Work as data: launches, copies and clearing, which run in one native call until Python is needed."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from adcc.runtime import memory, native
+from adcc.runtime.monitors import monitors, timing
+from adcc.runtime.program import Program
+from adcc.runtime.reports import deferred, raise_failure
+
+
+class Command(NamedTuple):
+    """Calls `function(block)`. `subject` is the Program that this launches, or the arrays that it copies or clears.
+
+    With no function, the subject is work for Python.
+    """
+
+    function: int
+    block: bytes
+    subject: Any
+
+
+def python(work: object) -> Command:
+    return Command(0, b"", work)
+
+
+def restore(array: memory.Array, copy: memory.Array) -> Command:
+    if memory.on_device(array) or not array.flags.writeable:
+        return python(partial(memory.put_back, array, copy))
+    return Command(*native.copy_call(array, copy), (array, copy))
+
+
+def zero(array: memory.Array) -> Command:
+    if memory.on_device(array):
+        return python(partial(memory.zero, array))
+    return Command(*native.zero_call(array), array)
+
+
+class Commands:
+    """Kept by column, so that neither a launch nor a run makes an object for each. Add none after the first run."""
+
+    def __init__(self, commands: Iterable[Command] = ()) -> None:
+        self.functions: list[int] = []
+        self.blocks: list[bytes] = []
+        self.subjects: list[Any] = []
+        self.extend(commands)
+
+    def __iter__(self) -> Iterator[Command]:
+        return map(Command, self.functions, self.blocks, self.subjects)
+
+    def extend(self, commands: Iterable[Command]) -> None:
+        for function, block, subject in commands:
+            self.functions.append(function)
+            self.blocks.append(block)
+            self.subjects.append(subject)
+
+    def reversed(self) -> Commands:
+        other = Commands()
+        other.functions, other.blocks, other.subjects = self.functions[::-1], self.blocks[::-1], self.subjects[::-1]
+        return other
+
+    def run(self, do: Callable[[Any], object] = operator.call) -> None:
+        """`do` is given the work for Python."""
+        run_natively, start = self._run_timed if monitors else self._run, 0
+        for stop in itertools.compress(itertools.count(), map(operator.not_, self.functions)):
+            run_natively(start, stop)
+            do(self.subjects[stop])
+            start = stop + 1
+        run_natively(start, len(self.functions))
+
+    @cached_property
+    def _replay(self) -> native.Replay:
+        return native.Replay(self.functions, self.blocks)
+
+    def _run(self, start: int, stop: int) -> None:
+        if start < stop:
+            status, index = self._replay.run(start, stop)
+            if status or deferred:
+                raise_failure(status, self.blocks[min(index, stop - 1)])
+
+    def _run_timed(self, start: int, stop: int) -> None:
+        programs = (subject if isinstance(subject, Program) else None for subject in self.subjects[start:stop])
+        for program, run in itertools.groupby(programs):
+            count = len(list(run))
+            with timing("backward", program) if program else nullcontext():
+                self._run(start, start + count)
+            start += count

@@ -1,0 +1,96 @@
+"""What checkpointing a program takes: the arrays to snapshot, and what the host supplied."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from adcc.ir.nodes import GRAD
+from adcc.runtime.memory import Array
+from adcc.runtime.storage import Storage
+from adcc.tape.budget import PLAIN_SHARE
+from adcc.tape.foreign import ForeignArrays
+from adcc.tape.snapshot import Saved
+from adcc.tape.steps import Custom, HostWrite, Launch, Step
+from adcc.tape.watch import state_of
+
+_FEWEST_STATES = 4  # the first, the last, and two that keep the recomputation far from quadratic
+
+
+class CheckpointCost:
+    """`state` holds, by identity, every array that a step may change; a checkpoint copies them whole."""
+
+    def __init__(self, duals: bool) -> None:
+        self.state: dict[int, Array] = {}
+        self.state_bytes = 0
+        self.largest_step = 0
+        self.gradients: dict[int, Array] = {}  # those in `state`, because kernels use them as data
+        self.foreign = ForeignArrays()
+        self._duals = duals
+        self._written_bytes = 0
+        self._weights: dict[object, int] = {}
+
+    @property
+    def given_bytes(self) -> int:
+        """What the host supplied, which cannot be recomputed."""
+        return self._written_bytes + self.foreign.given_bytes
+
+    @property
+    def least_limit(self) -> int:
+        after_plain_part = _FEWEST_STATES * self.state_bytes + self.largest_step + self.given_bytes
+        return math.ceil((after_plain_part + self.largest_step) * PLAIN_SHARE / (PLAIN_SHARE - 1))
+
+    def weight(self, step: Step) -> int:
+        """A bound on what an undo log saves for the step. Notes what the step may change."""
+        if isinstance(step, Custom):
+            return sum(array.values.nbytes for array in step.arrays)
+        if isinstance(step, HostWrite):
+            self._add_state(step.storage)
+            arrays = state_of(step.storage, self._duals)
+            return self._add_step(sum(array.nbytes if step.index is None else array.itemsize for array in arrays))
+        key = (step.prepared, *step.arrays)
+        if key not in self._weights:
+            self._weights[key] = self._add_step(self._launch_weight(step))
+        return self._weights[key]
+
+    def add_write(self, step: HostWrite) -> None:
+        self.weight(step)
+        self._written_bytes += step.value.nbytes if isinstance(step.value, np.ndarray) else 0
+
+    @contextmanager
+    def lending(self, arrays: Sequence[Storage]) -> Iterator[list[Saved]]:
+        foreign = [array for array in arrays if array.foreign and not array.is_gradient]
+        with self.foreign.lending(foreign) as given:
+            for array in filter(self.foreign.changing.__contains__, foreign):
+                self._add_array(array.values)
+            yield given
+
+    def _launch_weight(self, step: Launch) -> int:
+        storages, stages = step.storages, step.prepared.footprint.stages
+        for buffer in filter(storages.__contains__, step.prepared.buffers):
+            storage = storages[buffer]
+            if storage.is_gradient or buffer in step.program.touches_gradients:
+                gradient = storage.values if storage.is_gradient else storage.channel(GRAD)
+                self.gradients[id(gradient)] = gradient
+                self._add_array(gradient)
+        written = [storages.get(step.prepared.buffers[number]) for stage in stages for number in stage.writes]
+        foreign = sum(array.values.nbytes for array in step.arrays if array.foreign) * len(stages)
+        return sum(map(self._add_state, filter(None, written))) + foreign
+
+    def _add_state(self, storage: Storage) -> int:
+        if storage.foreign:
+            self.foreign.changing[storage] = None
+        return sum(map(self._add_array, state_of(storage, self._duals)))
+
+    def _add_array(self, array: Array) -> int:
+        if id(array) not in self.state:
+            self.state[id(array)] = array
+            self.state_bytes += array.nbytes
+        return array.nbytes
+
+    def _add_step(self, weight: int) -> int:
+        self.largest_step = max(self.largest_step, weight)
+        return weight

@@ -1,0 +1,214 @@
+"""Turns steps into the commands of the backward pass, saving what a write would destroy if that pass will read it.
+
+    primal      forward sweep                  return sweep
+    launch k    save = needed & writes(k)      adjoint of k
+                launch k                       restore(save)
+                needed |= reads(adjoint of k)
+
+`compiler/stage_order.py` has the order within a launch. A save must come before its write, so each step is turned as
+it is taken.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from adcc.compiler.footprint import BoxOf
+from adcc.compiler.stage_order import forward_sweep
+from adcc.emit.abi import SLOT
+from adcc.ir.nodes import DUAL, GRAD, Role
+from adcc.runtime import commands, native
+from adcc.runtime.commands import Command, Commands
+from adcc.runtime.reports import deferred, raise_failure
+from adcc.runtime.storage import Storage
+from adcc.tape.context import write
+from adcc.tape.snapshot import Saved
+from adcc.tape.spares import Loan
+from adcc.tape.steps import Custom, HostWrite, Launch, Prepared, Step
+from adcc.tape.watch import Meter, Watch, state_of
+
+CallBackward = Callable[[Custom], object]
+
+
+class Runner:
+    """Takes steps, and keeps nothing. Subclasses make the way back possible."""
+
+    def __init__(self, duals: bool) -> None:
+        self.duals = duals
+
+    def add(self, step: Step) -> None:
+        if isinstance(step, Launch):
+            self.launch(step)
+        elif isinstance(step, HostWrite):
+            self.write(step)
+        else:
+            self.custom(step)
+
+    def launch(self, step: Launch) -> None:
+        status = step.prepared.bound.call(step.block)
+        if status or deferred:
+            raise_failure(status, step.block)
+
+    def write(self, step: HostWrite) -> None:
+        write(step.storage, 0, step.index, step.value)
+        if self.duals and _scales(step) and len(state_of(step.storage, duals=True)) > 1:
+            _scale(step, DUAL)
+
+    def custom(self, step: Custom) -> None:
+        """Its backward function may read any field, and the step's arrays, as they are now."""
+
+    def rewind(self, call_backward: CallBackward) -> None:
+        """Runs the way back, and leaves all values as it found them."""
+
+
+class UndoLog(Runner):
+    """`commands` run last first."""
+
+    def __init__(self, duals: bool, meter: Meter | None = None) -> None:
+        super().__init__(duals)
+        self.meter = meter or Meter()
+        self.commands = Commands()
+        self._loan = Loan()
+        self._watches: dict[Storage, Watch] = {}
+        self._of_fields: dict[Prepared, tuple[list[Watch | None], list[Any]]] = {}
+        self._needs_everything = False
+
+    def rewind(self, call_backward: CallBackward) -> None:
+        final = Saved([view for watch in self._watches.values() for view in watch.disturbed()])
+        try:
+            self.rewind_only(call_backward)
+        finally:
+            final.restore()
+
+    def rewind_only(self, call_backward: CallBackward) -> None:
+        """Leaves whatever was written in no particular state."""
+        self.commands.reversed().run(lambda work: call_backward(work) if isinstance(work, Custom) else work())
+
+    @property
+    def peak_bytes(self) -> int:
+        """Those saved, and those that `rewind` will hold besides."""
+        return self.meter.bytes + sum(view.nbytes for watch in self._watches.values() for view in watch.disturbed())
+
+    def write(self, step: HostWrite) -> None:
+        watch = self._watch(step.storage)
+        self.commands.extend(_restoring(watch.before_write([i for i in step.index or () for _ in "lh"] or watch.whole)))
+        super().write(step)
+        # A custom gradient replaces adjoints, but not tangents.
+        if _scales(step) and not step.in_custom and step.storage.channels[GRAD] is not None:
+            self.commands.extend(_scaling(step, channel) for channel in (GRAD, GRAD | DUAL)[: 1 + self.duals])
+
+    def custom(self, step: Custom) -> None:
+        self.commands.extend([commands.python(step)])
+        for watch in map(self._watch, step.arrays):
+            self.commands.extend(_restoring(watch.save(watch.whole)))
+        self.need_everything()
+
+    def need_everything(self) -> None:
+        self._needs_everything = True
+        for watch in self._watches.values():
+            watch.need(watch.whole)
+
+    def launch(self, step: Launch) -> None:
+        prepared, block = step.prepared, step.block
+        watches, needed = self._of_fields.get(prepared) or self._watch_fields(prepared)
+        needs_foreign = False
+        if step.arrays:
+            watches, needed = watches.copy(), needed.copy()
+            for number, array in zip(prepared.array_numbers, step.arrays, strict=True):
+                watch = watches[number] = self._watch(array)
+                needed[number] = watch.needed
+                needs_foreign |= array.foreign and number in prepared.footprint.needs
+        if needs_foreign or not prepared.footprint.admit(needed, step.inputs):
+            _ByStages(step, watches, self._loan).run(self.commands)
+            return
+        status = prepared.bound.call(block)
+        if status or deferred:
+            raise_failure(status, block)
+        if prepared.adjoint:
+            added = self.commands
+            added.functions.append(prepared.adjoint.address)
+            added.blocks.append(block)
+            added.subjects.append(prepared.program)
+
+    def _watch(self, storage: Storage) -> Watch:
+        if storage not in self._watches:
+            arrays = state_of(storage, self.duals)
+            watch = self._watches[storage] = Watch(arrays, self.meter, self._loan, foreign=storage.foreign)
+            if storage.is_gradient:
+                watch.save_nothing()
+            elif self._needs_everything:
+                watch.need(watch.whole)
+        return self._watches[storage]
+
+    def _watch_fields(self, prepared: Prepared) -> tuple[list[Watch | None], list[Any]]:
+        fields = prepared.program.fields
+        watches = [self._watch(fields[buffer]) if buffer.role is Role.FIELD else None for buffer in prepared.buffers]
+        self._of_fields[prepared] = watches, [watch and watch.needed for watch in watches]
+        return self._of_fields[prepared]
+
+
+class _ByStages:
+    """One launch, as `forward_sweep` needs it. A scratch cell is watched only if a stage overwrites what it needs."""
+
+    def __init__(self, step: Launch, watches: Iterable[Watch | None], loan: Loan) -> None:
+        self._step, self._prepared, self._watches = step, step.prepared, list(watches)
+        self._stages = step.prepared.footprint.stages
+        self._cells: list[Watch] = []
+        for number in step.prepared.footprint.overwritten_cells:
+            program, cell = step.program, step.prepared.buffers[number]
+            slots = program.backend.scratch_array(step.scratch)[program.layout.offset(cell) // SLOT :]
+            watch = self._watches[number] = Watch([slots[:1], slots[DUAL : DUAL + 1]], Meter(), loan)
+            self._cells.append(watch)
+
+    def run(self, added: Commands) -> None:
+        added.extend(forward_sweep(self._stages, self))
+        for watch in self._cells:  # so that the backward pass can run again
+            added.extend(_restoring(watch.save(watch.whole)))
+
+    def stage(self, number: int) -> list[Command]:
+        block, forward, adjoint = self._step.block, self._prepared.bound.executable, self._prepared.adjoint
+        status = (forward.call if len(self._stages) == 1 else native.entry(forward.stage_address(number)))(block)
+        if status or deferred:
+            raise_failure(status, block)
+        last_first = len(self._stages) - 1 - number
+        return [Command(adjoint.stage_address(last_first), block, self._prepared.program)] if adjoint else []
+
+    def need(self, buffer: int, box_of: BoxOf) -> list[Command]:
+        watch = self._watches[buffer]
+        if watch and watch.foreign:  # the host may change it unseen, so it is saved at once
+            return self.save(buffer, box_of)
+        if watch:
+            watch.need(box_of(*self._step.inputs))
+        return []
+
+    def save(self, buffer: int, box_of: BoxOf) -> list[Command]:
+        watch = self._watches[buffer]
+        return _restoring(watch.save(box_of(*self._step.inputs)) if watch else None)
+
+    def save_needed(self, buffer: int, box_of: BoxOf) -> list[Command]:
+        watch = self._watches[buffer]
+        return _restoring(watch.before_write(box_of(*self._step.inputs)) if watch else None)
+
+
+def _restoring(saved: Saved | None) -> list[Command]:
+    return [commands.restore(*pair) for pair in saved.pairs] if saved else []
+
+
+def _scales(step: HostWrite) -> bool:
+    return step.hides is not None and step.slope != 1
+
+
+def _scale(step: HostWrite, channel: int) -> None:
+    array = step.storage.channel(channel)
+    array[step.hides] = array[step.hides] * step.slope if step.slope else 0
+
+
+def _scaling(step: HostWrite, channel: int) -> Command:
+    if step.slope or isinstance(step.hides, np.ndarray):
+        return commands.python(partial(_scale, step, channel))
+    array = step.storage.channel(channel)
+    return commands.zero(array[tuple(slice(i, i + 1) for i in step.index)] if step.index else array)

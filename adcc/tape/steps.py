@@ -1,0 +1,160 @@
+"""What can happen on a tape. A journal is a list of these, in the order in which they took effect."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import linecache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from adcc.ir.diagnostics import Span
+from adcc.ir.nodes import Buffer, Role
+from adcc.runtime.jit import Executable
+from adcc.runtime.program import Binding, Program
+from adcc.runtime.storage import Storage
+from adcc.tape.snapshot import RandomState, Saved
+
+
+class Prepared:
+    """What one recorder's launches of a program share. In a custom gradient or forward mode, `adjoint` is None."""
+
+    def __init__(self, bound: Binding, adjoint: Executable | None, *, in_custom: bool) -> None:
+        self.bound, self.adjoint, self.in_custom = bound, adjoint, in_custom
+        self.program = program = bound.program
+        self.footprint = program.footprint if adjoint else program.footprint_without_adjoint
+        self.buffers = program.build.interface.buffers  # footprints name them by their positions here
+        self.array_numbers = [number for number, buffer in enumerate(self.buffers) if buffer.role is Role.ARRAY]
+        self.takes_floats = any(param.dtype.is_float for param in program.kernel.params)
+        self.cuts_version = -1
+
+    @functools.cached_property
+    def writes_array(self) -> list[bool]:
+        return [any(number in stage.writes for stage in self.footprint.stages) for number in self.array_numbers]
+
+
+class Launch:
+    """`inputs` are the scalars, and then the seed if the kernel draws random numbers. `block` has all of it, packed."""
+
+    # Set only where they are wanted, so that a plain launch does not pay for them.
+    scratch: Any = None
+    given: Sequence[Saved] = ()  # what the host had put in foreign arrays
+    caller: Span | None = None
+
+    def __init__(self, prepared: Prepared, inputs: Sequence[Any], arrays: Sequence[Storage], block: bytes) -> None:
+        self.prepared = prepared
+        self.inputs = inputs
+        self.arrays = arrays
+        self.block = block
+
+    @property
+    def program(self) -> Program:
+        return self.prepared.program
+
+    @property
+    def in_custom(self) -> bool:
+        return self.prepared.in_custom
+
+    @property
+    def storages(self) -> dict[Buffer, Storage]:
+        return self.program.storages(self.arrays)
+
+
+@dataclass(eq=False, slots=True)
+class HostWrite:
+    """Python set the element at `index` or, with none, those in `mask` or all. There are three kinds.
+
+    - An update, such as `x[i] *= c` of what held `old`, has a `slope`, by which it scales derivatives.
+    - An overwrite `hides` old values that earlier launches used (an index or a mask), so their derivatives end here.
+    - A new input does neither: its gradient is what later launches make it.
+
+    An `unseen` write went straight to the memory of a NumPy array or a tensor.
+    """
+
+    storage: Storage
+    index: tuple[int, ...] | None
+    value: Any
+    hides: Any
+    slope: float | None = None
+    old: Any = None
+    in_custom: bool = False
+    mask: np.ndarray | None = None
+    unseen: bool = False
+    given: Sequence[Saved] = ()
+    caller: Span | None = None
+
+    @property
+    def where(self) -> Any:
+        """The elements that it sets, as a subscript."""
+        return self.index if self.index is not None else ... if self.mask is None else self.mask
+
+    def outcome(self, values: np.ndarray) -> Any:
+        """What to store at the index in a storage that now holds other values than it did."""
+        now = values if self.index is None else values[self.index]
+        value = self.value if self.slope is None else self.value + self.slope * (now - self.old)
+        return value if self.mask is None else np.where(self.mask, value, now)
+
+
+@dataclass(eq=False)
+class Custom:
+    """A call under `grad_replaced`. In a journal it follows its `steps`, whose adjoints `backward` stands in for.
+
+    `arrays` are the foreign ones that they used. If it `is_live`, Python takes part in its result.
+    """
+
+    forward: Callable[[], Any]
+    backward: Callable[[], object]
+    random: RandomState  # as `forward` found it
+    steps: Sequence[Step] = ()
+    arrays: Sequence[Storage] = ()
+    is_live: bool = False
+    given: Sequence[Saved] = ()
+    caller: Span | None = None
+
+    @property
+    def name(self) -> str:
+        return getattr(_function(self.forward), "__name__", "custom gradient")
+
+    @property
+    def backward_name(self) -> str:
+        return getattr(_function(self.backward), "__name__", "the backward function")
+
+    @property
+    def span(self) -> Span | None:
+        """The definition of the backward function."""
+        return _definition(self.backward) or _definition(self.forward) or self.caller
+
+    @property
+    def forward_span(self) -> Span | None:
+        return _definition(self.forward)
+
+
+Step = Launch | HostWrite | Custom
+
+
+def launches(steps: Iterable[Step]) -> Iterator[Launch]:
+    return (step for step in steps if isinstance(step, Launch))
+
+
+def flattened(steps: Iterable[Step]) -> Iterator[Step]:
+    """For steps among which a custom gradient stands for its own."""
+    for step in steps:
+        yield from step.steps if isinstance(step, Custom) else [step]
+
+
+def _function(call: Any) -> Any:
+    while isinstance(call := inspect.unwrap(call), functools.partial):
+        call = call.func
+    return call
+
+
+def _definition(call: Any) -> Span | None:
+    code = getattr(_function(call), "__code__", None)
+    if code is None:
+        return None
+    file, first = code.co_filename, code.co_firstlineno
+    below_decorators = (n for n in range(first, first + 10) if linecache.getline(file, n).lstrip().startswith("def "))
+    return Span(file, first if code.co_name == "<lambda>" else next(below_decorators, first))

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from adcc.check.history import History
 from adcc.check.options import CheckOptions
+from adcc.check.replay.history import History
 from adcc.check.report import Check, GradcheckError, Report
 from adcc.check.verify import bounds_finding, verify
 from adcc.driver.failures import is_users_file

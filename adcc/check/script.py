@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adcc.check.history import History, written_buffers
 from adcc.check.options import CheckOptions, Progress
+from adcc.check.replay.history import History, written_buffers
 from adcc.check.report import Check, from_diagnostic
 from adcc.check.verify import bounds_finding, verify
 from adcc.driver.failures import bad_input, nearest

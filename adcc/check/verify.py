@@ -12,18 +12,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from adcc.check.bench import Bench
-from adcc.check.gradients import Comparison, limit_loops
-from adcc.check.history import History
-from adcc.check.inputs import Input, find_inputs
-from adcc.check.instrument import Fitting, Instrument
-from adcc.check.machine import Machine
-from adcc.check.nonfinite import check_finite
-from adcc.check.objective import reverse_mode
+from adcc.check.faults.nonfinite import check_finite
+from adcc.check.faults.ordering import Ordering, using_threads
+from adcc.check.faults.races import RaceDetector
+from adcc.check.faults.reentrancy import Reentrancy, run_backward
+from adcc.check.gradients.compare import Comparison, limit_loops
+from adcc.check.gradients.objective import reverse_mode
 from adcc.check.options import CheckOptions, Progress
-from adcc.check.ordering import Ordering, using_threads
-from adcc.check.races import RaceDetector
-from adcc.check.reentrancy import Reentrancy, run_backward
+from adcc.check.replay.history import History
+from adcc.check.replay.inputs import Input, find_inputs
+from adcc.check.replay.instrument import Instrument, KernelEdit
+from adcc.check.replay.replayer import Replayer
+from adcc.check.replay.replica import Replica
 from adcc.check.report import Check, Finding, from_diagnostic
 from adcc.compiler.options import Options
 from adcc.ir.diagnostics import AdccError, KernelError, Span, display_path
@@ -48,10 +48,10 @@ def verify(
     """Afterwards, values and gradients are what the tape's one backward pass would have left."""
     check, began = Check(display_path(place.file) if place else "", target), time.perf_counter()
     history.finish(loss)
-    declared = Bench(history, wide=False)
+    declared = Replica(history, wide=False)
     try:
         with using_threads(native.threads() if _is_deterministic(history) else 1):
-            reentrancy = Reentrancy(Machine(declared))
+            reentrancy = Reentrancy(Replayer(declared))
             try:
                 with _silenced():
                     _Verifier(declared, reentrancy, options, check, place, progress).run(loss, wrt)
@@ -77,7 +77,7 @@ def bounds_finding(failure: AdccError, history: History | None) -> Finding:
 class _Verifier:
     def __init__(
         self,
-        declared: Bench,
+        declared: Replica,
         reentrancy: Reentrancy,
         options: CheckOptions,
         check: Check,
@@ -86,7 +86,7 @@ class _Verifier:
     ) -> None:
         self.history, self.declared, self.reentrancy = declared.history, declared, reentrancy
         self.options, self.check, self.place, self.progress = options, check, place, progress
-        self.wide = Bench(self.history, wide=True)
+        self.wide = Replica(self.history, wide=True)
 
     def run(self, loss: Storage | None, wrt: Sequence[Storage] | None) -> None:
         history, check, gradients = self.history, self.check, self.reentrancy.first
@@ -109,7 +109,7 @@ class _Verifier:
         if not (inputs and history.seeds):
             lack = "reads no input that has a gradient" if history.seeds else "has no result with a gradient"
             self._give_up(f"there is no gradient to check: the work {lack}")
-        elif self._prepare_wide_bench(inputs):
+        elif self._prepare_wide_replica(inputs):
             self.progress("trying other orders", 0, 1)
             if not detector.races:
                 self._try_other_orders(inputs)
@@ -118,7 +118,7 @@ class _Verifier:
             if self.options.order == 2:
                 comparison.second_order()
             if self.options.on_gpu and not detector.races:
-                from adcc.check.device import DeviceComparison  # loads the CUDA compiler
+                from adcc.check.faults.device import DeviceComparison  # loads the CUDA compiler
 
                 self.progress("comparing with the GPU", 0, 1)
                 DeviceComparison(self.declared, self.wide, inputs, self.options).add_to(check, self.place)
@@ -133,12 +133,12 @@ class _Verifier:
 
     def _python_repeats(self) -> bool:
         """Whether the forward functions that a replay has to call again do what they did before."""
-        history, machine = self.history, Machine(self.declared)
+        history, replayer = self.history, Replayer(self.declared)
         if not history.calls_python:
             return True
-        machine.reset()
+        replayer.reset()
         try:
-            machine.forward()
+            replayer.forward()
         except Exception:
             is_same = False
         else:
@@ -153,10 +153,10 @@ class _Verifier:
     def _find_ignored_bounds(self) -> None:
         """Under `--bounds warn` the program goes on, but the index is wrong all the same."""
         if any(program.pipeline.options.bounds == "warn" for program in self.history.programs):
-            machine = Machine(self.declared, _StrictBounds())
-            machine.reset()
+            replayer = Replayer(self.declared, _StrictBounds())
+            replayer.reset()
             try:
-                machine.forward()
+                replayer.forward()
             except KernelError as failure:
                 span = failure.diagnostic.span
                 owners = (p for p in self.history.programs if any(stmt.span == span for stmt in p.kernel.walk()))
@@ -165,14 +165,14 @@ class _Verifier:
 
     def _find_races(self, *, runs_backward: bool) -> RaceDetector:
         detector = RaceDetector()
-        machine = Machine(self.declared, detector)
-        if machine.is_fitted_anywhere:
-            machine.reset()
-            machine.forward()
+        replayer = Replayer(self.declared, detector)
+        if replayer.is_instrumented:
+            replayer.reset()
+            replayer.forward()
             detector.collect()
 
         def call_backward(custom: Custom) -> None:
-            machine.call_backward(custom)
+            replayer.call_backward(custom)
             detector.collect()
 
         if runs_backward and self.reentrancy.programs:
@@ -180,7 +180,7 @@ class _Verifier:
         self.check.findings += detector.races.values()
         return detector
 
-    def _prepare_wide_bench(self, inputs: Sequence[Input]) -> bool:
+    def _prepare_wide_replica(self, inputs: Sequence[Input]) -> bool:
         """Python code in a custom gradient is given f64 arrays, unless it then passes them where only f32 will do."""
         try:
             if any(self.history.customs):
@@ -189,9 +189,9 @@ class _Verifier:
                 except ArgumentError:
                     self.wide.python_sees_wide = False
             limit_loops(self.wide)
-            machine = Machine(self.wide)
-            machine.reset()
-            machine.forward()
+            replayer = Replayer(self.wide)
+            replayer.reset()
+            replayer.forward()
         except KernelError as failure:
             where = f" at {failure.diagnostic.span}" if failure.diagnostic.span else ""
             self._give_up(f"the program fails in f64{where}: {failure.diagnostic.message}")
@@ -205,8 +205,8 @@ class _Verifier:
 
 
 class _StrictBounds(Instrument):
-    def rewrite(self, fitting: Fitting) -> Block:
-        return fitting.body
+    def rewrite(self, edit: KernelEdit) -> Block:
+        return edit.body
 
     def program(self, kernel: Kernel, fields: dict[Buffer, Storage], options: Options) -> Program:
         return Program(kernel, fields, replace(options, bounds="error"))

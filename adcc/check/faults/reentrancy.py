@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from adcc.check.bench import Bench
-from adcc.check.history import written_buffers
-from adcc.check.inputs import Input
-from adcc.check.instrument import Scope
-from adcc.check.machine import Machine, Relay
 from adcc.check.options import CheckOptions
+from adcc.check.replay.history import written_buffers
+from adcc.check.replay.inputs import Input
+from adcc.check.replay.instrument import Scope
+from adcc.check.replay.replayer import Redirect, Replayer
+from adcc.check.replay.replica import Replica
 from adcc.check.report import Finding, finding
 from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import GRAD
@@ -27,11 +27,11 @@ from adcc.tape.steps import Custom
 Gradients = dict[Storage, np.ndarray]
 
 
-def run_backward(bench: Bench, call: Callable[[Custom], object], leaks: Iterable[_Leak] = ()) -> Gradients:
+def run_backward(replica: Replica, call: Callable[[Custom], object], leaks: Iterable[_Leak] = ()) -> Gradients:
     """The recorded tape's own backward pass, from the state that the forward pass left."""
-    history = bench.history
-    bench.load(history.final.values)
-    bench.set_gradients(history.seeds)
+    history = replica.history
+    replica.load(history.final.values)
+    replica.set_gradients(history.seeds)
     history.final.random.restore()
     before = [(leak, leak.storage.values.copy()) for leak in leaks]
     try:
@@ -41,7 +41,7 @@ def run_backward(bench: Bench, call: Callable[[Custom], object], leaks: Iterable
     finally:
         for leak, values in before:
             np.copyto(leak.storage.values, values)
-    return bench.gradients(storage for storage in history.storages if storage.channels[GRAD] is not None)
+    return replica.gradients(storage for storage in history.storages if storage.channels[GRAD] is not None)
 
 
 def largest_change(inputs: Sequence[Input], first: Gradients, second: Gradients) -> tuple[float, Input, int]:
@@ -68,12 +68,12 @@ class _Leak:
     span: Span | None
 
 
-class _WriteSpy(Relay):
-    def __init__(self, machine: Machine) -> None:
+class _WriteSpy(Redirect):
+    def __init__(self, replayer: Replayer) -> None:
         inner = current()
         assert inner is not None
-        super().__init__(machine, inner, Scope.BACKWARD)
-        self.history = machine.history
+        super().__init__(replayer, inner, Scope.BACKWARD)
+        self.history = replayer.history
         self.programs: list[Program] = []
         self.before: dict[Storage, tuple[np.ndarray, str | None, Span | None]] = {}
 
@@ -99,12 +99,12 @@ class _WriteSpy(Relay):
 class Reentrancy:
     """The tape undoes a backward function's writes, so they are noted and put back before the next run."""
 
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+    def __init__(self, replayer: Replayer) -> None:
+        self._replayer = replayer
         self._leaks: dict[Storage, _Leak] = {}
         self._running: Custom | None = None
         self.programs: dict[Program, None] = {}  # those that the backward functions launch
-        self.first = run_backward(machine.bench, self._spy_on)
+        self.first = run_backward(replayer.replica, self._spy_on)
 
     def check(self, inputs: Callable[[], Sequence[Input]], options: CheckOptions) -> Finding | None:
         """Finding the `inputs` replays the forward pass, which must not come between runs that may be sound."""
@@ -112,7 +112,7 @@ class Reentrancy:
         for run in range(2, options.repeats + 1):
             leaks = [*self._leaks.values()]
             try:
-                again = run_backward(self._machine.bench, self._spy_on, leaks)
+                again = run_backward(self._replayer.replica, self._spy_on, leaks)
             except Exception as failure:
                 if self._running is None:
                     raise
@@ -122,7 +122,7 @@ class Reentrancy:
             size, item, entry = largest_change(inputs(), self.first, again)
             if size > self._tolerance:
                 index = item.index(entry)
-                element = self._machine.history.element(item.storage, index, ".grad")
+                element = self._replayer.history.element(item.storage, index, ".grad")
                 was, now = self.first[item.storage][index], again[item.storage][index]
                 return self._report(
                     f"`{element}` is {was:.9g} after one backward run and {now:.9g} after run {run}", leaks
@@ -130,7 +130,7 @@ class Reentrancy:
         return None
 
     def _spy_on(self, custom: Custom) -> None:
-        self._running, spy = custom, _WriteSpy(self._machine)
+        self._running, spy = custom, _WriteSpy(self._replayer)
         spy.call(custom.backward)
         self._running = None
         self.programs.update(dict.fromkeys(spy.programs))
@@ -144,7 +144,7 @@ class Reentrancy:
 
     def _differs(self, leaks: Sequence[_Leak]) -> bool:
         try:
-            again = run_backward(self._machine.bench, self._machine.call_backward, leaks)
+            again = run_backward(self._replayer.replica, self._replayer.call_backward, leaks)
         except Exception:
             return True
         return not self._is_same(again) and largest_change(self._inputs(), self.first, again)[0] > self._tolerance
@@ -157,7 +157,7 @@ class Reentrancy:
         if not leaks or self._differs([]):
             return self._python_state(symptom, raised_in)
         leak = next((leak for leak in leaks if self._differs([leak])), leaks[0])
-        name, custom = self._machine.history.name(leak.storage), leak.custom
+        name, custom = self._replayer.history.name(leak.storage), leak.custom
         return finding(
             "not-reentrant",
             leak.span if leak.kernel is None else custom.span,
@@ -169,7 +169,7 @@ class Reentrancy:
         )
 
     def _python_state(self, symptom: str, raised_in: Custom | None) -> Finding:
-        customs = list(self._machine.history.customs)
+        customs = list(self._replayer.history.customs)
         custom = raised_in or self._first_to_vary() or (customs[-1] if customs else None)
         if custom is None:
             return finding("not-reentrant", None, symptom, "this is a bug in adcc; please report it", state="")
@@ -183,17 +183,17 @@ class Reentrancy:
         )
 
     def _first_to_vary(self) -> Custom | None:
-        bench = self._machine.bench
+        replica = self._replayer.replica
         digests: list[list[tuple[Custom, int]]] = [[], []]
 
         def call(custom: Custom) -> None:
-            self._machine.call_backward(custom)
-            gradients = [grad for s in bench.history.storages if (grad := s.channels[GRAD]) is not None]
+            self._replayer.call_backward(custom)
+            gradients = [grad for s in replica.history.storages if (grad := s.channels[GRAD]) is not None]
             found.append((custom, zlib.crc32(b"".join(gradient.tobytes() for gradient in gradients))))
 
         for found in digests:  # noqa: B007
             try:
-                run_backward(bench, call)
+                run_backward(replica, call)
             except Exception:
                 return None
         return next((a[0] for a, b in zip(*digests, strict=False) if a != b), None)

@@ -9,11 +9,11 @@ from functools import cached_property
 
 import numpy as np
 
-from adcc.check.bench import Bench
-from adcc.check.differences import Ladder, rung_near
-from adcc.check.freeze import Freezer, Log, decisions, requested_cuts
-from adcc.check.inputs import Input
-from adcc.check.machine import Machine, replay_tape
+from adcc.check.gradients.differences import Differences, level_near
+from adcc.check.gradients.freeze import Freezer, Log, decisions, requested_cuts
+from adcc.check.replay.inputs import Input
+from adcc.check.replay.replayer import Replayer, replay_tape
+from adcc.check.replay.replica import Replica
 from adcc.ir.diagnostics import AdccError
 from adcc.ir.nodes import DUAL, GRAD, Buffer
 from adcc.runtime.storage import Storage
@@ -35,18 +35,18 @@ def norm(array: np.ndarray) -> float:
 class Direction:
     """Moves some `entries` of one input, each by its weight."""
 
-    def __init__(self, bench: Bench, item: Input, entries: np.ndarray, weights: np.ndarray) -> None:
-        self.bench, self.input, self.entries, self.weights = bench, item, entries, weights
-        self._values = np.atleast_1d(bench.values(item.storage))
+    def __init__(self, replica: Replica, item: Input, entries: np.ndarray, weights: np.ndarray) -> None:
+        self.replica, self.input, self.entries, self.weights = replica, item, entries, weights
+        self._values = np.atleast_1d(replica.values(item.storage))
         self._where = np.unravel_index(item.positions[entries], self._values.shape)
-        self.start = np.atleast_1d(bench.history.initial[item.storage])[self._where].astype(np.float64)
+        self.start = np.atleast_1d(replica.history.initial[item.storage])[self._where].astype(np.float64)
 
     @classmethod
-    def of_entry(cls, bench: Bench, item: Input, entry: int) -> Direction:
-        return cls(bench, item, np.array([entry]), np.ones(1))
+    def of_entry(cls, replica: Replica, item: Input, entry: int) -> Direction:
+        return cls(replica, item, np.array([entry]), np.ones(1))
 
     def part(self, chosen: slice | np.ndarray) -> Direction:
-        return Direction(self.bench, self.input, self.entries[chosen], self.weights[chosen])
+        return Direction(self.replica, self.input, self.entries[chosen], self.weights[chosen])
 
     @contextmanager
     def moved(self, distance: float) -> Iterator[None]:
@@ -58,7 +58,7 @@ class Direction:
             self._values[self._where] = self.start
 
     def seed_tangent(self) -> None:
-        np.atleast_1d(self.bench.twin(self.input.storage).channel(DUAL))[self._where] = self.weights
+        np.atleast_1d(self.replica.twin(self.input.storage).channel(DUAL))[self._where] = self.weights
 
     @cached_property
     def size(self) -> float:
@@ -68,9 +68,9 @@ class Direction:
         return float(np.partition(sizes, sizes.size // 2)[sizes.size // 2]) if sizes.size else 1.0
 
     @property
-    def rungs(self) -> range:
+    def levels(self) -> range:
         """Small entries may vary on their own scale, or on the scale of 1."""
-        return range(rung_near(1e-13 * min(max(self.size, 1e-20), 1e300)), rung_near(0.5 * max(self.size, 1)) + 1)
+        return range(level_near(1e-13 * min(max(self.size, 1e-20), 1e300)), level_near(0.5 * max(self.size, 1)) + 1)
 
 
 class Objective:
@@ -80,20 +80,20 @@ class Objective:
     """
 
     def __init__(
-        self, bench: Bench, probe: Arrays | None = None, lost: Collection[Buffer] = (), *, decisions: bool = False
+        self, replica: Replica, probe: Arrays | None = None, lost: Collection[Buffer] = (), *, decisions: bool = False
     ) -> None:
-        self.bench, self.history, self.probe, self.lost = bench, bench.history, probe, lost
+        self.replica, self.history, self.probe, self.lost = replica, replica.history, probe, lost
         plain = {launch.program for launch in self.history.distinct_launches if not launch.in_custom}
         self.has_cuts = any(requested_cuts(program.kernel) for program in plain)
         self.log = Log(lost, decisions=decisions) if self.has_cuts or lost or decisions else None
-        self.machine = Machine(bench, Freezer(self.log, logs=False) if self.log else None)
+        self.replayer = Replayer(replica, Freezer(self.log, logs=False) if self.log else None)
         if self.log:
-            logger = Machine(bench, Freezer(self.log, logs=True))
+            logger = Replayer(replica, Freezer(self.log, logs=True))
             logger.reset()
             logger.forward()
         self.is_usable = not (self.log and self.log.overflowed)
         self._weights = {s: (w != 0, w[w != 0]) for s, w in (probe or self.history.seeds).items()}
-        self.machine.reset()
+        self.replayer.reset()
         self.baseline = self._results()
         terms = [weights * value for (_, weights), value in zip(self._weights.values(), self.baseline, strict=True)]
         self.magnitude = math.hypot(*map(norm, terms))
@@ -103,7 +103,7 @@ class Objective:
         """The same with every decision held, if there are any."""
         if not any(decisions(program.kernel) for program in self.history.programs):
             return None
-        piece = Objective(self.bench, self.probe, self.lost, decisions=True)
+        piece = Objective(self.replica, self.probe, self.lost, decisions=True)
         return piece if piece.is_usable else None
 
     def rise(self, direction: Direction, distance: float) -> float:
@@ -115,7 +115,7 @@ class Objective:
 
     def attempt(self, direction: Direction, distance: float, measure: Callable[[], float]) -> float:
         """NaN if the moved inputs make the program fail."""
-        self.machine.reset()
+        self.replayer.reset()
         try:
             with direction.moved(distance):
                 result = measure()
@@ -125,42 +125,42 @@ class Objective:
             return math.nan
         return result if math.isfinite(result) else math.nan
 
-    def ladder(
+    def differences(
         self, direction: Direction, gradient: np.ndarray, rise: Callable[[float], float] | None = None
-    ) -> Ladder:
+    ) -> Differences:
         """Both the result and the moved inputs are rounded."""
         rounding = _EPSILON * (self.magnitude + norm(np.nan_to_num(gradient[direction.entries] * direction.start)))
-        return Ladder(rise or (lambda t: self.rise(direction, t)), rounding, 1e-6 * direction.size)
+        return Differences(rise or (lambda t: self.rise(direction, t)), rounding, 1e-6 * direction.size)
 
     def _results(self) -> list[np.ndarray]:
         if self.probe is None:
-            self.machine.forward()
+            self.replayer.forward()
         else:
             tape = replay_tape()
-            self.machine.record(tape)
-            self.machine.backward(tape)
+            self.replayer.record(tape)
+            self.replayer.backward(tape)
         channel = 0 if self.probe is None else GRAD
-        return [self.bench.twin(storage).channel(channel)[mask] for storage, (mask, _) in self._weights.items()]
+        return [self.replica.twin(storage).channel(channel)[mask] for storage, (mask, _) in self._weights.items()]
 
     def forward_mode(self, direction: Direction, weights: Arrays | None = None, stop: int | None = None) -> float:
         """The slope by tangents, which go through custom gradients' forward functions. NaN if they cannot."""
         if self.probe is not None or self.history.calls_python:
             return math.nan
-        self.machine.reset()
-        self.machine.clear_tangents()
+        self.replayer.reset()
+        self.replayer.clear_tangents()
         direction.seed_tangent()
-        self.machine.record(replay_tape(duals=True, reverses=False, everywhere=True), 0, stop)
+        self.replayer.record(replay_tape(duals=True, reverses=False, everywhere=True), 0, stop)
         pairs = (self.history.seeds if weights is None else weights).items()
-        return sum(dot(w[w != 0], self.bench.twin(storage).channel(DUAL)[w != 0]) for storage, w in pairs)
+        return sum(dot(w[w != 0], self.replica.twin(storage).channel(DUAL)[w != 0]) for storage, w in pairs)
 
 
-def reverse_mode(bench: Bench, inputs: Sequence[Input], probe: Arrays | None = None) -> Arrays:
-    """The inputs' gradients from a new tape on this bench or, with `probe`, the Hessian times that."""
-    machine, tape = Machine(bench), replay_tape(duals=probe is not None)
-    machine.reset()
-    machine.clear_tangents()
+def reverse_mode(replica: Replica, inputs: Sequence[Input], probe: Arrays | None = None) -> Arrays:
+    """The inputs' gradients from a new tape on this replica or, with `probe`, the Hessian times that."""
+    replayer, tape = Replayer(replica), replay_tape(duals=probe is not None)
+    replayer.reset()
+    replayer.clear_tangents()
     for storage, tangent in (probe or {}).items():
-        bench.twin(storage).channel(DUAL)[...] = tangent
-    machine.record(tape)
-    machine.backward(tape)
-    return bench.gradients((item.storage for item in inputs), GRAD if probe is None else GRAD | DUAL)
+        replica.twin(storage).channel(DUAL)[...] = tangent
+    replayer.record(tape)
+    replayer.backward(tape)
+    return replica.gradients((item.storage for item in inputs), GRAD if probe is None else GRAD | DUAL)

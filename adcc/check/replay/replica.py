@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from adcc.check.history import History
-from adcc.check.widen import has_narrow_floats, widen
+from adcc.check.replay.history import History
+from adcc.check.replay.widen import has_narrow_floats, widen
 from adcc.ir.nodes import GRAD, Kernel, Message, Stmt
 from adcc.ir.rewrite import Rewriter, map_stages
 from adcc.ir.types import I64
@@ -19,10 +19,10 @@ from adcc.runtime.storage import Storage
 ENDLESS_LOOP = Message("error", "endless-loop", "this loop does not end when it is replayed in f64")
 
 
-class Bench:
+class Replica:
     """Memory that needs no widening is used in place, since a custom gradient may reach it behind our back.
 
-    A `wide` bench is for moved inputs, so it also stops any `while` loop after `trip_limit` trips.
+    A `wide` replica is for moved inputs, so it also stops any `while` loop after `trip_limit` trips.
     """
 
     def __init__(self, history: History, *, wide: bool) -> None:
@@ -95,14 +95,14 @@ class Bench:
     # Programs
 
     def kernel(self, program: Program) -> Kernel:
-        """The program's IR for this bench, with its buffers in their old order."""
+        """The program's IR for this replica, with its buffers in their old order."""
         if program not in self._kernels:
             kernel = program.kernel
             if self.wide and has_narrow_floats(kernel):
                 kernel = widen(kernel)
             ops = {stmt.op for stmt in kernel.walk()}
             if "print" in ops or (self.wide and "while" in ops):
-                kernel = map_stages(kernel, lambda stage: _Tamer(self).run(stage))
+                kernel = map_stages(kernel, lambda stage: _Guard(self).run(stage))
                 kernel = replace(kernel, buffers=(*kernel.buffers, self._limit))
             self._kernels[program] = kernel
         return self._kernels[program]
@@ -119,12 +119,12 @@ class Bench:
         return self._programs[program]
 
 
-class _Tamer(Rewriter):
+class _Guard(Rewriter):
     """Drops prints, and limits `while` loops."""
 
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, replica: Replica) -> None:
         super().__init__()
-        self.limit = bench._limit
+        self.limit = replica._limit
 
     def stmt(self, stmt: Stmt) -> None:
         if stmt.op == "while":

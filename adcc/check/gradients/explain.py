@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from adcc.check.coverage import Coverage
-from adcc.check.differences import sharpest, window_at
-from adcc.check.freeze import Site, is_lossy
-from adcc.check.history import History, written_buffers
-from adcc.check.judge import MARGIN, Outcome, Verdict, changed_decisions
-from adcc.check.localise import Localiser
-from adcc.check.nonfinite import forward_origin
-from adcc.check.objective import Objective
+from adcc.check.faults.nonfinite import forward_origin
+from adcc.check.gradients.coverage import Coverage
+from adcc.check.gradients.differences import sharpest, window_at
+from adcc.check.gradients.freeze import Site, is_lossy
+from adcc.check.gradients.judge import MARGIN, Outcome, Verdict, changed_decisions
+from adcc.check.gradients.localise import Localiser
+from adcc.check.gradients.objective import Objective
 from adcc.check.options import Progress
+from adcc.check.replay.history import History, written_buffers
 from adcc.check.report import Finding, counted, finding
 from adcc.ir.diagnostics import Span
 from adcc.ir.effects import WRITES
@@ -43,7 +43,7 @@ def subject(verdict: Verdict, suffix: str = "") -> str:
     item = direction.input
     if len(direction.entries) > 1:
         return item.name + suffix
-    return direction.bench.history.element(item.storage, item.index(direction.entries[0]), suffix)
+    return direction.replica.history.element(item.storage, item.index(direction.entries[0]), suffix)
 
 
 # Wrong gradients
@@ -130,7 +130,7 @@ def lost_gradients(verdict: Verdict, held: Objective, coverage: Coverage) -> lis
         return [_lost_in(history, s, None, _symptom(verdict)) for s in lossy.values() if _varied_store(history, s)][:1]
 
     def slope() -> tuple[float, float]:
-        return sharpest(held.ladder(direction, coverage.analytic).slopes(window_at(verdict.estimate.step)))[:2]
+        return sharpest(held.differences(direction, coverage.analytic).slopes(window_at(verdict.estimate.step)))[:2]
 
     def matters(moving: list[Storage], reference: tuple[float, float]) -> bool:
         log.thawed.values[: len(log.sites)] = [bool(site.lost and lossy[site.lost] in moving) for site in log.sites]
@@ -207,7 +207,7 @@ def _edge(verdict: Verdict, plain: Objective) -> tuple[Stmt | None, str | None, 
     direction, step = verdict.direction, 1e-7 * verdict.direction.size
     for distance in (step, -step):
         if math.isnan(plain.rise(direction, distance)):
-            origin = forward_origin(plain.bench, direction.moved(distance))
+            origin = forward_origin(plain.replica, direction.moved(distance))
             if origin:
                 return origin.stmt, origin.kernel, "the edge of this operation's domain"
     piece = plain.smooth_piece

@@ -28,7 +28,7 @@ class Instrument:
     def __init__(self) -> None:
         self.shadows: dict[tuple[Storage, Hashable], Storage] = {}
 
-    def rewrite(self, fitting: Fitting) -> Block | None:
+    def rewrite(self, edit: KernelEdit) -> Block | None:
         """The kernel's new body, or None to leave it alone."""
         return None
 
@@ -48,7 +48,7 @@ class Instrument:
         return self.shadows[storage, key]
 
 
-class Fitting:
+class KernelEdit:
     """One kernel as an instrument works on it. `origin` is the user's program, of which `kernel` is a copy."""
 
     def __init__(self, instrument: Instrument, origin: Program, kernel: Kernel, scope: Scope) -> None:
@@ -78,7 +78,7 @@ class Fitting:
             )
         return self._buffers[buffer, key]
 
-    def fitted(self, body: Block) -> Kernel:
+    def finish(self, body: Block) -> Kernel:
         return replace(self.kernel, buffers=(*self.kernel.buffers, *self.tables, *self.companions), stages=(body,))
 
     def _new_shadow(self, buffer: Buffer, shadow_of: Callable[[Storage], Storage], dtype: DType) -> Buffer:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from adcc.adjoint.activity import Flow
-from adcc.check.instrument import Fitting, Instrument, Scope
+from adcc.check.replay.instrument import Instrument, KernelEdit, Scope
 from adcc.ir.nodes import Block, Buffer, Kernel, Role, Stmt, Value, const
 from adcc.ir.ops import COMPARISONS
 from adcc.ir.rewrite import Rewriter
@@ -58,13 +58,13 @@ class Log:
     def changed_decisions(self) -> list[int]:
         return [int(n) for n in np.flatnonzero(self.changes.values[: len(self.sites)]) if self.sites[n].is_decision]
 
-    def choose(self, fitting: Fitting) -> set[Stmt]:
-        kernel = fitting.kernel
-        decided = decisions(kernel) if self.decisions and fitting.scope in (Scope.PLAIN, Scope.CUSTOM) else []
+    def choose(self, edit: KernelEdit) -> set[Stmt]:
+        kernel = edit.kernel
+        decided = decisions(kernel) if self.decisions and edit.scope in (Scope.PLAIN, Scope.CUSTOM) else []
         sites = [Site(stmt, kernel.name, True, None) for stmt in decided]
-        if fitting.scope is Scope.PLAIN:
+        if edit.scope is Scope.PLAIN:
             sites += [Site(stmt, kernel.name, False, None) for stmt in requested_cuts(kernel)]
-            pairs = zip(fitting.origin.kernel.buffers, kernel.buffers, strict=False)
+            pairs = zip(edit.origin.kernel.buffers, kernel.buffers, strict=False)
             lost = {new: old for old, new in pairs if old in self.lost}
             loads = [stmt for stmt in kernel.walk() if stmt.op == "load" and stmt.target in lost]
             sites += [Site(stmt, kernel.name, False, lost[stmt.target]) for stmt in loads]
@@ -115,15 +115,15 @@ class Freezer(Instrument):
         self.log.cursor.values.fill(0)
         self.log.changes.values[: len(self.log.sites)] = 0
 
-    def rewrite(self, fitting: Fitting) -> Block | None:
-        chosen = self.log.choose(fitting)
-        return _Holder(self, fitting, chosen).run(fitting.body) if chosen else None
+    def rewrite(self, edit: KernelEdit) -> Block | None:
+        chosen = self.log.choose(edit)
+        return _Holder(self, edit, chosen).run(edit.body) if chosen else None
 
 
 class _Holder(Rewriter):
-    def __init__(self, freezer: Freezer, fitting: Fitting, chosen: set[Stmt]) -> None:
+    def __init__(self, freezer: Freezer, edit: KernelEdit, chosen: set[Stmt]) -> None:
         super().__init__()
-        self.freezer, self.log, self.table, self.chosen = freezer, freezer.log, fitting.table, chosen
+        self.freezer, self.log, self.table, self.chosen = freezer, freezer.log, edit.table, chosen
 
     def custom(self, stmt: Stmt) -> None:
         Rewriter(self.b, self.copies).custom(stmt)

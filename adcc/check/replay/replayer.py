@@ -1,4 +1,4 @@
-"""Replays a history on a bench, with an instrument fitted to its kernels."""
+"""Replays a history on a replica, with its kernels instrumented."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from adcc.check.bench import Bench
-from adcc.check.instrument import Fitting, Instrument, Scope
+from adcc.check.replay.instrument import Instrument, KernelEdit, Scope
+from adcc.check.replay.replica import Replica
 from adcc.compiler.pipeline import Variant
 from adcc.ir.nodes import DUAL, GRAD, Buffer
 from adcc.runtime.commands import Command, Commands, python
@@ -20,22 +20,22 @@ from adcc.tape.replay import replay
 from adcc.tape.steps import Custom, HostWrite, Launch, Step
 
 
-class _Fitted:
-    """A user's program as a machine launches it."""
+class _Instrumented:
+    """A user's program as a replayer launches it."""
 
-    def __init__(self, machine: Machine, origin: Program, scope: Scope | None) -> None:
-        self._bench = bench = machine.bench
-        self.program = bench.program(origin)
+    def __init__(self, replayer: Replayer, origin: Program, scope: Scope | None) -> None:
+        self._replica = replica = replayer.replica
+        self.program = replica.program(origin)
         self._companions: list[Callable[[Sequence[Storage]], Storage]] = []
         if scope is not None:
-            fitting = Fitting(machine.instrument, origin, self.program.kernel, scope)
-            if body := machine.instrument.rewrite(fitting):
-                fields, options = self.program.fields | fitting.tables, origin.pipeline.options
-                self.program = machine.instrument.program(fitting.fitted(body), fields, options)
-                self._companions = list(fitting.companions.values())
+            edit = KernelEdit(replayer.instrument, origin, self.program.kernel, scope)
+            if body := replayer.instrument.rewrite(edit):
+                fields, options = self.program.fields | edit.tables, origin.pipeline.options
+                self.program = replayer.instrument.program(edit.finish(body), fields, options)
+                self._companions = list(edit.companions.values())
 
     def arrays(self, arrays: Sequence[Storage]) -> list[Storage]:
-        return [*map(self._bench.twin, arrays), *(companion(arrays) for companion in self._companions)]
+        return [*map(self._replica.twin, arrays), *(companion(arrays) for companion in self._companions)]
 
 
 def replay_tape(*, duals: bool = False, reverses: bool = True, everywhere: bool = False) -> Recorder:
@@ -51,31 +51,31 @@ def replay_tape(*, duals: bool = False, reverses: bool = True, everywhere: bool 
     return Recorder(tangents=tangents if duals else None, reverses=reverses, on_first_use=give_tangent, warns=False)
 
 
-class Machine:
-    def __init__(self, bench: Bench, instrument: Instrument | None = None) -> None:
-        self.bench = bench
-        self.history = bench.history
+class Replayer:
+    def __init__(self, replica: Replica, instrument: Instrument | None = None) -> None:
+        self.replica = replica
+        self.history = replica.history
         self.instrument = instrument or Instrument()
-        self._fitted: dict[tuple[Program, Scope | None], _Fitted] = {}
+        self._instrumented: dict[tuple[Program, Scope | None], _Instrumented] = {}
         self._bindings: dict[Program, Binding] = {}
         self._plans: dict[tuple[int, int | None], Commands] = {}
 
-    def fitted(self, program: Program, scope: Scope | None) -> _Fitted:
+    def instrumented(self, program: Program, scope: Scope | None) -> _Instrumented:
         """With no scope, the instrument is left out."""
-        if (program, scope) not in self._fitted:
-            self._fitted[program, scope] = _Fitted(self, program, scope)
-        return self._fitted[program, scope]
+        if (program, scope) not in self._instrumented:
+            self._instrumented[program, scope] = _Instrumented(self, program, scope)
+        return self._instrumented[program, scope]
 
     @property
-    def is_fitted_anywhere(self) -> bool:
+    def is_instrumented(self) -> bool:
         """Whether the instrument may see anything of a forward pass."""
         return self.history.calls_python or any(
-            self.fitted(launch.program, _scope(launch)).program is not self.bench.program(launch.program)
+            self.instrumented(launch.program, _scope(launch)).program is not self.replica.program(launch.program)
             for launch in self.history.distinct_launches
         )
 
     def reset(self) -> None:
-        self.bench.load(self.history.initial)
+        self.replica.load(self.history.initial)
         self.instrument.start()
 
     # Forward only: launches that follow one another make one native call
@@ -101,17 +101,17 @@ class Machine:
         return Command(self._bindings[program].executable.address, block, scratch)
 
     def _place(self, launch: Launch) -> tuple[Program, list[Storage]]:
-        fitted = self.fitted(launch.program, _scope(launch))
-        return fitted.program, fitted.arrays(launch.arrays)
+        instrumented = self.instrumented(launch.program, _scope(launch))
+        return instrumented.program, instrumented.arrays(launch.arrays)
 
     def _write(self, step: HostWrite) -> None:
-        values = self.bench.values(step.storage)
+        values = self.replica.values(step.storage)
         values[... if step.index is None else step.index] = step.outcome(values)
         self.instrument.host_access(step.storage, step.where, "store" if step.slope is None else "accumulate")
 
     def _call_again(self, custom: Custom, inner: Context | None = None) -> None:
         custom.random.restore()
-        Relay(self, inner or Context(), Scope.LIVE).call(custom.forward)
+        Redirect(self, inner or Context(), Scope.LIVE).call(custom.forward)
 
     # On a tape
 
@@ -119,7 +119,7 @@ class Machine:
         replay(self._moved(tape, self.history.steps[start:stop]), tape)
 
     def backward(self, tape: Recorder) -> None:
-        self.bench.set_gradients(self.history.seeds)
+        self.replica.set_gradients(self.history.seeds)
         self.history.final.random.restore()
         tape.backward()
 
@@ -127,11 +127,11 @@ class Machine:
         """For a tape to call while it rewinds."""
         inner = current()
         assert inner is not None
-        Relay(self, inner, Scope.BACKWARD).call(custom.backward)
+        Redirect(self, inner, Scope.BACKWARD).call(custom.backward)
 
     def _moved(self, tape: Recorder, steps: Iterable[Step]) -> Iterator[Step]:
-        """The steps on this bench. Each must be taken before the next is asked for."""
-        twin = self.bench.twin
+        """The steps on this replica. Each must be taken before the next is asked for."""
+        twin = self.replica.twin
         for step in steps:
             if isinstance(step, Launch):
                 yield tape.bind(step, *self._place(step))
@@ -151,7 +151,7 @@ class Machine:
 
     def clear_tangents(self) -> None:
         for storage in self.history.storages:
-            for array in (self.bench.twin(storage).channels[channel] for channel in (DUAL, GRAD | DUAL)):
+            for array in (self.replica.twin(storage).channels[channel] for channel in (DUAL, GRAD | DUAL)):
                 if array is not None:
                     array.fill(0)
 
@@ -160,41 +160,43 @@ def _scope(launch: Launch) -> Scope:
     return Scope.CUSTOM if launch.in_custom else Scope.PLAIN
 
 
-class Relay(Context):
-    """Stands between the user's Python code and a context, and turns what it does towards the machine."""
+class Redirect(Context):
+    """Stands between the user's Python code and a context, and turns what it does towards the replayer."""
 
-    def __init__(self, machine: Machine, inner: Context, scope: Scope) -> None:
+    def __init__(self, replayer: Replayer, inner: Context, scope: Scope) -> None:
         super().__init__()
-        self._machine, self._bench, self._inner, self._scope = machine, machine.bench, inner, scope
+        self._replayer, self._replica, self._inner, self._scope = replayer, replayer.replica, inner, scope
 
     def call(self, function: Callable[[], object]) -> None:
-        self._bench.publish()
+        self._replica.publish()
         with self.opened():
             function()
-        self._bench.absorb()
+        self._replica.absorb()
 
     def launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
-        return self._relay(self._inner.launch, self._machine.fitted(program, self._scope), scalars, arrays)
+        return self._redirect(self._inner.launch, self._replayer.instrumented(program, self._scope), scalars, arrays)
 
     def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
-        fitted = self._machine.fitted(program, None)
-        fitted.program.seeds.adopt(program.seeds, scalars)
-        self._relay(self._inner.launch_adjoint, fitted, scalars, arrays)
+        instrumented = self._replayer.instrumented(program, None)
+        instrumented.program.seeds.adopt(program.seeds, scalars)
+        self._redirect(self._inner.launch_adjoint, instrumented, scalars, arrays)
 
-    def _relay(self, launch: Callable[..., Any], fitted: _Fitted, scalars: Any, arrays: Sequence[Storage]) -> Any:
-        self._bench.absorb()
+    def _redirect(
+        self, launch: Callable[..., Any], instrumented: _Instrumented, scalars: Any, arrays: Sequence[Storage]
+    ) -> Any:
+        self._replica.absorb()
         try:
-            return launch(fitted.program, scalars, fitted.arrays(arrays))
+            return launch(instrumented.program, scalars, instrumented.arrays(arrays))
         finally:
-            self._bench.publish()
+            self._replica.publish()
 
     def host_read(self, storage: Storage, channel: int, index: tuple[int, ...] | None) -> Any:
         if not channel:
-            self._machine.instrument.host_access(storage, ... if index is None else index, "load")
-        value = self._inner.host_read(self._bench.twin(storage), channel, index)
-        return value if index is not None or self._bench.python_sees_wide else value.astype(storage.values.dtype)
+            self._replayer.instrument.host_access(storage, ... if index is None else index, "load")
+        value = self._inner.host_read(self._replica.twin(storage), channel, index)
+        return value if index is not None or self._replica.python_sees_wide else value.astype(storage.values.dtype)
 
     def host_write(self, storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
         if not channel:
-            self._machine.instrument.host_access(storage, ... if index is None else index, "store")
-        self._inner.host_write(self._bench.twin(storage), channel, index, value)
+            self._replayer.instrument.host_access(storage, ... if index is None else index, "store")
+        self._inner.host_write(self._replica.twin(storage), channel, index, value)

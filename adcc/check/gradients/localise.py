@@ -12,27 +12,27 @@ from collections.abc import Callable
 
 import numpy as np
 
-from adcc.check.differences import Estimate, sharpest, window_at
-from adcc.check.history import written_buffers
-from adcc.check.inputs import FIRST_TOUCH, FirstTouches
-from adcc.check.judge import MARGIN, Verdict
-from adcc.check.machine import Machine, replay_tape
-from adcc.check.objective import Arrays, dot
+from adcc.check.gradients.differences import Estimate, sharpest, window_at
+from adcc.check.gradients.judge import MARGIN, Verdict
+from adcc.check.gradients.objective import Arrays, dot
 from adcc.check.options import Progress
+from adcc.check.replay.history import written_buffers
+from adcc.check.replay.inputs import FIRST_TOUCH, FirstTouches
+from adcc.check.replay.replayer import Replayer, replay_tape
 from adcc.ir.nodes import DUAL, GRAD
 
 
 class Localiser:
     def __init__(self, verdict: Verdict, gradient: np.ndarray, progress: Progress) -> None:
         self._verdict, self._gradient, self._progress = verdict, gradient, progress
-        self._objective, self._bench = verdict.objective, verdict.objective.bench
-        self._history = history = self._bench.history
-        self._machine = Machine(self._bench)
+        self._objective, self._replica = verdict.objective, verdict.objective.replica
+        self._history = history = self._replica.history
+        self._replayer = Replayer(self._replica)
         self._carriers = [storage for storage in history.storages if storage.channels[GRAD] is not None]
         plain = [launch for launch in history.distinct_launches if not launch.in_custom]
         written = {launch.storages[buffer] for launch in plain for buffer in written_buffers(launch.program.kernel)}
         self._touches = FirstTouches(history, [s for s in self._carriers if s in history.written and s not in written])
-        self._toucher = Machine(self._bench, self._touches)
+        self._toucher = Replayer(self._replica, self._touches)
         self._probes = 0
 
     def faulty_step(self) -> int:
@@ -56,8 +56,8 @@ class Localiser:
         else:
 
             def state() -> Arrays:
-                objective.machine.forward(0, point)
-                return {storage: self._bench.values(storage) for storage in weights}
+                objective.replayer.forward(0, point)
+                return {storage: self._replica.values(storage) for storage in weights}
 
             estimate = self._slope(state, weights)
         # Each of many steps may carry a small share of the fault.
@@ -71,41 +71,45 @@ class Localiser:
         weights = {storage: generator.uniform(-1, 1, storage.values.shape) for storage in self._carriers}
         tangents = self._adjoint_at(point, duals=True)
         analytic = sum(dot(weights[storage], tangents[storage]) for storage in weights)
-        estimate = self._slope(lambda: self._rewind(self._objective.machine, point, duals=False), weights)
+        estimate = self._slope(lambda: self._rewind(self._objective.replayer, point, duals=False), weights)
         return abs(estimate.slope - analytic) <= MARGIN * estimate.error + 1e-6 * abs(analytic)
 
     def _slope(self, state: Callable[[], Arrays], weights: Arrays) -> Estimate:
         objective, direction = self._objective, self._verdict.direction
         masks = {storage: weight != 0 for storage, weight in weights.items()}
-        objective.machine.reset()
+        objective.replayer.reset()
         before = {storage: array[masks[storage]] for storage, array in state().items()}
 
         def change() -> float:
             return sum(dot(weights[s][masks[s]], array[masks[s]] - before[s]) for s, array in state().items())
 
-        ladder = objective.ladder(direction, self._gradient, lambda t: objective.attempt(direction, t, change))
-        return sharpest(ladder.slopes(window_at(self._verdict.estimate.step)))
+        differences = objective.differences(
+            direction, self._gradient, lambda t: objective.attempt(direction, t, change)
+        )
+        return sharpest(differences.slopes(window_at(self._verdict.estimate.step)))
 
     def _adjoint_at(self, point: int, *, duals: bool = False) -> Arrays:
-        self._machine.reset()
+        self._replayer.reset()
         if duals:
-            self._machine.clear_tangents()
+            self._replayer.clear_tangents()
             self._verdict.direction.seed_tangent()
-        return self._rewind(self._machine, point, duals=duals)
+        return self._rewind(self._replayer, point, duals=duals)
 
-    def _rewind(self, machine: Machine, point: int, *, duals: bool) -> Arrays:
+    def _rewind(self, replayer: Replayer, point: int, *, duals: bool) -> Arrays:
         tape, found = replay_tape(duals=duals), Arrays()
-        machine.record(tape, 0, point)
-        tape.call_custom(lambda: None, lambda: found.update(self._bench.gradients(self._carriers, GRAD | DUAL * duals)))
-        machine.record(tape, point)
-        machine.backward(tape)
+        replayer.record(tape, 0, point)
+        tape.call_custom(
+            lambda: None, lambda: found.update(self._replica.gradients(self._carriers, GRAD | DUAL * duals))
+        )
+        replayer.record(tape, point)
+        replayer.backward(tape)
         return found
 
     def _without_dead(self, weights: Arrays, point: int) -> Arrays:
         """A custom backward function may leave a stale gradient in scratch memory, which does no harm by itself."""
         if self._touches.watched and any(weights[storage].any() for storage in self._touches.watched):
             self._toucher.reset()
-            self._machine.forward(0, point)
+            self._replayer.forward(0, point)
             self._toucher.forward(point)
             for storage in self._touches.watched:
                 weights[storage][self._touches.of(storage) == FIRST_TOUCH["store"]] = 0

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from adcc.check.bench import Bench
-from adcc.check.history import History
-from adcc.check.inputs import Input
-from adcc.check.machine import Machine, replay_tape
+from adcc.check.faults.outcomes import distance, outcomes
 from adcc.check.options import CheckOptions
+from adcc.check.replay.history import History
+from adcc.check.replay.inputs import Input
+from adcc.check.replay.replayer import Replayer
+from adcc.check.replay.replica import Replica
 from adcc.check.report import Check, Finding, finding
 from adcc.compiler.cuda import offloaded
 from adcc.compiler.pipeline import Variant
@@ -24,7 +25,7 @@ _ROUNDINGS = 256
 _Results = dict[str, np.ndarray]
 
 
-class _DeviceBench(Bench):
+class _DeviceReplica(Replica):
     """The memory stays on the host, where the checker can reach it, and each launch copies it in and back."""
 
     def __init__(self, history: History) -> None:
@@ -39,10 +40,10 @@ class _DeviceBench(Bench):
 
 
 class DeviceComparison:
-    def __init__(self, declared: Bench, wide: Bench, inputs: Sequence[Input], options: CheckOptions) -> None:
+    def __init__(self, declared: Replica, wide: Replica, inputs: Sequence[Input], options: CheckOptions) -> None:
         self._declared, self._wide, self._inputs, self._options = declared, wide, inputs, options
         self._history = declared.history
-        self._device = _DeviceBench(declared.history)
+        self._device = _DeviceReplica(declared.history)
 
     def add_to(self, check: Check, place: Span | None) -> None:
         expected, runs = self._results(self._declared), [self._results(self._device)]
@@ -50,28 +51,15 @@ class DeviceComparison:
         runs += [self._results(self._device) for _ in range(self._options.repeats - 1)]
         found = self._disagreement(expected, runs[0], place) or self._variation(runs, atomics, place)
         check.findings += [found] if found else []
-        worst = max(_distance(runs[0][name], expected[name]) for name in expected)
+        worst = max(distance(runs[0][name], expected[name]) for name in expected)
         check.notes.append(f"the GPU's results and gradients differ from the CPU's by at most {worst:.1e}")
         places = ", ".join(dict.fromkeys(map(str, atomics)))
         check.notes.append(
             f"on the GPU, float atomics are used at {places}" if places else "no float atomics on the GPU"
         )
 
-    def _results(self, bench: Bench, *, jitter: bool = False) -> _Results:
-        history, machine, tape = self._history, Machine(bench), replay_tape()
-        machine.reset()
-        moved = [(bench.values(item.storage), history.initial[item.storage]) for item in self._inputs if jitter]
-        for values, _ in moved:
-            values[...] = np.nextafter(values, values * 2)
-        try:
-            machine.record(tape)
-            results = {history.name(s): bench.values(s)[seed != 0].astype(float) for s, seed in history.seeds.items()}
-            machine.backward(tape)
-        finally:
-            for values, initial in moved:
-                values[...] = initial
-        gradients = bench.gradients(item.storage for item in self._inputs)
-        return results | {f"{item.name}.grad": item.pick(gradients[item.storage]) for item in self._inputs}
+    def _results(self, replica: Replica, *, jitter: bool = False) -> _Results:
+        return dict(outcomes(Replayer(replica), self._inputs, jitter=jitter))
 
     def _disagreement(self, expected: _Results, got: _Results, place: Span | None) -> Finding | None:
         """Without tolerances, the GPU may differ as much as rounding is seen to move the CPU's results."""
@@ -79,8 +67,8 @@ class DeviceComparison:
         nearby = [self._results(self._wide), self._results(self._declared, jitter=True)]
         precision = max(float(np.finfo(item.storage.values.dtype).eps) for item in self._inputs)
         for name, values in expected.items():
-            size, error = float(abs(values).max(initial=0)), _distance(got[name], values)
-            noise = max(_distance(other[name], values) for other in nearby)
+            size, error = float(abs(values).max(initial=0)), distance(got[name], values)
+            noise = max(distance(other[name], values) for other in nearby)
             allowed = _NOISE_FACTOR * noise + min(_ROUNDINGS * precision, 0.01) * size
             if options.atol is not None or options.rtol is not None:
                 allowed = (options.atol or 0) + (options.rtol or 0) * size
@@ -95,7 +83,7 @@ class DeviceComparison:
         return None
 
     def _variation(self, runs: Sequence[_Results], atomics: Sequence[Span], place: Span | None) -> Finding | None:
-        size, name = max((_distance(run[name], runs[0][name]), name) for run in runs for name in run)
+        size, name = max((distance(run[name], runs[0][name]), name) for run in runs for name in run)
         if size <= self._options.nondet_tol:
             return None
         message = f"`{name}` changes by {size:.3g} from one run on the GPU to the next"
@@ -112,7 +100,3 @@ class DeviceComparison:
                 if Variant(direction) in program._executables:
                     spans += [stmt.span for stmt in offloaded(program.pipeline, Variant(direction)).float_atomics()]
         return list(dict.fromkeys(filter(None, spans)))
-
-
-def _distance(a: np.ndarray, b: np.ndarray) -> float:
-    return float(np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf).max(initial=0))

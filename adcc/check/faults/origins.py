@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from adcc.adjoint.atomics import expand_atomics
 from adcc.adjoint.tangent import Tangent
-from adcc.check.instrument import Fitting, Instrument
+from adcc.check.replay.instrument import Instrument, KernelEdit
 from adcc.compiler.options import Options
 from adcc.compiler.pipeline import Pipeline, Variant
 from adcc.ir.effects import READS_ONLY
@@ -36,8 +36,8 @@ class Origins(Instrument):
         super().__init__()
         self.origins: list[Origin] = []
 
-    def rewrite(self, fitting: Fitting) -> Block:
-        return fitting.body
+    def rewrite(self, edit: KernelEdit) -> Block:
+        return edit.body
 
     def program(self, kernel: Kernel, fields: dict[Buffer, Storage], options: Options) -> Program:
         program = Program(kernel, fields, options)

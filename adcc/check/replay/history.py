@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from adcc.check.round_trips import RoundTrips
+from adcc.check.replay.round_trips import RoundTrips
 from adcc.ir.diagnostics import Span
 from adcc.ir.effects import WRITES
 from adcc.ir.nodes import DUAL, GRAD, Buffer, Kernel, Role

@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
-from adcc.check.bench import Bench
-from adcc.check.inputs import Input
-from adcc.check.machine import Machine, replay_tape
-from adcc.check.origins import Origin, Origins
+from adcc.check.faults.origins import Origin, Origins
+from adcc.check.replay.inputs import Input
+from adcc.check.replay.replayer import Replayer, replay_tape
+from adcc.check.replay.replica import Replica
 from adcc.check.report import Finding, finding
 from adcc.ir.diagnostics import AdccError, Span
 from adcc.ir.nodes import DUAL, GRAD
@@ -33,40 +33,40 @@ _CAUSES = {
 _GUARD = "keep the argument away from the singular point, as in `ti.sqrt(x + 1e-12)` or `v.norm(1e-12)`, or guard it"
 
 
-def check_finite(bench: Bench, inputs: Sequence[Input], gradients: Gradients, place: Span | None) -> Finding | None:
-    history = bench.history
+def check_finite(replica: Replica, inputs: Sequence[Input], gradients: Gradients, place: Span | None) -> Finding | None:
+    history = replica.history
     for storage, seed in history.seeds.items():
         values = history.final.values.get(storage, storage.values)
         for index in np.argwhere(~np.isfinite(values) & (seed != 0))[:1]:
-            return _trace(bench, storage, 0, tuple(index), values[tuple(index)], place)
+            return _trace(replica, storage, 0, tuple(index), values[tuple(index)], place)
     for item in inputs:
         for entry in np.flatnonzero(~np.isfinite(item.pick(gradients[item.storage])))[:1]:
             at = item.index(entry)
-            return _trace(bench, item.storage, GRAD, at, gradients[item.storage][at], place)
+            return _trace(replica, item.storage, GRAD, at, gradients[item.storage][at], place)
     return None
 
 
-def forward_origin(bench: Bench, moved: AbstractContextManager[None]) -> Origin | None:
+def forward_origin(replica: Replica, moved: AbstractContextManager[None]) -> Origin | None:
     """What makes a result non-finite once the inputs are moved."""
     origins = Origins()
     try:
-        _run(Machine(bench, origins), moved)
+        _run(Replayer(replica, origins), moved)
     except AdccError:
         return None
-    numbers = (bench.twin(storage).channel(DUAL)[seed != 0].max() for storage, seed in bench.history.seeds.items())
+    numbers = (replica.twin(storage).channel(DUAL)[seed != 0].max() for storage, seed in replica.history.seeds.items())
     return origins.numbered(max(numbers))
 
 
-def _run(machine: Machine, moved: AbstractContextManager[None]) -> Recorder:
+def _run(replayer: Replayer, moved: AbstractContextManager[None]) -> Recorder:
     tape = replay_tape(duals=True, everywhere=True)
-    machine.reset()
-    machine.clear_tangents()
+    replayer.reset()
+    replayer.clear_tangents()
     with moved:
-        machine.record(tape)
+        replayer.record(tape)
     return tape
 
 
-class _Watcher(Machine):
+class _Watcher(Replayer):
     """Notices a custom backward function whose Python code makes a gradient non-finite."""
 
     culprit: Custom | None = None
@@ -78,27 +78,27 @@ class _Watcher(Machine):
             self.culprit = self.culprit or custom
 
     def _is_traced(self) -> bool:
-        twins = [self.bench.twin(storage) for storage in self.history.storages if storage.channels[GRAD] is not None]
+        twins = [self.replica.twin(storage) for storage in self.history.storages if storage.channels[GRAD] is not None]
         return all((np.isfinite(twin.channel(GRAD)) | (twin.channel(GRAD | DUAL) > 0)).all() for twin in twins)
 
 
 def _trace(
-    bench: Bench, storage: Storage, channel: int, index: tuple[int, ...], value: float, place: Span | None
+    replica: Replica, storage: Storage, channel: int, index: tuple[int, ...], value: float, place: Span | None
 ) -> Finding:
-    origins, history = Origins(), bench.history
-    machine = _Watcher(bench, origins)
-    tape = _run(machine, nullcontext())
+    origins, history = Origins(), replica.history
+    replayer = _Watcher(replica, origins)
+    tape = _run(replayer, nullcontext())
     if channel:
-        machine.backward(tape)
+        replayer.backward(tape)
     element = history.element(storage, index, ".grad" * channel)
     symptom = f"`{element}` is {'NaN' if np.isnan(value) else 'infinite'}"
-    origin = origins.numbered(bench.twin(storage).channel(channel | DUAL)[index])
-    if machine.culprit and (origin is None or origin.stmt.op == "load"):
-        custom = machine.culprit
+    origin = origins.numbered(replica.twin(storage).channel(channel | DUAL)[index])
+    if replayer.culprit and (origin is None or origin.stmt.op == "load"):
+        custom = replayer.culprit
         message = f"{symptom}: `{custom.backward_name}` writes a gradient that is not finite"
         return finding("non-finite", custom.span, message, _GUARD, kernel=custom.name, element=element)
     if origin is None:
-        return _untraced(bench, storage, symptom, element, place)
+        return _untraced(replica, storage, symptom, element, place)
     cause, remedy = _explain(origin)
     direction = "backward" if origin.in_adjoint else "forward"
     return finding(
@@ -112,9 +112,9 @@ def _trace(
     )
 
 
-def _untraced(bench: Bench, storage: Storage, symptom: str, element: str, place: Span | None) -> Finding:
+def _untraced(replica: Replica, storage: Storage, symptom: str, element: str, place: Span | None) -> Finding:
     """Every term was finite, so it was their sum, or else the host's doing."""
-    for launch in reversed(bench.history.distinct_launches):
+    for launch in reversed(replica.history.distinct_launches):
         for stmt in launch.program.kernel.walk():
             if stmt.op == "accumulate" and launch.storages.get(stmt.target) is storage:
                 message, kernel = f"{symptom}: this sum overflows", launch.program.kernel.name

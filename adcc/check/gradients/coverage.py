@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from adcc.check.inputs import Input
-from adcc.check.judge import Judge, Outcome, Verdict, changed_decisions
-from adcc.check.objective import Direction, dot
+from adcc.check.gradients.judge import Judge, Outcome, Verdict, changed_decisions
+from adcc.check.gradients.objective import Direction, dot
 from adcc.check.options import Progress
+from adcc.check.replay.inputs import Input
 
 _DIRECTIONS = 2
 _MOST_ROUNDS = 6
@@ -54,7 +54,7 @@ def cover_entries(judge: Judge, item: Input, progress: Progress) -> Coverage:
     coverage, count, doubts = _empty_coverage(judge, item), len(item.positions), []
     for entry in range(count):
         progress(item.name, entry, count)
-        verdict = judge.glance(Direction.of_entry(judge.objective.bench, item, entry))
+        verdict = judge.glance(Direction.of_entry(judge.objective.replica, item, entry))
         if verdict.outcome is None:
             coverage.numerical[entry] = verdict.estimate.slope
             doubts.append(verdict)
@@ -84,10 +84,10 @@ def cover_directions(judge: Judge, item: Input, generator: np.random.Generator, 
     while settled < _DIRECTIONS and coverage.directions < _MOST_ROUNDS and entries.size:
         progress(item.name, settled, _DIRECTIONS)
         weights = generator.uniform(0.5, 1.5, entries.size) * generator.choice([-1.0, 1.0], entries.size)
-        direction = Direction(judge.objective.bench, item, entries, weights)
+        direction = Direction(judge.objective.replica, item, entries, weights)
         if in_proportion and direction.start.any():
             sizes = np.where(direction.start, abs(direction.start), direction.size) / direction.size
-            direction = Direction(direction.bench, item, entries, weights * sizes)
+            direction = Direction(direction.replica, item, entries, weights * sizes)
         verdict = _assess(judge, direction)
         coverage.directions += 1
         if verdict.outcome is Outcome.OK or (verdict.outcome is Outcome.UNDECIDED and in_proportion):
@@ -96,7 +96,7 @@ def cover_directions(judge: Judge, item: Input, generator: np.random.Generator, 
         elif verdict.outcome is Outcome.UNDECIDED:
             in_proportion = True  # entries of very different sizes have no step in common
         else:
-            single = _assess(judge, Direction.of_entry(direction.bench, item, _narrow(judge, verdict, progress)))
+            single = _assess(judge, Direction.of_entry(direction.replica, item, _narrow(judge, verdict, progress)))
             if single.outcome is Outcome.WRONG:
                 coverage.add(single)
                 break
@@ -142,12 +142,12 @@ def _blame(judge: Judge, verdict: Verdict, part: Direction) -> float:
     if verdict.by_forward_mode:
         return abs(verdict.objective.forward_mode(part) - analytic)
     if verdict.outcome is Outcome.WRONG:
-        slope = verdict.objective.ladder(part, judge.gradient).refined(verdict.estimate.step)
+        slope = verdict.objective.differences(part, judge.gradient).refined(verdict.estimate.step)
         return float(np.nan_to_num(abs(slope - analytic)))
     piece, step = judge.objective.smooth_piece, 1e-7 * verdict.direction.size
     if piece is not None and verdict.objective is piece:
         # Only a decision can set the function apart from its smooth piece.
         gaps = [abs(judge.objective.rise(part, t) - piece.rise(part, t)) for t in (step, -step)]
         return float(np.nan_to_num(sum(gaps), nan=math.inf)) if changed_decisions(piece, part) else -1.0
-    ladder = judge.objective.ladder(part, judge.gradient)
-    return float(np.nan_to_num(abs(ladder.bend(step)) + abs(ladder.central(step) - analytic), nan=math.inf))
+    differences = judge.objective.differences(part, judge.gradient)
+    return float(np.nan_to_num(abs(differences.bend(step)) + abs(differences.central(step) - analytic), nan=math.inf))

@@ -13,8 +13,8 @@ from functools import partial
 
 import numpy as np
 
-from adcc.check.history import element_name
-from adcc.check.instrument import Fitting, Instrument, Scope
+from adcc.check.replay.history import element_name
+from adcc.check.replay.instrument import Instrument, KernelEdit, Scope
 from adcc.check.report import Finding, finding
 from adcc.ir.dependence import Dependence, crosses_iterations
 from adcc.ir.effects import ACCESSES
@@ -50,14 +50,14 @@ class RaceDetector(Instrument):
         self.spoils_gradients = False
         self.clock = Storage.allocate(I64, ())
 
-    def rewrite(self, fitting: Fitting) -> Block | None:
-        body = mark_wrapping(simplify(fitting.body))
+    def rewrite(self, edit: KernelEdit) -> Block | None:
+        body = mark_wrapping(simplify(edit.body))
         watched = {}
         for (loop, buffer), kinds in _doubts(body).items():
             record = Storage.allocate(I64, (2 + len(loop.args) + len(buffer.shape),))
-            watched[loop, buffer] = _Watched(fitting.kernel.name, loop, buffer, kinds, record, fitting.scope)
+            watched[loop, buffer] = _Watched(edit.kernel.name, loop, buffer, kinds, record, edit.scope)
         self.watched += watched.values()
-        return _Shadower(self, fitting, watched).run(body) if watched else None
+        return _Shadower(self, edit, watched).run(body) if watched else None
 
     def collect(self) -> None:
         """Call it after a pass, and after each custom backward function: the tape undoes what those write."""
@@ -115,9 +115,9 @@ def _doubts(body: Block) -> dict[tuple[Stmt, Buffer], list[str]]:
 
 
 class _Shadower(Rewriter):
-    def __init__(self, detector: RaceDetector, fitting: Fitting, watched: dict[tuple[Stmt, Buffer], _Watched]) -> None:
+    def __init__(self, detector: RaceDetector, edit: KernelEdit, watched: dict[tuple[Stmt, Buffer], _Watched]) -> None:
         super().__init__()
-        self.detector, self.fitting, self.watched = detector, fitting, watched
+        self.detector, self.edit, self.watched = detector, edit, watched
         self.running: Stmt | None = None
 
     def stmt(self, stmt: Stmt) -> None:
@@ -129,7 +129,7 @@ class _Shadower(Rewriter):
             self.note(stmt, self.watched[self.running, stmt.target])
 
     def run_in_order(self, loop: Stmt) -> None:
-        b, clock = self.b, self.fitting.table(self.detector.clock)
+        b, clock = self.b, self.edit.table(self.detector.clock)
         self.began = b.load(clock, ())
         ticks = b.variable(self.began)
 
@@ -150,7 +150,7 @@ class _Shadower(Rewriter):
         entry = b.op("add", self.now, len(self.detector.sites))
         self.detector.sites.append(access)
         for other in watched.kinds:
-            shadow = self.fitting.shadow(access.target, (access.target.channel, other), I64)
+            shadow = self.edit.shadow(access.target, (access.target.channel, other), I64)
             earlier = b.load(shadow, indices)
             in_this_loop = b.op("ge", earlier, b.op("add", self.began, 1 << _SITE_BITS))
             if _clash(kind, other):
@@ -160,7 +160,7 @@ class _Shadower(Rewriter):
                 b.store(shadow, indices, b.op("select", in_this_loop, earlier, entry))
 
     def record(self, watched: _Watched, entries: Sequence[Value], indices: Sequence[Value]) -> None:
-        b, record = self.b, self.fitting.table(watched.record)
+        b, record = self.b, self.edit.table(watched.record)
 
         def fill() -> None:
             relative = [b.op("sub", entry, self.began) for entry in entries]

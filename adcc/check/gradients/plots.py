@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from adcc.check.coverage import Coverage
-from adcc.check.explain import subject
-from adcc.check.objective import Direction
+from adcc.check.gradients.coverage import Coverage
+from adcc.check.gradients.explain import subject
+from adcc.check.gradients.objective import Direction
 from adcc.check.report import InputResult, Plots, counted
 
 _MOST_CELLS, _WIDEST_FOLD = 128 * 128, 32
@@ -35,8 +35,10 @@ def summarise(coverage: Coverage, plotted_entries: int) -> InputResult:
 
 def _plots(coverage: Coverage, worst: str, affordable: int) -> Plots:
     verdict, item = coverage.worst, coverage.input
-    verdict.ladder.slopes(verdict.direction.rungs)
-    curve = [(step, abs(slope - verdict.analytic)) for step, slope in verdict.ladder.curve() if math.isfinite(slope)]
+    verdict.differences.slopes(verdict.direction.levels)
+    curve = [
+        (step, abs(slope - verdict.analytic)) for step, slope in verdict.differences.curve() if math.isfinite(slope)
+    ]
     shape = item.storage.values.shape
     rows, columns = _grid(shape)
     entry_at = np.full(rows * columns, -1)
@@ -61,8 +63,10 @@ def _plots(coverage: Coverage, worst: str, affordable: int) -> Plots:
 def _probe(coverage: Coverage, entries: np.ndarray) -> None:
     objective, estimate = coverage.worst.objective, coverage.worst.estimate
     for entry in entries[np.isnan(coverage.numerical[entries])] if estimate.step > 0 else ():
-        ladder = objective.ladder(Direction.of_entry(objective.bench, coverage.input, entry), coverage.analytic)
-        coverage.numerical[entry] = ladder.refined(estimate.step)
+        differences = objective.differences(
+            Direction.of_entry(objective.replica, coverage.input, entry), coverage.analytic
+        )
+        coverage.numerical[entry] = differences.refined(estimate.step)
 
 
 def _grid(shape: tuple[int, ...]) -> tuple[int, int]:

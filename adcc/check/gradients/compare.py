@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from adcc.check import explain
-from adcc.check.bench import ENDLESS_LOOP, Bench
-from adcc.check.coverage import Coverage, cover_directions, cover_entries
-from adcc.check.inputs import Input
-from adcc.check.judge import Judge, Outcome, Tolerance, Verdict
-from adcc.check.machine import Machine
-from adcc.check.objective import Arrays, Objective, reverse_mode
+from adcc.check.gradients import explain
+from adcc.check.gradients.coverage import Coverage, cover_directions, cover_entries
+from adcc.check.gradients.judge import Judge, Outcome, Tolerance, Verdict
+from adcc.check.gradients.objective import Arrays, Objective, reverse_mode
+from adcc.check.gradients.plots import summarise
 from adcc.check.options import CheckOptions, Progress
-from adcc.check.plots import summarise
+from adcc.check.replay.inputs import Input
+from adcc.check.replay.replayer import Replayer
+from adcc.check.replay.replica import ENDLESS_LOOP, Replica
+from adcc.check.replay.widen import has_narrow_floats
 from adcc.check.report import Check, Finding, counted, finding
-from adcc.check.widen import has_narrow_floats
 from adcc.ir.diagnostics import KernelError
 from adcc.ir.types import I32
 from adcc.tape.steps import Launch, flattened
@@ -28,44 +28,50 @@ _ALWAYS_SMALL, _SOMETIMES_SMALL, _MOST_WORK = 64, 512, 500_000
 _TOLERABLE_LOSS = 0.02
 
 
-def limit_loops(bench: Bench) -> None:
+def limit_loops(replica: Replica) -> None:
     """A moved input may keep a `while` loop from ending, so each gets many more trips than it needs, but no more."""
-    if not any(stmt.op == "while" for program in bench.history.programs for stmt in program.kernel.walk()):
+    if not any(stmt.op == "while" for program in replica.history.programs for stmt in program.kernel.walk()):
         return
-    machine = Machine(bench)
+    replayer = Replayer(replica)
     for limit in (1 << 10, 1 << 16, 1 << 22, 1 << 27):
-        bench.trip_limit.values[...] = limit
-        machine.reset()
+        replica.trip_limit.values[...] = limit
+        replayer.reset()
         try:
-            machine.forward()
+            replayer.forward()
         except KernelError as failure:
             if failure.diagnostic.code != ENDLESS_LOOP.code:
                 raise
         else:
             break
-    bench.trip_limit.values[...] = min(16 * limit, I32.limits[1])
+    replica.trip_limit.values[...] = min(16 * limit, I32.limits[1])
 
 
 class Comparison:
     def __init__(
-        self, bench: Bench, inputs: Sequence[Input], options: CheckOptions, check: Check, progress: Progress
+        self, replica: Replica, inputs: Sequence[Input], options: CheckOptions, check: Check, progress: Progress
     ) -> None:
-        self._bench, self._inputs, self._options, self._check, self._progress = bench, inputs, options, check, progress
-        self._history = history = bench.history
+        self._replica, self._inputs, self._options, self._check, self._progress = (
+            replica,
+            inputs,
+            options,
+            check,
+            progress,
+        )
+        self._history = history = replica.history
         self._is_narrow = any(has_narrow_floats(program.kernel) for program in history.programs)
         self._tolerance = Tolerance.choose(options, approximate=self._is_approximate())
 
     def first_order(self, declared: Arrays) -> None:
         """`declared` has the gradients that the user gets."""
-        objective = Objective(self._bench)
+        objective = Objective(self._replica)
         if not self._can_replay(objective):
             return
         if objective.has_cuts:
             self._check.notes.append(
                 "`no_grad` or `stop_grad` cuts the gradient, so differences leave that path out too"
             )
-        is_widened = self._is_narrow or any(self._bench.twin(s) is not s for s in self._history.storages)
-        analytic = reverse_mode(self._bench, self._inputs) if is_widened else declared
+        is_widened = self._is_narrow or any(self._replica.twin(s) is not s for s in self._history.storages)
+        analytic = reverse_mode(self._replica, self._inputs) if is_widened else declared
         if not all(np.isfinite(item.pick(analytic[item.storage])).all() for item in self._inputs):
             self._give_up("the gradient is not finite in f64, though it is in the declared precision")
             return
@@ -83,9 +89,9 @@ class Comparison:
             tangent = np.zeros(item.storage.values.size)
             tangent[item.positions] = self._generator(item, 2).uniform(-1, 1, len(item.positions))
             probe[item.storage] = tangent.reshape(item.storage.values.shape)
-        products = reverse_mode(self._bench, self._inputs, probe)
+        products = reverse_mode(self._replica, self._inputs, probe)
         if all(np.isfinite(item.pick(products[item.storage])).all() for item in self._inputs):
-            self._compare(Objective(self._bench, probe), products)
+            self._compare(Objective(self._replica, probe), products)
         else:
             self._give_up("the Hessian-vector product is not finite at these inputs")
 
@@ -141,7 +147,7 @@ class Comparison:
         """Reports the fields in which the gradient is lost, if any, and checks what is left of it."""
         if coverage.outcome is not Outcome.WRONG or not (lossy := explain.lossy_buffers(self._history)):
             return coverage
-        held = Objective(self._bench, objective.probe, lossy)
+        held = Objective(self._replica, objective.probe, lossy)
         if not (lost := explain.lost_gradients(coverage.worst, held, coverage)):
             return coverage
         self._add(lost)
@@ -150,7 +156,7 @@ class Comparison:
     def _needed_other_steps(self, verdict: Verdict, coverage: Coverage) -> bool:
         """Other steps also sharpen many a difference that `eps` had right, which is not worth a word."""
         slope, typical = verdict.estimate.slope, float(abs(coverage.analytic).mean())
-        return not abs(verdict.ladder.central(self._options.eps) - slope) <= 1e-5 * max(abs(slope), typical)
+        return not abs(verdict.differences.central(self._options.eps) - slope) <= 1e-5 * max(abs(slope), typical)
 
     def _cover(self, objective: Objective, item: Input, gradient: np.ndarray, largest: float) -> Coverage:
         judge = Judge(objective, gradient, largest, self._tolerance, self._options.eps)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adcc.check.bench import Bench
-from adcc.check.inputs import Input
-from adcc.check.instrument import Fitting, Instrument
-from adcc.check.machine import Machine, replay_tape
+from adcc.check.faults.outcomes import Outcomes, distance, outcomes
 from adcc.check.options import CheckOptions
+from adcc.check.replay.inputs import Input
+from adcc.check.replay.instrument import Instrument, KernelEdit
+from adcc.check.replay.replayer import Replayer
+from adcc.check.replay.replica import Replica
 from adcc.check.report import Finding, finding
 from adcc.compiler.pipeline import Variant
 from adcc.emit.llvm.target import host_target
@@ -51,7 +52,7 @@ def using_threads(count: int) -> Iterator[None]:
 
 
 class Ordering:
-    def __init__(self, declared: Bench, wide: Bench, inputs: Sequence[Input], options: CheckOptions) -> None:
+    def __init__(self, declared: Replica, wide: Replica, inputs: Sequence[Input], options: CheckOptions) -> None:
         self._declared, self._wide, self._inputs, self._options = declared, wide, inputs, options
         self._history = declared.history
         self.atomics: list[Suspect] = []
@@ -76,54 +77,29 @@ class Ordering:
         launches = [launch for launch in self._history.distinct_launches if launch.program is program]
         return [storage for launch in launches for buffer, storage in launch.storages.items() if buffer in targets]
 
-    def _results(self, machine: Machine, also: Sequence[Storage] = (), *, jitter: bool = False) -> list[np.ndarray]:
-        bench, tape = machine.bench, replay_tape()
-        machine.reset()
-        moved = [(bench.values(item.storage), self._history.initial[item.storage]) for item in self._inputs if jitter]
-        for values, _ in moved:
-            values[...] = np.nextafter(values, values * 2)
-        try:
-            machine.record(tape)
-            outputs = [bench.values(s)[seed != 0].astype(np.float64) for s, seed in self._history.seeds.items()]
-            outputs += [bench.values(storage).astype(np.float64).ravel() for storage in also]
-            machine.backward(tape)
-        finally:
-            for values, initial in moved:
-                values[...] = initial
-        gradients = bench.gradients(item.storage for item in self._inputs)
-        return [*outputs, *(item.pick(gradients[item.storage]) for item in self._inputs)]
-
-    def _changes(self, before: list[np.ndarray], after: list[np.ndarray]) -> np.ndarray:
-        differences = [np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf) for a, b in zip(before, after, strict=True)]
-        return np.array([difference.max(initial=0) for difference in differences])
-
-    def _result_name(self, number: int, also: Sequence[Storage] = ()) -> str:
-        names = [
-            *map(self._history.name, [*self._history.seeds, *also]),
-            *(f"{item.name}.grad" for item in self._inputs),
-        ]
-        return names[number]
+    def _changes(self, before: Outcomes, after: Outcomes) -> np.ndarray:
+        return np.array([distance(a, b) for (_, a), (_, b) in zip(before, after, strict=True)])
 
     def _reorder(self, program: Program, suspects: list[Suspect], also: Sequence[Storage] = ()) -> Finding | None:
         """Logic is tried in f64, where it stands far above rounding. Rounding is measured as declared."""
         if not suspects:
             return None
         logic, permuter = suspects[0].logic, _Permuter(program, only_counters=suspects[0].logic)
-        machine = Machine(self._wide if logic else self._declared, permuter)
+        replayer = Replayer(self._wide if logic else self._declared, permuter)
         with using_threads(1):
             permuter.order.values[:] = _IN_ORDER
-            baseline = self._results(machine, also)
-            sizes = np.array([abs(result).max(initial=0) for result in baseline])
+            baseline = outcomes(replayer, self._inputs, also)
+            sizes = np.array([abs(result).max(initial=0) for _, result in baseline])
             harmless = np.full(len(baseline), self._options.nondet_tol)
             if logic:
-                amplified = 1e3 * self._changes(baseline, self._results(machine, jitter=True))
+                amplified = 1e3 * self._changes(baseline, outcomes(replayer, self._inputs, jitter=True))
                 rounding = np.clip(amplified, _ROUNDING * sizes, 1e-3 * sizes) + 1e-13 * sizes.max()
                 harmless = np.maximum(harmless, rounding)
             changes = np.zeros(len(baseline))
             for order in _ORDERS[: self._options.repeats + 1]:
                 permuter.order.values[:] = order
                 try:
-                    changes = np.maximum(changes, self._changes(baseline, self._results(machine, also)))
+                    changes = np.maximum(changes, self._changes(baseline, outcomes(replayer, self._inputs, also)))
                 except KernelError as failure:
                     return self._report(
                         suspects, f"another iteration order fails: {failure.diagnostic.message}", np.inf
@@ -131,7 +107,7 @@ class Ordering:
         if not (changes > harmless).any():
             return None
         worst = int(np.where(changes > harmless, changes, 0).argmax())
-        effect = f"another iteration order changes `{self._result_name(worst, also)}` by {changes[worst]:.3g}"
+        effect = f"another iteration order changes `{baseline[worst][0]}` by {changes[worst]:.3g}"
         relative = f" ({changes[worst] / sizes[worst]:.1e} of its size)" if sizes[worst] else ""
         return self._report(suspects, effect + relative, float(changes[worst]))
 
@@ -156,18 +132,16 @@ class Ordering:
         )
 
     def _vary_threads(self, place: Span | None) -> list[Finding]:
-        machine = Machine(self._declared)
+        replayer = Replayer(self._declared)
         with using_threads(1):
-            alone = self._results(machine)
+            alone = outcomes(replayer, self._inputs)
         count = max(native.threads(), 2) + 1
         with using_threads(count):
-            changes = self._changes(alone, self._results(machine))
+            changes = self._changes(alone, outcomes(replayer, self._inputs))
         if not (changes > self._options.nondet_tol).any():
             return []
         size = float(changes.max())
-        effect = (
-            f"`{self._result_name(int(changes.argmax()))}` changes by {size:.3g} between runs on 1 and {count} threads"
-        )
+        effect = f"`{alone[int(changes.argmax())][0]}` changes by {size:.3g} between runs on 1 and {count} threads"
         if self.atomics:
             return [self._report(self.atomics, effect, size)]
         remedy = "unless Python code in a custom gradient depends on the threads, this is a bug in adcc"
@@ -206,16 +180,16 @@ class _Permuter(Instrument):
         self.target, self.only_counters = program, only_counters
         self.order = Storage.allocate(I64, (2,))
 
-    def rewrite(self, fitting: Fitting) -> Block | None:
-        if fitting.origin is not self.target:
+    def rewrite(self, edit: KernelEdit) -> Block | None:
+        if edit.origin is not self.target:
             return None
-        return _Reorderer(self, fitting).run(simplify(fitting.body))
+        return _Reorderer(self, edit).run(simplify(edit.body))
 
 
 class _Reorderer(Rewriter):
-    def __init__(self, permuter: _Permuter, fitting: Fitting) -> None:
+    def __init__(self, permuter: _Permuter, edit: KernelEdit) -> None:
         super().__init__()
-        self.only_counters, self.order = permuter.only_counters, fitting.table(permuter.order)
+        self.only_counters, self.order = permuter.only_counters, edit.table(permuter.order)
 
     def stmt(self, stmt: Stmt) -> None:
         if stmt.op != "parallel" or (self.only_counters and not any(map(_returns_old_value, stmt.body.walk()))):

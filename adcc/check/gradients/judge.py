@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from adcc.check.differences import UNKNOWN, Estimate, Ladder, sharpest, window_at
-from adcc.check.objective import Direction, Objective, dot, norm
+from adcc.check.gradients.differences import UNKNOWN, Differences, Estimate, sharpest, window_at
+from adcc.check.gradients.objective import Direction, Objective, dot, norm
 from adcc.check.options import CheckOptions
 
 # A difference counts once it is this many times the measured error.
@@ -45,14 +45,14 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`objective` and `ladder` gave the estimate. `outcome` is None while only a closer look can tell."""
+    """`objective` and `differences` gave the estimate. `outcome` is None while only a closer look can tell."""
 
     outcome: Outcome | None
     direction: Direction
     analytic: float
     estimate: Estimate
     objective: Objective
-    ladder: Ladder
+    differences: Differences
     by_forward_mode: bool = False
 
     @property
@@ -74,46 +74,48 @@ class Judge:
         self.objective, self.gradient, self.tolerance, self.eps = objective, gradient, tolerance, eps
         self.scale, self._largest = float(abs(gradient).max()), largest
         self._has_customs = any(objective.history.customs)
-        self._best: Estimate | None = None  # from the last full ladder: where to look first, and what to hope for
+        self._best: Estimate | None = None  # from the last full sweep: where to look first, and what to hope for
 
     def glance(self, direction: Direction) -> Verdict:
         """Tries `eps`, and then a few larger steps."""
         analytic = dot(self.gradient[direction.entries], direction.weights)
-        ladder, eps = self.objective.ladder(direction, self.gradient), self.eps
-        estimate = Estimate(ladder.central(eps), ladder.rounding / eps, eps)
-        verdict = Verdict(Outcome.OK, direction, analytic, estimate, self.objective, ladder)
+        differences, eps = self.objective.differences(direction, self.gradient), self.eps
+        estimate = Estimate(differences.central(eps), differences.rounding / eps, eps)
+        verdict = Verdict(Outcome.OK, direction, analytic, estimate, self.objective, differences)
         allowed = self.allowance(direction, estimate.slope)
-        is_straight = abs(ladder.bend(eps)) <= 1e-4 * self._typical(direction, analytic) * len(direction.entries) ** 0.5
+        is_straight = (
+            abs(differences.bend(eps)) <= 1e-4 * self._typical(direction, analytic) * len(direction.entries) ** 0.5
+        )
         if abs(analytic - estimate.slope) <= allowed and estimate.error <= allowed and is_straight:
             return verdict
         if (
             analytic == 0
-            and ladder.is_flat(eps)
-            and ladder.is_flat(0.01 * max(direction.size, 1))
-            and self._resolves(ladder)
+            and differences.is_flat(eps)
+            and differences.is_flat(0.01 * max(direction.size, 1))
+            and self._resolves(differences)
         ):
             return replace(verdict, estimate=Estimate(0.0, 0.0, eps))
-        rungs = window_at(self._best.step if self._best else 1e-4 * direction.size)
-        closer = sharpest(ladder.slopes(rungs))
+        levels = window_at(self._best.step if self._best else 1e-4 * direction.size)
+        closer = sharpest(differences.slopes(levels))
         typical = self._typical(direction, analytic)
         hoped_for = max(_AMPLE * typical, 4 * self._best.error if self._best else 0)
         is_settled = closer.error <= min(hoped_for, _USABLE * typical) and self._supports(verdict, closer)
-        outcome = Outcome.OK if is_settled and not self._is_kinked(ladder, rungs, typical) else None
+        outcome = Outcome.OK if is_settled and not self._is_kinked(differences, levels, typical) else None
         return replace(verdict, outcome=outcome, estimate=estimate if closer is UNKNOWN else closer)
 
     def study(self, verdict: Verdict) -> Verdict:
-        """Climbs the whole ladder; if that leaves a doubt, does so again with the program's decisions held."""
+        """Sweeps all the steps; if that leaves a doubt, does so again with the program's decisions held."""
         direction = verdict.direction
-        plain = self._climb(verdict)
+        plain = self._sweep(verdict)
         typical = self._typical(direction, plain.analytic)
-        is_kinked = self._is_kinked(plain.ladder, direction.rungs, typical)
+        is_kinked = self._is_kinked(plain.differences, direction.levels, typical)
         if plain.outcome is Outcome.OK and not is_kinked and plain.estimate.error <= 100 * _AMPLE * typical:
             self._best = plain.estimate
             return plain
         piece = self.objective.smooth_piece
         if piece is None:
             return self._conclude(plain, is_kinked)
-        held = self._climb(replace(verdict, objective=piece, ladder=piece.ladder(direction, self.gradient)))
+        held = self._sweep(replace(verdict, objective=piece, differences=piece.differences(direction, self.gradient)))
         is_on_edge = (is_kinked or plain.outcome is not Outcome.OK) and bool(changed_decisions(piece, direction))
         if held.outcome is Outcome.OK:
             return replace(held, outcome=Outcome.NONSMOOTH) if is_on_edge else held
@@ -139,19 +141,19 @@ class Judge:
         """The size of slope that matters for one of the direction's entries."""
         return self.scale * float(abs(direction.weights).max()) if self.scale else abs(analytic)
 
-    def _resolves(self, ladder: Ladder) -> bool:
-        return ladder.rounding <= 1e-7 * max(self._largest, 1e-3)
+    def _resolves(self, differences: Differences) -> bool:
+        return differences.rounding <= 1e-7 * max(self._largest, 1e-3)
 
     def _supports(self, verdict: Verdict, estimate: Estimate) -> bool:
         allowed = self.allowance(verdict.direction, estimate.slope) + MARGIN * estimate.error
         return abs(verdict.analytic - estimate.slope) <= allowed
 
-    def _is_kinked(self, ladder: Ladder, rungs: range, typical: float) -> bool:
-        kink = ladder.kink(rungs)
+    def _is_kinked(self, differences: Differences, levels: range, typical: float) -> bool:
+        kink = differences.kink(levels)
         return abs(kink.slope) > 3 * MARGIN * kink.error + 1e-6 * typical
 
-    def _climb(self, verdict: Verdict) -> Verdict:
-        estimates = verdict.ladder.slopes(verdict.direction.rungs)
+    def _sweep(self, verdict: Verdict) -> Verdict:
+        estimates = verdict.differences.slopes(verdict.direction.levels)
         best = sharpest(estimates)
         support = sharpest([estimate for estimate in estimates if self._supports(verdict, estimate)])
         verdict = replace(verdict, estimate=best, outcome=Outcome.UNDECIDED)
@@ -204,13 +206,13 @@ def changed_decisions(piece: Objective, direction: Direction) -> list[int]:
 
 
 def _leaves_domain(verdict: Verdict) -> bool:
-    return any(map(math.isnan, verdict.ladder.rises(1e-9 * verdict.direction.size)))
+    return any(map(math.isnan, verdict.differences.rises(1e-9 * verdict.direction.size)))
 
 
 def _is_subgradient(verdict: Verdict, is_kinked: bool) -> bool:
     """Whether the analytic slope lies between those on either side. Only a single entry at a plain kink can fail."""
     if not is_kinked:
         return verdict.outcome is not Outcome.WRONG or len(verdict.direction.entries) > 1
-    kink = verdict.ladder.kink(verdict.direction.rungs)
+    kink = verdict.differences.kink(verdict.direction.levels)
     reach = 0.501 * abs(kink.slope) + MARGIN * (kink.error + verdict.estimate.error)
     return len(verdict.direction.entries) > 1 or verdict.difference <= reach

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from adcc.check.bench import Bench
-from adcc.check.history import History
-from adcc.check.instrument import Fitting, Instrument
-from adcc.check.machine import Machine
+from adcc.check.replay.history import History
+from adcc.check.replay.instrument import Instrument, KernelEdit
+from adcc.check.replay.replayer import Replayer
+from adcc.check.replay.replica import Replica
 from adcc.ir.effects import ACCESSES
 from adcc.ir.nodes import GRAD, Block, Stmt, const
 from adcc.ir.rewrite import Rewriter
@@ -36,16 +36,16 @@ class Input:
         return tuple(map(int, np.unravel_index(self.positions[entry], self.storage.values.shape)))
 
 
-def find_inputs(bench: Bench, loss: Storage | None, wrt: Sequence[Storage] | None) -> list[Input]:
+def find_inputs(replica: Replica, loss: Storage | None, wrt: Sequence[Storage] | None) -> list[Input]:
     """An element that starts by being accumulated into is a sum under construction, unless it holds something."""
-    history = bench.history
+    history = replica.history
     loaded = _loaded(history)
     chosen = [s for s in history.storages if s.channels[GRAD] is not None and s is not loss] if wrt is None else wrt
     touches = FirstTouches(history, [storage for storage in chosen if storage in history.written])
     if touches.watched:
-        machine = Machine(bench, touches)
-        machine.reset()
-        machine.forward()
+        replayer = Replayer(replica, touches)
+        replayer.reset()
+        replayer.forward()
     inputs = []
     for storage in chosen:
         if storage in touches.watched:
@@ -95,18 +95,18 @@ class FirstTouches(Instrument):
             first = self.of(storage)
             first[where] = np.where(first[where], first[where], FIRST_TOUCH[op])
 
-    def rewrite(self, fitting: Fitting) -> Block | None:
-        pairs = zip(fitting.origin.kernel.buffers, fitting.kernel.buffers, strict=False)
-        watched = {b for old, b in pairs if old in self._buffers or fitting.origin.fields.get(old) in self.watched}
+    def rewrite(self, edit: KernelEdit) -> Block | None:
+        pairs = zip(edit.origin.kernel.buffers, edit.kernel.buffers, strict=False)
+        watched = {b for old, b in pairs if old in self._buffers or edit.origin.fields.get(old) in self.watched}
 
         class Marker(Rewriter):
             def stmt(self, stmt: Stmt) -> None:
                 super().stmt(stmt)
                 if stmt.op in ACCESSES and stmt.target in watched:
-                    b, shadow, indices = self.b, fitting.shadow(stmt.target, None, U8), self.all(stmt.indices)
+                    b, shadow, indices = self.b, edit.shadow(stmt.target, None, U8), self.all(stmt.indices)
                     first = b.load(shadow, indices)
                     b.store(
                         shadow, indices, b.op("select", b.op("eq", first, 0), const(FIRST_TOUCH[stmt.op], U8), first)
                     )
 
-        return Marker().run(fitting.body) if watched else None
+        return Marker().run(edit.body) if watched else None

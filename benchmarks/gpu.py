@@ -28,9 +28,8 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
 import adcc  # noqa: E402
-from adcc.compiler import cuda as compiler  # noqa: E402
 from adcc.compiler import nvrtc  # noqa: E402
-from adcc.compiler.pipeline import Variant  # noqa: E402
+from adcc.compiler.passes import Variant  # noqa: E402
 from adcc.emit.cuda.module import emit_cuda, source_file  # noqa: E402
 from adcc.lang import registry  # noqa: E402
 from adcc.runtime.arch import backend_for  # noqa: E402
@@ -168,7 +167,7 @@ def compile_only(workload, options):
     registry.compile_observers[:] = [lambda kernel, args, program: programs.append(program)]
     build(adcc, workload, "cpu", options).gradient()
     modules = [
-        emit_cuda(compiler.offloaded(pipeline, Variant(direction)), f"{pipeline.parsed.name}{number}_{direction}")
+        emit_cuda(pipeline.device_kernel(Variant(direction)), f"{pipeline.parsed.name}{number}_{direction}")
         for number, pipeline in enumerate(program.cuda_pipeline for program in programs)
         for direction in ("forward", "adjoint")
     ]

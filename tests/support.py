@@ -6,8 +6,7 @@ import numpy as np
 
 import adcc as ti
 from adcc.compiler import toolchain
-from adcc.compiler.pipeline import Variant
-from adcc.emit.llvm.target import host_target
+from adcc.compiler.passes import Variant
 from adcc.ir.printer import format_kernel
 from adcc.ir.verify import verify
 from adcc.runtime import jit
@@ -27,8 +26,7 @@ def noise(*shape, seed=0):
 
 def product_of(step, kernel, *args, direction="forward"):
     """What the pipeline has made of the kernel after a step."""
-    steps = kernel._specialise(*args)[0].pipeline.steps(Variant(direction), host_target())
-    return next(product for name, product in steps if name == step)
+    return kernel._specialise(*args)[0].pipeline.after(step, Variant(direction)).kernel
 
 
 def dump(step, kernel, *args, direction="forward"):

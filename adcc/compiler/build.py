@@ -10,7 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from adcc.compiler import cache, footprint, toolchain
-from adcc.compiler.pipeline import Pipeline, Variant
+from adcc.compiler.passes import Variant
+from adcc.compiler.pipeline import Pipeline
 from adcc.emit.llvm.target import host_target
 from adcc.ir.fingerprint import fingerprint
 from adcc.ir.nodes import scratch
@@ -41,8 +42,8 @@ class Build:
 
     def object_code(self, variant: Variant) -> bytes:
         def compile_() -> bytes:
-            text = dict(self.pipeline.steps(variant, host_target(), SYMBOL))["llvm"]
-            return toolchain.object_code(str(text), host_target())
+            text = self.pipeline.llvm(variant, host_target(), SYMBOL)
+            return toolchain.object_code(text, host_target())
 
         duals = None if variant.duals is None else [buffer in variant.duals for buffer in self.interface.buffers]
         return self._cached(f"{variant.direction} {duals}", compile_)

@@ -6,6 +6,7 @@ import functools
 import re
 from typing import Any, NamedTuple
 
+from adcc.compiler import cache
 from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic
 
 INSTALL = "in adcc's checkout, run `pip install '.[cuda]'`, or `pip install '.[cuda12]'` for a CUDA 12 driver"
@@ -95,3 +96,14 @@ def _require(status: int, log: str) -> None:
 def _usage(log: str) -> dict[str, Usage]:
     parts = ("registers", "stores", "loads", "stack", "shared")
     return {found["name"]: Usage(*(int(found[part] or 0) for part in parts)) for found in _USAGE.finditer(log)}
+
+
+def cubin(text: str, sm: int, *, use_cache: bool) -> bytes:
+    """Through the disk cache."""
+    key = f"nvrtc {version()} {OPTIONS} sm_{sm}\n{text}"
+    code = cache.get(key) if use_cache else None
+    if code is None:
+        code = compile_source(text, sm).cubin
+        if use_cache:
+            cache.put(key, code)
+    return code

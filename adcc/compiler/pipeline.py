@@ -1,85 +1,67 @@
-"""From the front end's IR to LLVM text: the whole compiler in order."""
+"""Runs a kernel through its target's passes, and keeps what its variants have in common."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import cached_property
-from typing import NamedTuple
 
-from adcc.adjoint.overwrites import StageAdjoint, adjoint_kernel, differentiate
-from adcc.adjoint.standalone import Hazard, standalone_adjoint
-from adcc.adjoint.tangent import tangent
+from adcc.adjoint.overwrites import StageAdjoint
+from adcc.adjoint.standalone import Hazard
 from adcc.compiler.options import Options
+from adcc.compiler.passes import PASSES, STAGING, Context, Pass, Unit, Variant
 from adcc.emit.llvm.module import emit_llvm
-from adcc.emit.llvm.target import Target
-from adcc.ir.nodes import Buffer, Kernel, Role
-from adcc.ir.rewrite import map_stages
-from adcc.ir.sequentialise import versions
-from adcc.ir.simplify import simplify
-from adcc.ir.stages import split_stages
-from adcc.offload.bounds import skip_bad_accesses
-from adcc.offload.cpu import offload
-from adcc.offload.cuda.scattered_stores import is_scattered_store
-from adcc.offload.plan import Machine
-
-
-class Variant(NamedTuple):
-    """What to compile: "forward", "adjoint" (for a tape) or "standalone" (for `kernel.grad()`).
-
-    With `duals`, the code also carries the tangents of those buffers and of scratch cells.
-    """
-
-    direction: str = "forward"
-    duals: frozenset[Buffer] | None = None
+from adcc.emit.llvm.target import Target, host_target
+from adcc.ir.nodes import Kernel
+from adcc.offload.cuda.tasks import DeviceKernel
 
 
 class Pipeline:
-    """Keeps the steps that a kernel's variants have in common."""
+    """`replacing` has passes to run in place of those of the same names."""
 
-    def __init__(self, parsed: Kernel, options: Options) -> None:
+    def __init__(self, parsed: Kernel, options: Options, replacing: Mapping[str, Pass] | None = None) -> None:
         self.parsed = parsed
         self.options = options
+        self.passes = {**PASSES[options.arch], **(replacing or {})}
 
-    def steps(self, variant: Variant, target: Target, symbol: str = "kernel") -> Iterator[tuple[str, Kernel | str]]:
-        """Each step's name and product. Stop reading to stop early."""
-        for name, kernel in self.portable_steps(variant):
-            yield name, kernel
-        machine = Machine(target.vector_bits, self.options.deterministic, self.options.chunk_work)
-        kernel = offload(kernel, machine, check_indices=self.options.bounds == "error")
-        yield "offload", kernel
-        yield "llvm", emit_llvm(kernel, symbol)
+    def after(self, name: str, variant: Variant, target: Target | None = None) -> Unit:
+        """The product of a pass, or of the stage `parse`, `ir` or `offload`. The default CPU is this machine's."""
+        names, staged = list(self.passes), len(STAGING)
+        stops = {"parse": 0, "ir": staged, "offload": len(names)}
+        stop = stops[name] if name in stops else names.index(name) + 1
+        context = Context(self.options, variant, (target or host_target()).vector_bits)
+        if stop < staged:
+            return self._run(names[:stop], Unit(self.parsed), context)
+        return self._run(names[staged:stop], self._staged, context)
 
-    def portable_steps(self, variant: Variant) -> Iterator[tuple[str, Kernel]]:
-        """The steps that come before any choice of processor. `cuda/compiler.py` goes on from them too."""
-        yield "parse", self.parsed
-        kernel = self.staged
-        yield "ir", kernel
-        if variant.direction != "forward":
-            kernel = self.adjoint if variant.direction == "adjoint" else self.standalone[0]
-            yield "adjoint", kernel
-        if (duals := variant.duals) is not None:
-            kernel = tangent(
-                kernel, lambda buffer: buffer in duals or (buffer.role is Role.SCRATCH and buffer.needs_grad)
-            )
-            yield "tangent", kernel
+    def llvm(self, variant: Variant, target: Target, symbol: str = "kernel") -> str:
+        return emit_llvm(self.after("offload", variant, target).kernel, symbol)
 
-    @cached_property
+    def device_kernel(self, variant: Variant) -> DeviceKernel:
+        device = self.after("offload", variant).device
+        assert device is not None, "the options are not those of CUDA"
+        return device
+
+    @property
     def staged(self) -> Kernel:
-        kernel = map_stages(self.parsed, skip_bad_accesses) if self.options.bounds == "warn" else self.parsed
-        kernel = split_stages(map_stages(kernel, simplify))
-        tolerated = is_scattered_store if self.options.arch == "cuda" and not self.options.deterministic else None
-        parts = (part for stage in kernel.stages for part in versions(stage, tolerated))
-        return replace(kernel, stages=tuple(parts))
+        return self._staged.kernel
 
-    @cached_property
+    @property
     def stage_adjoints(self) -> list[StageAdjoint]:
-        return [differentiate(stage) for stage in self.staged.stages]
+        return self._staged.adjoints
 
-    @cached_property
+    @property
     def adjoint(self) -> Kernel:
-        return adjoint_kernel(self.staged, self.stage_adjoints)
+        return self.after("adjoint", Variant("adjoint")).kernel
+
+    @property
+    def standalone(self) -> tuple[Kernel, list[Hazard]]:
+        return self._staged.standalone
 
     @cached_property
-    def standalone(self) -> tuple[Kernel, list[Hazard]]:
-        return standalone_adjoint(self.staged)
+    def _staged(self) -> Unit:
+        return self._run(list(STAGING), Unit(self.parsed), Context(self.options))
+
+    def _run(self, names: list[str], unit: Unit, context: Context) -> Unit:
+        for name in names:
+            unit = self.passes[name](unit, context)
+        return unit

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from adcc.compiler import cuda, toolchain
-from adcc.compiler.pipeline import Variant
+from adcc.compiler import nvrtc, toolchain
+from adcc.compiler.passes import Variant
 from adcc.driver.export.interface import identifier
 from adcc.driver.selection import Census, Compiled, Request, Selection
-from adcc.emit.cuda.module import prelude
+from adcc.emit.cuda.module import emit_cuda, prelude
 from adcc.emit.llvm.target import Target
 from adcc.ir.nodes import Kernel
 from adcc.ir.printer import format_kernel
@@ -48,21 +48,16 @@ def _texts(compiled: Compiled, stage: str, target: Target | int) -> Iterator[tup
         variants = [Variant(direction) for direction in directions.get(stage, ["forward", "adjoint"])]
     for variant in variants:
         label = compiled.name + ".grad" * (variant.direction == "adjoint")
-        steps = _steps(program, variant, target, identifier(label))
-        product = next(product for name, product in steps if name == stage)
-        if isinstance(product, str):
-            yield label, product
+        pipeline, symbol = program.cuda_pipeline if isinstance(target, int) else program.pipeline, identifier(label)
+        if stage in ("llvm", "asm") and isinstance(target, Target):
+            text = pipeline.llvm(variant, target, symbol)
+            yield label, text if stage == "llvm" else toolchain.assembly(text, target)
+        elif stage in ("cuda", "ptx") and isinstance(target, int):
+            module = emit_cuda(pipeline.device_kernel(variant), symbol)
+            yield label, module.definitions if stage == "cuda" else nvrtc.compile_source(module.text, target).ptx
         else:
-            yield label, _legend(program, product, variant) + format_kernel(product, quote=True)
-
-
-def _steps(program: Program, variant: Variant, target: Target | int, symbol: str) -> Iterator[tuple[str, Kernel | str]]:
-    if isinstance(target, int):
-        yield from cuda.steps(program.cuda_pipeline, variant, target, symbol)
-        return
-    for name, product in program.pipeline.steps(variant, target, symbol):
-        yield name, product
-    yield "asm", toolchain.assembly(str(product), target)
+            kernel = pipeline.after(stage, variant, None if isinstance(target, int) else target).kernel
+            yield label, _legend(program, kernel, variant) + format_kernel(kernel, quote=True)
 
 
 def _legend(program: Program, kernel: Kernel, variant: Variant) -> str:

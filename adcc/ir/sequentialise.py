@@ -38,7 +38,7 @@ def in_order(stage: Block, *conflicts: Conflict) -> Block:
     return copier.b.finish()
 
 
-def versions(stage: Block, tolerated: Tolerance | None = None) -> list[Block]:
+def multiversion(stage: Block, tolerated: Tolerance | None = None) -> list[Block]:
     """Stages of which a launch runs one: the loop in parallel if tests at launch allow that, and otherwise in order.
 
     In all of them, indices equal their affine forms.

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from adcc.compiler.pipeline import Variant
+from adcc.compiler.passes import Variant
 from adcc.ir.diagnostics import Diagnostic, warn
 from adcc.lang import registry
 from adcc.lang.dtypes import ArgumentError

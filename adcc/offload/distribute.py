@@ -15,13 +15,15 @@ from adcc.ir.dependence import Dependence
 from adcc.ir.effects import SPECULATABLE, WRITES
 from adcc.ir.messages import DIVISION_BY_ZERO
 from adcc.ir.nodes import Block, Buffer, Order, Role, Stmt, Value, const
+from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter, loop_initials
+from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Survey
 from adcc.ir.types import I64
 from adcc.offload.cost import size, trip_count
 from adcc.offload.fission import Parts, split_body, uses
 from adcc.offload.partition import partition
-from adcc.offload.plan import Machine
+from adcc.offload.schedule import Tuning
 from adcc.offload.vectorise import static_trips
 
 _FEWEST_TRIPS = 16
@@ -30,15 +32,21 @@ _WORK_PER_HELD_VALUE = 4
 _MOST_HELD_BYTES = 512 << 10
 
 
-def distribute(b: Builder, stage: Block, machine: Machine) -> None:
-    """Appends a serial stage, whose loops start at constants, to the builder's current block."""
-    _Distributor(b, stage, machine).block(stage)
+def map_to_threads(tasks: Sequence[Block], tuning: Tuning) -> Block:
+    """One stage that runs the tasks in turn. Their serial loops must start at constants."""
+    b = Builder()
+    for task in tasks:
+        if parallel_loop(task):
+            partition(b, task, tuning)
+        else:
+            _Distributor(b, task, tuning).block(task)
+    return prune(b.finish())
 
 
 class _Distributor(Rewriter):
-    def __init__(self, b: Builder, stage: Block, machine: Machine) -> None:
+    def __init__(self, b: Builder, stage: Block, tuning: Tuning) -> None:
         super().__init__(b)
-        self.stage, self.machine = stage, machine
+        self.stage, self.tuning = stage, tuning
 
     @cached_property
     def dependence(self) -> Dependence:
@@ -47,7 +55,7 @@ class _Distributor(Rewriter):
     def loop(self, stmt: Stmt) -> None:
         split = _Split(stmt, split_body(stmt, self.dependence)) if self.is_candidate(stmt) else None
         if split and split.is_worthwhile:
-            split.build(self, self.machine)
+            split.build(self, self.tuning)
         else:
             super().loop(stmt)
 
@@ -94,10 +102,10 @@ class _Split:
                     indexing.add(stmt)
         return indexing | loads
 
-    def build(self, outer: Rewriter, machine: Machine) -> None:
+    def build(self, outer: Rewriter, tuning: Tuning) -> None:
         b, loop, (index, *params) = outer.b, self.loop, self.loop.body.params
         start, stop = outer.all(loop.args[:2])
-        length = self._batch_length(machine)
+        length = self._batch_length(tuning)
         buffers = {v: Buffer(f"{v.name or 'value'}.held", v.dtype, [const(length)], Role.TEMPORARY) for v in self.held}
         for buffer in buffers.values():
             b.emit("allocate", buffer.shape, buffer=buffer)
@@ -114,7 +122,7 @@ class _Split:
                 trip = _Trip(self, buffers, first, Builder(), outer.copies)
                 trip.b.span = loop.span
                 trip.b.parallel([(first, last)], lambda position: trip.copy(part, position), [index.name])
-                partition(b, trip.b.finish(), machine, shares_nothing=True)
+                partition(b, trip.b.finish(), tuning, shares_nothing=True)
 
             def in_order(position: Value) -> None:
                 trip = _Trip(self, buffers, first, b, outer.copies)
@@ -134,11 +142,11 @@ class _Split:
         b.loop(const(0, I64), batches, batch, "batch", Order(loop.order.reverse)).note = note
         outer.bind(loop.results, map(b.read, carried))
 
-    def _batch_length(self, machine: Machine) -> int:
+    def _batch_length(self, tuning: Tuning) -> int:
         """Long enough to share among threads, and short enough that what is held stays in the cache."""
         if not self.held:
             return 1 << 30
-        most = min(machine.chunk_work, _MOST_HELD_BYTES // sum(value.dtype.numpy.itemsize for value in self.held))
+        most = min(tuning.chunk_work, _MOST_HELD_BYTES // sum(value.dtype.numpy.itemsize for value in self.held))
         return min(1 << max(most, 1).bit_length() - 1, static_trips(*self.loop.args[:2]) or most + 1)
 
 

@@ -7,7 +7,8 @@ from adcc.ir.nodes import FALSE, TRUE, Block, Const, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import Rewriter, loop_initials
-from adcc.ir.survey import Guard, Survey, implied
+from adcc.ir.sequentialise import sequentialise
+from adcc.ir.survey import Guard, Site, Survey, implied
 from adcc.ir.types import I32, I64
 from adcc.offload.cost import trip_count
 
@@ -50,7 +51,12 @@ def count_from_constants(stage: Block) -> Block:
     if not any(map(has_moving_start, stage.walk())):
         return stage
     ranges = Ranges(Survey(stage))
-    return Rebaser().run(stage)
+    return sequentialise(Rebaser().run(stage), _involves_no_sum)
+
+
+def _involves_no_sum(survey: Survey, a: Site, b: Site) -> bool:
+    """New counters can hide what was proved, which matters only to the schedule: it would put off such a sum."""
+    return "accumulate" not in (a.stmt.op, b.stmt.op)
 
 
 def decide_branches(stage: Block) -> Block:

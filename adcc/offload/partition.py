@@ -1,4 +1,4 @@
-"""Carries out a plan: replaces a parallel loop with chunks for threads, serial loops, and a loop over lanes."""
+"""Carries out a schedule: replaces a parallel loop with chunks for threads, serial loops, and a loop over lanes."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from adcc.ir.rewrite import Recomputer, Rewriter, nest_loops
 from adcc.ir.stages import parallel_loop
 from adcc.ir.types import I64
 from adcc.offload.bounds import in_bounds
-from adcc.offload.partials import PerChunk, PerLane, Update, unless_untouched
-from adcc.offload.plan import Machine, Plan, Strategy
+from adcc.offload.privatise import PerChunk, PerLane, Update, unless_untouched
+from adcc.offload.schedule import Schedule, Strategy, Tuning
 from adcc.offload.sharing import Shared
 from adcc.offload.vectorise import LARGEST_PER_LANE_WINDOW, static_trips
 
 _Bounds = Sequence[tuple[Value, Value]]
 
 
-def partition(b: Builder, stage: Block, machine: Machine, *, shares_nothing: bool = False) -> None:
-    """Appends the stage, with its parallel loop mapped to the machine, to the builder's current block.
+def partition(b: Builder, stage: Block, tuning: Tuning, *, shares_nothing: bool = False) -> None:
+    """Appends the stage, with its parallel loop mapped to threads and lanes, to the builder's current block.
 
     With `shares_nothing`, the caller has proved that no two iterations update one element.
     """
@@ -30,55 +30,58 @@ def partition(b: Builder, stage: Block, machine: Machine, *, shares_nothing: boo
     if loop is None:
         return
     b.span = loop.span
-    plan = Plan(stage, loop, Recomputer(b, copier.copies), machine, shares_nothing)
-    whole = partial(_Nest(plan, copier.copies, {}).build, plan.bounds)
-    threaded = partial(_threaded, plan, copier.copies)
-    if isinstance(plan.chunks, Const) or not plan.partials_are_cheap:
-        b.branch(b.op("gt", plan.chunks, 1), threaded, whole)
+    schedule = Schedule(stage, loop, Recomputer(b, copier.copies), tuning, shares_nothing)
+    whole = partial(_Nest(schedule, copier.copies, {}).build, schedule.bounds)
+    threaded = partial(_threaded, schedule, copier.copies)
+    if isinstance(schedule.chunks, Const) or not schedule.partials_are_cheap:
+        b.branch(b.op("gt", schedule.chunks, 1), threaded, whole)
     else:
         threaded()
 
 
-def _threaded(plan: Plan, copies: dict[Value, Value]) -> None:
-    b = plan.b
-    partials = {shared: PerChunk(plan.windows[shared], plan.chunks) for shared in plan.using(Strategy.PARTIALS)}
+def _threaded(schedule: Schedule, copies: dict[Value, Value]) -> None:
+    b = schedule.b
+    partials = {
+        shared: PerChunk(schedule.windows[shared], schedule.chunks) for shared in schedule.using(Strategy.PARTIALS)
+    }
 
     def run(chunk: Value) -> None:
         routes: dict[Shared, Update] = {
-            shared: partial(b.atomic, shared.buffer, operator=shared.operator) for shared in plan.using(Strategy.ATOMIC)
+            shared: partial(b.atomic, shared.buffer, operator=shared.operator)
+            for shared in schedule.using(Strategy.ATOMIC)
         }
         for shared, own in partials.items():
-            own.clear(chunk, partial(_vector_nest, b, plan.machine.vector_bits // max(shared.buffer.dtype.bits, 32)))
+            own.clear(chunk, partial(_vector_nest, b, schedule.tuning.vector_bits // max(shared.buffer.dtype.bits, 32)))
             routes[shared] = partial(own.update, chunk)
-        _Nest(plan, copies, routes).build(_chunk_bounds(plan, chunk))
+        _Nest(schedule, copies, routes).build(_chunk_bounds(schedule, chunk))
 
     def spawn(count: Value, body: Callable[[Value], None]) -> None:
-        notes = [f"{shared.buffer.name}: {strategy.value}" for shared, strategy in plan.strategies.items()]
+        notes = [f"{shared.buffer.name}: {strategy.value}" for shared, strategy in schedule.strategies.items()]
         b.region("chunks", [count], [Value(I64, "chunk")], body).note = "\n".join(notes)
 
     def every_other(turn: Value) -> None:
-        count = b.op("floordiv", b.op("sub", b.op("add", plan.chunks, 1), turn), 2)
+        count = b.op("floordiv", b.op("sub", b.op("add", schedule.chunks, 1), turn), 2)
         spawn(count, lambda pair: run(b.op("add", b.op("mul", pair, 2), turn)))
 
-    if plan.using(Strategy.BANDS):
+    if schedule.using(Strategy.BANDS):
         b.loop(const(0, I64), const(2, I64), every_other, "turn")
     else:
-        spawn(plan.chunks, run)
+        spawn(schedule.chunks, run)
     for own in partials.values():
-        partition(b, own.merge(), plan.machine)
+        partition(b, own.merge(), schedule.tuning)
 
 
-def _chunk_bounds(plan: Plan, chunk: Value) -> _Bounds:
-    b, bounds = plan.b, list(plan.bounds)
-    start = bounds[plan.axis][0]
+def _chunk_bounds(schedule: Schedule, chunk: Value) -> _Bounds:
+    b, bounds = schedule.b, list(schedule.bounds)
+    start = bounds[schedule.axis][0]
 
     def edge(number: Value, name: str) -> Value:
-        steps = b.op("mul", b.op("floordiv", b.op("mul", number, plan.granules), plan.chunks), plan.granule)
+        steps = b.op("mul", b.op("floordiv", b.op("mul", number, schedule.granules), schedule.chunks), schedule.granule)
         return b.read(
-            b.variable(b.op("add", b.cast(b.op("min", steps, plan.trips[plan.axis]), start.dtype), start), name)
+            b.variable(b.op("add", b.cast(b.op("min", steps, schedule.trips[schedule.axis]), start.dtype), start), name)
         )
 
-    bounds[plan.axis] = (edge(chunk, "first"), edge(b.op("add", chunk, 1), "last"))
+    bounds[schedule.axis] = (edge(chunk, "first"), edge(b.op("add", chunk, 1), "last"))
     return bounds
 
 
@@ -97,9 +100,9 @@ def _vector_nest(b: Builder, width: int, bounds: _Bounds, body: Callable[..., No
 class _Nest(Rewriter):
     """The loops of one chunk. `routes` replace the plain updates of shared accumulations."""
 
-    def __init__(self, plan: Plan, copies: dict[Value, Value], routes: dict[Shared, Update]) -> None:
-        super().__init__(plan.b, dict(copies))
-        self.plan = plan
+    def __init__(self, schedule: Schedule, copies: dict[Value, Value], routes: dict[Shared, Update]) -> None:
+        super().__init__(schedule.b, dict(copies))
+        self.schedule = schedule
         self.routes = routes
         self.updates: dict[Stmt, Update] = {}
         self.row_sums: dict[Stmt, Shared] = {}
@@ -108,12 +111,12 @@ class _Nest(Rewriter):
         return self.routes.get(shared) or partial(self.b.accumulate, shared.buffer, operator=shared.operator)
 
     def build(self, bounds: _Bounds) -> None:
-        plan, per_lane = self.plan, dict[Shared, PerLane]()
-        for shared, window in plan.windows.items():
+        schedule, per_lane = self.schedule, dict[Shared, PerLane]()
+        for shared, window in schedule.windows.items():
             is_small = isinstance(window.size, Const) and window.size.value <= LARGEST_PER_LANE_WINDOW
             for site in shared.sites:
                 self.updates[site.stmt] = self.route(shared)
-                if plan.uniformity.varies(*site.stmt.indices) or (plan.width == 1 and shared.data_dependent):
+                if schedule.uniformity.varies(*site.stmt.indices) or (schedule.width == 1 and shared.data_dependent):
                     continue
                 if site.loops[-1].op == "lanes":
                     continue
@@ -122,30 +125,32 @@ class _Nest(Rewriter):
                     self.updates[site.stmt] = per_lane[shared].update
                 elif all(map(self.is_known_for_row, site.stmt.indices)):
                     self.row_sums[site.stmt] = shared
-        names = [index.name for index in plan.loop.body.params]
+        names = [index.name for index in schedule.loop.body.params]
         nest_loops(self.b, bounds[:-1], names, partial(self.row, bounds[-1]))
         for shared, own in per_lane.items():
             own.flush(self.route(shared))
 
     def is_known_for_row(self, index: Value) -> bool:
-        survey, outer = self.plan.survey, self.plan.loop.body.params[:-1]
+        survey, outer = self.schedule.survey, self.schedule.loop.body.params[:-1]
         return all(survey.is_fixed(atom) or atom in outer for atom in survey.form(index).terms)
 
     def row(self, ends: tuple[Value, Value], *outer: Value) -> None:
-        b, plan, body = self.b, self.plan, self.plan.loop.body
+        b, schedule, body = self.b, self.schedule, self.schedule.loop.body
         self.bind(body.params[:-1], outer)
         flushes = [self.start_row_sum(update, shared) for update, shared in self.row_sums.items()]
-        trips = static_trips(*plan.bounds[-1])
-        lanes = Lanes(plan.width, plan.width == 1 or (trips is not None and trips % plan.width == 0))
+        trips = static_trips(*schedule.bounds[-1])
+        lanes = Lanes(schedule.width, schedule.width == 1 or (trips is not None and trips % schedule.width == 0))
         index = Value(ends[0].dtype, body.params[-1].name)
         loop = b.region("lanes", ends, [index], partial(self.inline, body, *outer), lanes)
-        loop.note = "\n".join([*plan.loop.note.splitlines(), *[f"scalar: {plan.why_scalar}"] * (plan.width == 1)])
+        loop.note = "\n".join(
+            [*schedule.loop.note.splitlines(), *[f"scalar: {schedule.why_scalar}"] * (schedule.width == 1)]
+        )
         for flush in flushes:
             flush()
 
     def start_row_sum(self, update: Stmt, shared: Shared) -> Callable[[], None]:
         b, here = self.b, Recomputer(self.b, self.copies)
-        indices = [self.plan.survey.form(index).build(b, here.__getitem__) for index in update.indices]
+        indices = [self.schedule.survey.form(index).build(b, here.__getitem__) for index in update.indices]
         cell = Buffer(f"{shared.buffer.name}.lanes", shared.buffer.dtype, (), Role.PER_LANE)
         b.emit("allocate", (), buffer=cell, attr=shared.operator)
         self.updates[update] = lambda _, value: b.accumulate(cell, (), value, shared.operator)

@@ -14,7 +14,7 @@ from adcc.ir.rewrite import Recomputer, Rewriter, pure_ancestors
 from adcc.ir.survey import Site, Survey
 from adcc.ir.wrapping import equals_its_form
 from adcc.offload.bounds import in_bounds
-from adcc.offload.partials import is_touched
+from adcc.offload.privatise import is_touched
 
 _Element = tuple[Buffer, tuple[Value, ...], Operator]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from adcc.compiler.build import Build
-from adcc.compiler.pipeline import Variant
+from adcc.compiler.passes import Variant
 from adcc.parse.trace import error
 from adcc.runtime import memory
 from adcc.runtime.jit import Executable

@@ -14,7 +14,8 @@ from adcc.compiler.build import Build
 from adcc.compiler.footprint import BoxOf, BoxSource, Footprint, box_source
 from adcc.compiler.hazards import HazardCheck
 from adcc.compiler.options import Options
-from adcc.compiler.pipeline import Pipeline, Variant
+from adcc.compiler.passes import Variant
+from adcc.compiler.pipeline import Pipeline
 from adcc.emit.abi import CHANNELS, SLOT, Layout, slot_format
 from adcc.ir.effects import ACCESSES
 from adcc.ir.nodes import DUAL, GRAD, Buffer, Kernel, Role, Stmt

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
-from adcc.compiler.pipeline import Variant
+from adcc.compiler.passes import Variant
 from adcc.ir.nodes import Buffer
 from adcc.runtime import claims, memory
 from adcc.runtime.program import Binding, Program, this_thread

@@ -64,7 +64,7 @@ def test_an_exception_while_loading_is_bad_input(adcc_cli, write):
 
 
 def test_a_fault_inside_adcc_is_called_a_bug(adcc_cli, write):
-    write("s.py", "import adcc.compiler.pipeline\nadcc.compiler.pipeline.split_stages = None\n", KERNEL)
+    write("s.py", "import adcc.compiler.passes\nadcc.compiler.passes.split_stages = None\n", KERNEL)
     done = adcc_cli("run", "s.py")
     assert done.returncode == 3
     assert "s.py:9: error[internal]: this is a bug in adcc" in done.stderr

@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 
 import adcc as ti
-from adcc.compiler.cuda import offloaded
-from adcc.compiler.pipeline import Variant
+from adcc.compiler.passes import Variant
 from adcc.ir.printer import format_kernel
 from tests.support import close, field, noise
 
 
 def plan(kernel, direction="forward"):
-    return offloaded(kernel._specialise()[0].pipeline, Variant(direction))
+    return kernel._specialise()[0].pipeline.device_kernel(Variant(direction))
 
 
 def notes(kernel, direction="forward"):

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from adcc.compiler import nvrtc
-from adcc.compiler.cuda import offloaded
-from adcc.compiler.pipeline import Variant
+from adcc.compiler.passes import Variant
 from adcc.emit.cuda.module import emit_cuda
 from adcc.ir.builder import Builder
 from adcc.ir.nodes import Kernel, const
@@ -112,7 +111,7 @@ def test_operations(gpu, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
 def test_nvrtc_accepts_them(needs_nvrtc, dtype):
-    module = emit_cuda(offloaded(Table(dtype).program.pipeline, Variant()), "table")
+    module = emit_cuda(Table(dtype).program.pipeline.device_kernel(Variant()), "table")
     binary = nvrtc.compile_source(module.text, 80)
     assert set(binary.usage) == set(module.functions.values())
     assert binary.cubin.startswith(b"\x7fELF")

@@ -7,8 +7,7 @@ from collections import Counter
 from unittest import mock
 
 import adcc as ti
-from adcc.compiler.cuda import offloaded
-from adcc.compiler.pipeline import Variant
+from adcc.compiler.passes import Variant
 from adcc.lang import registry
 from adcc.offload.cuda import accumulations
 from tests.cuda_host import host_driver, install
@@ -43,7 +42,7 @@ def compare(seed, reorder=lambda order: None):
             reorder(seed + 1)
             again = bits(program.gradients(found[1]), program.values())
             assert again == found[2], "the bits depend on the order of the threads"
-        kernels = [offloaded(made.pipeline, Variant(way)) for made in programs for way in ("forward", "adjoint")]
+        kernels = [made.pipeline.device_kernel(Variant(way)) for made in programs for way in ("forward", "adjoint")]
     return {name for kernel in kernels for name in strategies.reached(kernel.flattened, on_cuda=True)}
 
 

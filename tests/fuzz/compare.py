@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 import adcc as ti
-from adcc.compiler.pipeline import Variant
-from adcc.emit.llvm.target import host_target
+from adcc.compiler.passes import Variant
 from adcc.ir.diagnostics import AdccWarning, KernelError
 from adcc.ir.interpret import interpret
 from adcc.ir.nodes import GRAD, Role
@@ -121,8 +120,7 @@ class Interpreting(Context):
 
     def product(self, program, direction):
         if (program, direction) not in self.products:
-            steps = program.pipeline.steps(Variant(direction), host_target())
-            self.products[program, direction] = verify(next(ir for name, ir in steps if name == self.step))
+            self.products[program, direction] = verify(program.pipeline.after(self.step, Variant(direction)).kernel)
         return self.products[program, direction]
 
 

@@ -2,7 +2,7 @@
 
 from adcc.ir.nodes import Cause, Role
 from adcc.offload.cuda import accumulations
-from adcc.offload.plan import Strategy
+from adcc.offload.schedule import Strategy
 
 _CAUSES = {Cause.DEPENDENCE: "in order", Cause.SLICES: "tested slices", Cause.WRAPPING: "tested wrapping"}
 _CUDA_CAUSES = {**_CAUSES, Cause.PRODUCT: "serial"}

@@ -1,14 +1,17 @@
 """Random patterns of accumulation, offloaded and interpreted, which finds a race between chunks without threads."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import adcc as ti
+from adcc.compiler.options import Options
+from adcc.compiler.passes import Variant
+from adcc.compiler.pipeline import Pipeline
+from adcc.emit.llvm.target import host_target
 from adcc.ir.interpret import interpret
-from adcc.offload.cpu import offload
-from adcc.offload.plan import Machine
 from tests.support import define, field
 
 SIDE = 48
@@ -66,10 +69,11 @@ def check(seed):
     table = rng.integers(0, 40, SIDE, np.int32)
     names |= {"table": field(table), "start": field(np.sort(table))}
     program = define(random_kernel(seed), **names)._specialise(2)[0]
-    machine = Machine(int(rng.choice([128, 256, 512])), deterministic=seed % 5 > 0, chunk_work=int(rng.choice([4, 40])))
-    for plain in (program.pipeline.staged, program.pipeline.adjoint):
+    target = replace(host_target(), vector_bits=int(rng.choice([128, 256, 512])))
+    pipeline = Pipeline(program.kernel, Options(deterministic=seed % 5 > 0, chunk_work=int(rng.choice([4, 40]))))
+    for variant in (Variant(), Variant("adjoint")):
         results = []
-        for kernel in (plain, offload(plain, machine)):
+        for kernel in (pipeline.after(name, variant, target).kernel for name in ("adjoint", "offload")):
             memory = {buffer: storage.values.copy() for buffer, storage in program.fields.items()}
             memory |= {buffer.grad: values.copy() for buffer, values in memory.items() if buffer.needs_grad}
             interpret(kernel, memory, [2])

@@ -5,8 +5,8 @@ import pytest
 
 import adcc as ti
 from adcc.compiler import toolchain
-from adcc.compiler.pipeline import Variant
-from adcc.emit.llvm.target import named_target
+from adcc.compiler.passes import Variant
+from adcc.emit.llvm.target import host_target, named_target
 from adcc.ir.interpret import interpret
 from adcc.runtime import native
 from adcc.runtime.config import settings
@@ -72,6 +72,10 @@ LOOPS = {
 }
 
 
+def adjoint_llvm(kernel):
+    return kernel._specialise()[0].pipeline.llvm(Variant("adjoint"), host_target())
+
+
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setitem(settings.overrides, "chunk_work", 50)
@@ -99,7 +103,7 @@ def interpreted_gradient(kernel, step, x, y, seed):
 def test_strategy(body, remark):
     kernel, x, y = build(body)
     assert remark in dump("offload", kernel, direction="adjoint")
-    assert "atomicrmw" not in product_of("llvm", kernel, direction="adjoint")
+    assert "atomicrmw" not in adjoint_llvm(kernel)
 
     seed, direction = noise(N, M, seed=2), noise(N, M, seed=3)
     gradients = []
@@ -146,7 +150,7 @@ def test_segments_that_are_looked_up(kind):
 def test_code_is_generated_for_other_processors(cpu):
     kernel, _, _ = build(LOOPS["by data"][0])
     target = named_target(cpu)
-    text = dict(kernel._specialise()[0].pipeline.steps(Variant("adjoint"), target))["llvm"]
+    text = kernel._specialise()[0].pipeline.llvm(Variant("adjoint"), target)
     assert f"<{target.vector_bits // 64} x double>" in text
     assert toolchain.object_code(text, target)
 
@@ -180,7 +184,7 @@ def test_sizes_known_only_at_launch(size):
 def test_float_atomics_appear_only_when_allowed():
     ti.init(default_fp=ti.f64, deterministic=False)
     kernel, x, y = build(LOOPS["by data"][0])
-    assert "atomicrmw fadd" in product_of("llvm", kernel, direction="adjoint")
+    assert "atomicrmw fadd" in adjoint_llvm(kernel)
     close(ti.ad.vjp(kernel, y, x, noise(N, M)), interpreted_gradient(kernel, "adjoint", x, y, noise(N, M)))
 
 

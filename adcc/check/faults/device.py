@@ -13,8 +13,7 @@ from adcc.check.replay.inputs import Input
 from adcc.check.replay.replayer import Replayer
 from adcc.check.replay.replica import Replica
 from adcc.check.report import Check, Finding, finding
-from adcc.compiler.cuda import offloaded
-from adcc.compiler.pipeline import Variant
+from adcc.compiler.passes import Variant
 from adcc.ir.diagnostics import Span
 from adcc.runtime.config import settings
 from adcc.runtime.program import Program
@@ -98,5 +97,5 @@ class DeviceComparison:
         for origin, program in self._device.on_device.items():
             for direction in ("forward", "adjoint" if origin in reversed_here else "standalone"):
                 if Variant(direction) in program._executables:
-                    spans += [stmt.span for stmt in offloaded(program.pipeline, Variant(direction)).float_atomics()]
+                    spans += [stmt.span for stmt in program.pipeline.device_kernel(Variant(direction)).float_atomics()]
         return list(dict.fromkeys(filter(None, spans)))

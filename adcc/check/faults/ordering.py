@@ -15,8 +15,7 @@ from adcc.check.replay.instrument import Instrument, KernelEdit
 from adcc.check.replay.replayer import Replayer
 from adcc.check.replay.replica import Replica
 from adcc.check.report import Finding, finding
-from adcc.compiler.pipeline import Variant
-from adcc.emit.llvm.target import host_target
+from adcc.compiler.passes import Variant
 from adcc.ir.diagnostics import KernelError, Span
 from adcc.ir.nodes import Block, Kernel, Stmt, Value, const
 from adcc.ir.rewrite import Rewriter, loop_bounds
@@ -163,10 +162,7 @@ def _float_atomics(program: Program, *, with_adjoint: bool) -> list[Suspect]:
         return []
     found: dict[Span | None, Suspect] = {}
     for direction in ("forward", "adjoint")[: 1 + with_adjoint]:
-        steps = program.pipeline.steps(Variant(direction), host_target())
-        offloaded = next(product for name, product in steps if name == "offload")
-        assert isinstance(offloaded, Kernel)
-        for stmt in offloaded.walk():
+        for stmt in program.pipeline.after("offload", Variant(direction)).kernel.walk():
             if stmt.op == "atomic" and stmt.target.dtype.is_float:
                 found.setdefault(stmt.span, Suspect(stmt, program.kernel.name, False, direction == "adjoint"))
     return list(found.values())

@@ -7,20 +7,22 @@ finite, or 0. So a NaN that never reaches a result is never blamed, and the tape
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from adcc.adjoint.atomics import expand_atomics
 from adcc.adjoint.tangent import Tangent
 from adcc.check.replay.instrument import Instrument, KernelEdit
 from adcc.compiler.options import Options
-from adcc.compiler.pipeline import Pipeline, Variant
+from adcc.compiler.passes import Context, Unit
+from adcc.compiler.pipeline import Pipeline
 from adcc.ir.effects import READS_ONLY
 from adcc.ir.nodes import Block, Buffer, Kernel, Operator, Stmt, Value, const
 from adcc.ir.ops import OPS
 from adcc.ir.prune import prune
-from adcc.ir.rewrite import Rewriter
+from adcc.ir.rewrite import Rewriter, map_stages
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
@@ -42,28 +44,22 @@ class Origins(Instrument):
     def program(self, kernel: Kernel, fields: dict[Buffer, Storage], options: Options) -> Program:
         program = Program(kernel, fields, options)
         # The cache's key knows nothing of these rules.
-        program.pipeline = _TracingPipeline(kernel, replace(options, offline_cache=False), self.origins)
+        program.pipeline = Pipeline(
+            kernel, replace(options, offline_cache=False), {"tangent": partial(self._trace, kernel.name)}
+        )
         program.curved = program  # its tangents are no derivatives
         return program
 
-    def numbered(self, number: float) -> Origin | None:
-        return self.origins[int(number) - 1] if 0 < number <= len(self.origins) else None
-
-
-class _TracingPipeline(Pipeline):
-    def __init__(self, parsed: Kernel, options: Options, origins: list[Origin]) -> None:
-        super().__init__(parsed, options)
-        self.origins = origins
-
-    def portable_steps(self, variant: Variant) -> Iterator[tuple[str, Kernel]]:
-        *_, (_, kernel) = super().portable_steps(Variant(variant.direction))
-
+    def _trace(self, name: str, unit: Unit, context: Context) -> Unit:
         def number(stmt: Stmt) -> int:
-            self.origins.append(Origin(stmt, self.parsed.name, variant.direction != "forward"))
+            self.origins.append(Origin(stmt, name, context.variant.direction != "forward"))
             return len(self.origins)
 
-        stages = [expand_atomics(stage, _is_float) for stage in kernel.stages]
-        yield "tangent", replace(kernel, stages=tuple(prune(_Tracer(stage, number).run(stage)) for stage in stages))
+        expanded = map_stages(unit.kernel, lambda stage: expand_atomics(stage, _is_float))
+        return Unit(map_stages(expanded, lambda stage: prune(_Tracer(stage, number).run(stage))))
+
+    def numbered(self, number: float) -> Origin | None:
+        return self.origins[int(number) - 1] if 0 < number <= len(self.origins) else None
 
 
 def _is_float(item: Buffer | Value) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from adcc.check.replay.instrument import Instrument, KernelEdit, Scope
 from adcc.check.replay.replica import Replica
-from adcc.compiler.pipeline import Variant
+from adcc.compiler.passes import Variant
 from adcc.ir.nodes import DUAL, GRAD, Buffer
 from adcc.runtime.commands import Command, Commands, python
 from adcc.runtime.program import Binding, Program

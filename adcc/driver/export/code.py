@@ -8,7 +8,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from adcc.compiler.footprint import BoxOf
-from adcc.compiler.pipeline import Variant
+from adcc.compiler.passes import Variant
 from adcc.compiler.stage_order import forward_sweep
 from adcc.driver.export.interface import Argument, Function, Interface
 from adcc.emit.abi import FAILED, SLOT
@@ -45,7 +45,7 @@ def _kernels(interface: Interface, target: Target) -> Iterator[str]:
         for direction in _VARIANTS[function.direction]
     }
     for symbol, (pipeline, variant) in wanted.items():
-        yield str(dict(pipeline.steps(variant, target, symbol))["llvm"])
+        yield pipeline.llvm(variant, target, symbol)
 
 
 def _inner_symbol(function: Function, direction: str) -> str:

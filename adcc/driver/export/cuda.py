@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from adcc.compiler import nvrtc
-from adcc.compiler.cuda import offloaded
-from adcc.compiler.pipeline import Variant
+from adcc.compiler.passes import Variant
 from adcc.driver.export.bundle import Bundle
 from adcc.driver.export.interface import Names
 from adcc.driver.selection import Census, Compiled, Request, Selection
@@ -17,7 +16,7 @@ from adcc.emit.abi import SLOT, Layout
 from adcc.emit.cuda.module import LAUNCH, Module, emit_cuda, source_file
 from adcc.ir.diagnostics import display_path
 from adcc.ir.nodes import Const
-from adcc.offload.cuda import DeviceKernel, Task
+from adcc.offload.cuda.tasks import DeviceKernel, Task
 
 USAGE_HEADINGS = ("kernel", "function", "threads", "registers", "spilled bytes", "stack bytes", "shared bytes")
 
@@ -62,7 +61,7 @@ def usage_rows(bundle: Bundle) -> list[list[str]]:
 class _Kernel:
     def __init__(self, compiled: Compiled, symbol: str) -> None:
         self.compiled, self.pipeline = compiled, compiled.program.cuda_pipeline
-        self.offloaded = {direction: offloaded(self.pipeline, Variant(direction)) for direction in _DIRECTIONS}
+        self.offloaded = {direction: self.pipeline.device_kernel(Variant(direction)) for direction in _DIRECTIONS}
         self.modules = {key: emit_cuda(kernel, f"{symbol}_{key}") for key, kernel in self.offloaded.items()}
 
     def entry(self, usage: dict[str, nvrtc.Usage]) -> dict[str, Any]:

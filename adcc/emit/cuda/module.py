@@ -17,7 +17,7 @@ from adcc.ir.effects import WRITES
 from adcc.ir.nodes import Buffer, Role
 from adcc.ir.rewrite import free_values
 from adcc.ir.types import DType
-from adcc.offload.cuda import DeviceKernel, Task
+from adcc.offload.cuda.tasks import DeviceKernel, Task
 
 # These mirror prelude.cuh.
 LAUNCH = struct.Struct("=5Q")  # the reports' address, the launch's number, the first site, the arena and its size

@@ -15,7 +15,7 @@ from adcc.ir.nodes import Block, Buffer, Const, Message, Role, Stmt, Value
 from adcc.ir.ops import OPS, identity
 from adcc.ir.rewrite import loop_bounds, loop_initials
 from adcc.ir.types import BOOL, F32, F64, I32, I64
-from adcc.offload.cuda import Task
+from adcc.offload.cuda.tasks import Task
 from adcc.offload.vectorise import element_strides, static_trips
 
 _LONGEST_INLINED = 90

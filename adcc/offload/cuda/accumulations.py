@@ -19,7 +19,7 @@ from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Survey
 from adcc.ir.types import I64
 from adcc.offload.cuda.tasks import Reduction, Task, grid, has_growing_stack, iterations, serial_task
-from adcc.offload.partials import Window
+from adcc.offload.privatise import Window
 from adcc.offload.sharing import Shared, shared_accumulations
 
 _MOST_BLOCKS = 1 << 16
@@ -37,7 +37,11 @@ class Strategy(enum.Enum):
     SERIAL = "one thread, in index order"
 
 
-def map_to_grid(stage: Block, *, deterministic: bool) -> list[Task]:
+def map_to_grid(parts: Sequence[Block], *, deterministic: bool) -> tuple[Task, ...]:
+    return tuple(task for part in parts for task in _tasks(part, deterministic))
+
+
+def _tasks(stage: Block, deterministic: bool) -> list[Task]:
     """The stage's own task, and then those that merge its partial results."""
     loop = parallel_loop(stage)
     if loop is None:

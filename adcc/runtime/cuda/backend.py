@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from adcc.compiler.build import Build
-from adcc.compiler.cuda import offloaded
-from adcc.compiler.pipeline import Variant
+from adcc.compiler.passes import Variant
 from adcc.emit.abi import CHANNELS, SLOT
 from adcc.ir.diagnostics import AdccError
 from adcc.runtime import memory
@@ -39,7 +38,7 @@ class CudaBackend(Backend):
         return self.device.driver.free_bytes()
 
     def executable(self, build: Build, variant: Variant) -> Any:
-        kernel, options = offloaded(build.pipeline, variant), build.pipeline.options
+        kernel, options = build.pipeline.device_kernel(variant), build.pipeline.options
         name = ("forward" if variant.direction == "forward" else "adjoint") + "_tangent" * (variant.duals is not None)
         return DeviceExecutable(self.device, kernel, name, use_cache=options.offline_cache)
 

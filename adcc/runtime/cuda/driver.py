@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adcc.compiler import cuda as compiler
 from adcc.compiler import nvrtc
 from adcc.ir.diagnostics import AdccError, Diagnostic, KernelError
 from adcc.parse.trace import caller_span
@@ -69,7 +68,7 @@ class Driver:
         self._select()
         module = self._cuda.Module()
         try:
-            module.load(compiler.cubin(text, self._sm, use_cache=use_cache))
+            module.load(nvrtc.cubin(text, self._sm, use_cache=use_cache))
             return [module.get_function(name) for name in names]
         except self._cuda.driver.CUDADriverError as failure:
             raise _refused("load", failure) from None

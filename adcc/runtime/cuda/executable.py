@@ -18,7 +18,7 @@ from adcc.ir.effects import WRITES
 from adcc.ir.nodes import Const, Role, Value
 from adcc.ir.ops import evaluate
 from adcc.ir.rewrite import pure_ancestors
-from adcc.offload.cuda import DeviceKernel, Task
+from adcc.offload.cuda.tasks import DeviceKernel, Task
 from adcc.runtime import memory
 from adcc.runtime.config import settings
 from adcc.runtime.cuda.device import Device

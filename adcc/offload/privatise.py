@@ -1,4 +1,4 @@
-"""Partial results: stand-ins for the part of a buffer that iterations share, combined later in a fixed order."""
+"""Privatisation: private copies of the part of a buffer that iterations share, combined later in a fixed order."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ from adcc.ir.rewrite import Recomputer, loop_bounds
 from adcc.ir.survey import Survey
 from adcc.ir.types import I64
 from adcc.offload.cost import trip_count, work
-from adcc.offload.partials import Window
+from adcc.offload.privatise import Window
 from adcc.offload.segments import Segments
 from adcc.offload.sharing import Shared, shared_accumulations
 from adcc.offload.uniformity import Uniformity
@@ -28,7 +28,7 @@ _WORK_PER_PARTIAL_ELEMENT = 12
 
 
 @dataclass(frozen=True)
-class Machine:
+class Tuning:
     """What offload knows of the target. `chunk_work` is the least cost that a chunk should have."""
 
     vector_bits: int
@@ -45,21 +45,21 @@ class Strategy(enum.Enum):
     ATOMIC = "the index depends on data, so atomics are used, in no fixed order"
 
 
-class Plan:
+class Schedule:
     """Builds, before the loop, the values that the decisions depend on."""
 
-    def __init__(self, stage: Block, loop: Stmt, fixed: Recomputer, machine: Machine, shares_nothing: bool) -> None:
+    def __init__(self, stage: Block, loop: Stmt, fixed: Recomputer, tuning: Tuning, shares_nothing: bool) -> None:
         b = self.b = fixed.b
-        self.loop, self.machine = loop, machine
+        self.loop, self.tuning = loop, tuning
         self.survey = Survey(stage)
         self.uniformity = Uniformity(loop.body, loop.body.params[-1])
-        self.width, self.why_scalar = choose_width(loop, self.uniformity, machine.vector_bits)
+        self.width, self.why_scalar = choose_width(loop, self.uniformity, tuning.vector_bits)
         self.bounds = [(fixed[start], fixed[stop]) for _, start, stop in loop_bounds(loop)]
         self.trips = [trip_count(b, *ends) for ends in self.bounds]
         self.iterations = b.reduce("mul", self.trips, const(1, I64))
         each = work(b, loop.body, lambda value: fixed[value] if self.survey.is_fixed(value) else None)
         self.work = b.op("mul", self.iterations, b.op("mul", each, 4 if self.width == 1 else 1))
-        self.chunks = b.op("min", b.op("floordiv", self.work, machine.chunk_work), machine.most_chunks)
+        self.chunks = b.op("min", b.op("floordiv", self.work, tuning.chunk_work), tuning.most_chunks)
         self.is_small = isinstance(self.chunks, Const) and self.chunks.value < 2
         self.is_tiny = self.is_small and isinstance(self.iterations, Const) and self.iterations.value < 4 * self.width
 
@@ -100,7 +100,7 @@ class Plan:
             return Strategy.BANDS
         if self.segments.cover(shared) and not _is_small(self.windows[shared]):
             return Strategy.SEGMENTS
-        may_race = shared.data_dependent and shared.operator == "add" and not self.machine.deterministic
+        may_race = shared.data_dependent and shared.operator == "add" and not self.tuning.deterministic
         return Strategy.ATOMIC if may_race else Strategy.PARTIALS
 
     def _granule(self) -> int:
@@ -114,7 +114,7 @@ class Plan:
         if partials := self.using(Strategy.PARTIALS):
             size = b.reduce("add", (self.windows[shared].size for shared in partials), const(0, I64))
             affordable = b.op("floordiv", self.work, b.op("max", b.op("mul", size, _WORK_PER_PARTIAL_ELEMENT), 1))
-            most = b.op("select", b.op("gt", size, _SMALL_WINDOW), const(16, I64), self.machine.most_chunks)
+            most = b.op("select", b.op("gt", size, _SMALL_WINDOW), const(16, I64), self.tuning.most_chunks)
             chunks = b.op("min", chunks, b.op("min", affordable, most))
         # A power of two divides evenly among the usual numbers of threads.
         return b.op("shl", const(1, I64), b.op("sub", 63, b.op("clz", b.op("max", chunks, 1))))

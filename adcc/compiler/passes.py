@@ -1,0 +1,154 @@
+"""The whole compiler, from the front end's IR to the IR that is emitted: each target's passes, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from adcc.adjoint.overwrites import StageAdjoint, adjoint_kernel, differentiate
+from adcc.adjoint.standalone import Hazard, standalone_adjoint
+from adcc.adjoint.tangent import tangent
+from adcc.compiler.options import Options
+from adcc.ir.nodes import Block, Buffer, Kernel, Role
+from adcc.ir.powers import unroll_powers
+from adcc.ir.rewrite import map_stages
+from adcc.ir.sequentialise import Tolerance, multiversion, sequentialise
+from adcc.ir.simplify import simplify
+from adcc.ir.stages import split_stages
+from adcc.offload.bounds import insert_checks, skip_bad_accesses
+from adcc.offload.cuda.accumulations import map_to_grid
+from adcc.offload.cuda.scattered_stores import claim_gradients, is_scattered_store
+from adcc.offload.cuda.tasks import DeviceKernel
+from adcc.offload.distribute import map_to_threads
+from adcc.offload.gather import scatter_to_gather
+from adcc.offload.hoist import hoist_invariants
+from adcc.offload.inner_lanes import vectorise_inner_loops
+from adcc.offload.lower import count_from_constants, decide_branches, drop_derivative_marks
+from adcc.offload.schedule import Tuning
+from adcc.offload.sink import sink_accumulations
+from adcc.offload.vectorise import arrange_axes
+
+
+class Variant(NamedTuple):
+    """What to compile: "forward", "adjoint" (for a tape) or "standalone" (for `kernel.grad()`).
+
+    With `duals`, the code also carries the tangents of those buffers and of scratch cells.
+    """
+
+    direction: str = "forward"
+    duals: frozenset[Buffer] | None = None
+
+
+class Context(NamedTuple):
+    options: Options
+    variant: Variant = Variant()
+    vector_bits: int = 0
+
+    @property
+    def tolerated(self) -> Tolerance | None:
+        """The conflicts that do not keep this target from running a loop in parallel."""
+        return is_scattered_store if self.options.arch == "cuda" and not self.options.deterministic else None
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What one pass hands to the next. Offload may split a stage into several `tasks`, which the tape runs as one."""
+
+    kernel: Kernel
+    tasks: Sequence[Sequence[Block]] = ()
+    device: DeviceKernel | None = None
+
+    @property
+    def stages(self) -> Sequence[Sequence[Block]]:
+        return self.tasks or [[stage] for stage in self.kernel.stages]
+
+    @cached_property
+    def adjoints(self) -> list[StageAdjoint]:
+        return [differentiate(stage) for stage in self.kernel.stages]
+
+    @cached_property
+    def standalone(self) -> tuple[Kernel, list[Hazard]]:
+        return standalone_adjoint(self.kernel)
+
+
+Pass = Callable[[Unit, Context], Unit]
+
+
+def _splitting(transform: Callable[[Block, Context], Iterable[Block]]) -> Pass:
+    def run(unit: Unit, context: Context) -> Unit:
+        tasks = [[part for task in stage for part in transform(task, context)] for stage in unit.stages]
+        return Unit(replace(unit.kernel, stages=tuple(task for stage in tasks for task in stage)), tasks)
+
+    return run
+
+
+def _each(transform: Callable[[Block], Block]) -> Pass:
+    return _splitting(lambda task, _: [transform(task)])
+
+
+def _skip_bad_accesses(unit: Unit, context: Context) -> Unit:
+    return Unit(map_stages(unit.kernel, skip_bad_accesses)) if context.options.bounds == "warn" else unit
+
+
+def _multiversion(unit: Unit, context: Context) -> Unit:
+    stages = (version for stage in unit.kernel.stages for version in multiversion(stage, context.tolerated))
+    return Unit(replace(unit.kernel, stages=tuple(stages)))
+
+
+def _adjoint(unit: Unit, context: Context) -> Unit:
+    if context.variant.direction == "standalone":
+        return Unit(unit.standalone[0])
+    return Unit(adjoint_kernel(unit.kernel, unit.adjoints)) if context.variant.direction == "adjoint" else unit
+
+
+def _tangent(unit: Unit, context: Context) -> Unit:
+    if (duals := context.variant.duals) is None:
+        return unit
+    return Unit(tangent(unit.kernel, lambda root: root in duals or (root.role is Role.SCRATCH and root.needs_grad)))
+
+
+def _map_to_threads(unit: Unit, context: Context) -> Unit:
+    tuning = Tuning(context.vector_bits, context.options.deterministic, context.options.chunk_work)
+    return Unit(replace(unit.kernel, stages=tuple(map_to_threads(tasks, tuning) for tasks in unit.stages)))
+
+
+def _map_to_grid(unit: Unit, context: Context) -> Unit:
+    stages = tuple(map_to_grid(tasks, deterministic=context.options.deterministic) for tasks in unit.stages)
+    device = DeviceKernel(unit.kernel, stages)
+    return Unit(device.flattened, device=device)
+
+
+# Their product, the `ir` stage, is shared by all of a kernel's variants.
+STAGING: dict[str, Pass] = {
+    "skip-bad-accesses": _skip_bad_accesses,
+    "simplify": _each(simplify),
+    "split-stages": lambda unit, _: Unit(split_stages(unit.kernel)),
+    "multiversion": _multiversion,
+}
+_SEQUENTIALISE = _splitting(lambda task, context: [sequentialise(task, context.tolerated)])
+_SHARED: dict[str, Pass] = {
+    **STAGING,
+    "adjoint": _adjoint,
+    "tangent": _tangent,
+    "drop-derivative-marks": _each(drop_derivative_marks),
+    "unroll-powers": _each(unroll_powers),
+    "insert-checks": _splitting(lambda task, context: [insert_checks(task, indices=context.options.bounds == "error")]),
+    "sequentialise": _SEQUENTIALISE,
+    "scatter-to-gather": _splitting(lambda task, _: scatter_to_gather(task)),
+    "arrange-axes": _each(arrange_axes),
+    "sink-accumulations": _each(sink_accumulations),
+    "decide-branches": _each(decide_branches),
+    "sequentialise-again": _SEQUENTIALISE,  # a condition that was dropped may have kept two iterations apart
+}
+PASSES: dict[str, dict[str, Pass]] = {
+    "cpu": {
+        **_SHARED,
+        "count-from-constants": _each(count_from_constants),
+        "hoist-invariants": _each(hoist_invariants),
+        "vectorise-inner-loops": _splitting(lambda task, context: [vectorise_inner_loops(task, context.vector_bits)]),
+        "map-to-threads": _map_to_threads,
+    },
+    "cuda": {**_SHARED, "claim-gradients": _each(claim_gradients), "map-to-grid": _map_to_grid},
+}

@@ -120,6 +120,10 @@ class Check:
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
 
+    def give_up(self, reason: str) -> None:
+        self.status = "inconclusive"
+        self.notes.append(reason)
+
     def to_dict(self) -> dict[str, Any]:
         """Leaves out the time, so that equal results give equal text."""
         return {

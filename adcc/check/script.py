@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adcc.check.options import CheckOptions, Progress
-from adcc.check.replay.history import History, written_buffers
+from adcc.check.replay.history import History
 from adcc.check.report import Check, from_diagnostic
 from adcc.check.verify import bounds_finding, verify
 from adcc.driver.failures import bad_input, nearest
@@ -214,7 +214,7 @@ class FileChecker(TapeHandler):
             return Check("", target, "fail", [bounds_finding(failure, history)])
         storages = call.program.storages(call.arrays)
         generator = np.random.default_rng([self._request.options.seed, zlib.crc32(kernel.name.encode())])
-        for storage in (storages[buffer] for buffer in written_buffers(kernel) if buffer.needs_grad):
+        for storage in (storages[buffer] for buffer in call.program.writes if buffer.needs_grad):
             shape = storage.values.shape
             storage.channel(GRAD)[...] = generator.uniform(0.5, 1.5, shape) * generator.choice([-1, 1], shape)
         return self._verify(history, None, name_of, target, kernel.span)

@@ -108,7 +108,7 @@ class _Verifier:
             return
         if not (inputs and history.seeds):
             lack = "reads no input that has a gradient" if history.seeds else "has no result with a gradient"
-            self._give_up(f"there is no gradient to check: the work {lack}")
+            self.check.give_up(f"there is no gradient to check: the work {lack}")
         elif self._prepare_wide_replica(inputs):
             self.progress("trying other orders", 0, 1)
             if not detector.races:
@@ -127,10 +127,6 @@ class _Verifier:
         self.check.findings += [found] if found else []
         return found is not None
 
-    def _give_up(self, reason: str) -> None:
-        self.check.status = "inconclusive"
-        self.check.notes.append(reason)
-
     def _python_repeats(self) -> bool:
         """Whether the forward functions that a replay has to call again do what they did before."""
         history, replayer = self.history, Replayer(self.declared)
@@ -147,7 +143,9 @@ class _Verifier:
             is_same = all(np.allclose(now, was, rtol=slack, atol=0, equal_nan=True) for was, now in pairs)
         if not is_same:
             names = ", ".join(dict.fromkeys(f"`{custom.name}`" for custom in history.customs if custom.is_live))
-            self._give_up(f"differences cannot be taken, because {names} gives another result when it is called again")
+            self.check.give_up(
+                f"differences cannot be taken, because {names} gives another result when it is called again"
+            )
         return is_same
 
     def _find_ignored_bounds(self) -> None:
@@ -194,7 +192,7 @@ class _Verifier:
             replayer.forward()
         except KernelError as failure:
             where = f" at {failure.diagnostic.span}" if failure.diagnostic.span else ""
-            self._give_up(f"the program fails in f64{where}: {failure.diagnostic.message}")
+            self.check.give_up(f"the program fails in f64{where}: {failure.diagnostic.message}")
         return self.check.status != "inconclusive"
 
     def _try_other_orders(self, inputs: Sequence[Input]) -> None:

@@ -51,7 +51,7 @@ class Call:
 
     @property
     def storages(self) -> dict[Buffer, Storage]:
-        return self.program.fields | dict(zip(self.program.layout.arrays, self.arrays, strict=True))
+        return self.program.storages(self.arrays)
 
 
 def known_names(entries: Sequence[Entry], inventory: Inventory) -> list[str]:

@@ -19,7 +19,6 @@ from adcc.driver.script import Script
 from adcc.driver.selection import Census, Request
 from adcc.emit.abi import SLOT
 from adcc.ir.diagnostics import KernelError
-from adcc.ir.effects import WRITES
 from adcc.ir.nodes import GRAD
 from adcc.ir.types import FROM_NUMPY
 from adcc.runtime import memory, native
@@ -121,8 +120,9 @@ def _forward_and_backward(call: Call, seeds: dict[str, Any]) -> list[Any]:
 
 def _seed(call: Call, seeds: dict[str, Any], scratch: Any) -> None:
     kernel = call.program.kernel
-    written = {stmt.target for stmt in kernel.walk() if stmt.op in WRITES and stmt.target.needs_grad}
-    storages = {storage for buffer, storage in call.storages.items() if buffer in written}
+    storages = {
+        storage for buffer, storage in call.storages.items() if buffer.needs_grad and buffer in call.program.writes
+    }
     outputs = {name: storage.channel(GRAD) for name, storage in call.memory.items() if storage in storages}
     if any(cell.needs_grad for cell in kernel.results):
         outputs[RETURNED] = np.zeros(len(kernel.results))

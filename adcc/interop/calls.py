@@ -103,7 +103,7 @@ class Call:
             for storage, tangent in zip(_floats(loaded), tangents or (), strict=tangents is not None):
                 storage.channel(DUAL)[...] = tangent
             places = dict(zip(self._inputs, loaded, strict=True))
-            replay((_moved(step, recorder, places) for step in self._journal), recorder)
+            replay((_moved(step, recorder, places) for step in self._journal), recorder.add)
             writers = (step for step in launches(recorder.journal) if step.program.touches_gradients)
             for storage in {storage for step in writers for storage in step.storages.values()}:
                 if (gradient := storage.channels[GRAD]) is not None:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from adcc.adjoint.activity import Flow
-from adcc.ir.effects import LOOPS, WRITES
+from adcc.ir.effects import LOOPS
 from adcc.ir.nodes import Block, Buffer, Role
 from adcc.ir.rewrite import loop_bounds
 from adcc.ir.types import BOOL
@@ -43,9 +43,8 @@ class Compiled:
         self.captured = [ScalarParameter(read.name, dtype).convert(read.value) for read, dtype in captures.params]
         self.result = translation.result
         self.may_run_long = _most_statements(kernel.stages[0]) > _LONG_RUN
-        self.arrays = [buffer for buffer in kernel.buffers if buffer.role is Role.ARRAY]
-        stored = {stmt.buffer for stmt in kernel.walk() if stmt.op in WRITES} if self.arrays else ()
-        self.written = [position for position, buffer in enumerate(self.arrays) if buffer in stored]
+        self.arrays = self.program.arrays
+        self.written = [position for position, buffer in enumerate(self.arrays) if buffer in self.program.writes]
         self._templates, self._differentiated = templates, differentiated
 
     def returned(self, numbers: Sequence[Any]) -> Any:

@@ -24,7 +24,7 @@ from adcc.parse.trace import active, caller_span, current, error
 from adcc.parse.values import describe, describe_shape, flatten
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
-from adcc.tape import host
+from adcc.tape import context
 
 MAX_BYTES = 2**39
 MAX_AXES = 12
@@ -146,10 +146,10 @@ class Container(Memory):
         return tuple(located)
 
     def _read(self, index: tuple[int, ...]) -> Any:
-        return host.read_element(self._storage, self._channel, index)
+        return context.host_read(self._storage, self._channel, index)
 
     def _write(self, index: tuple[int, ...], value: Any) -> None:
-        host.write_element(self._storage, self._channel, index, self._number(value))
+        context.host_write(self._storage, self._channel, index, self._number(value))
 
     def _number(self, value: Any) -> Any:
         """The value in a form that NumPy can store. A float stays the object it is: a tape may have marked it."""
@@ -203,14 +203,15 @@ class Container(Memory):
             return
         entries = [self._number(entry) for entry in self._entries_of(val)]
         uniform = all(entry is entries[0] for entry in entries)
-        if not uniform and has_grad(self._storage) and not self._channel:
-            host.note_constants(entries, self._storage.name or "fill")
+        if not uniform and has_grad(self._storage) and not self._channel and (tape := context.current()):
+            for entry in entries:  # in an array, a tape could no longer tell that it made them
+                tape.note_constant(entry, self._storage.name or "fill")
         value = entries[0] if uniform else np.array(entries, self.dtype.numpy).reshape(self._element_shape)
-        host.write_all(self._storage, self._channel, value)
+        context.host_write(self._storage, self._channel, None, value)
 
     def to_numpy(self, dtype: Any = None) -> np.ndarray:
         """A copy, with the axes of vector and matrix elements last."""
-        values = host.read_all(self._from_python("to_numpy"), self._channel)
+        values = context.host_read(self._from_python("to_numpy"), self._channel)
         if dtype is None:
             return values
         return values.astype(resolve(dtype).numpy if isinstance(dtype, DType) else dtype, copy=False)
@@ -222,7 +223,7 @@ class Container(Memory):
         if values.shape != shape and not (self._matrix and (*values.shape, 1) in (shape, (*shape, 1, 1))):
             message = f"{self._label(None)} has the shape {shape}, but the array has {values.shape}"
             raise error("shape-mismatch", message, "reshape the array", ArgumentError)
-        host.write_all(storage, self._channel, values.reshape(shape))
+        context.host_write(storage, self._channel, None, values.reshape(shape))
 
     def to_torch(self, device: Any = None) -> Any:
         import torch

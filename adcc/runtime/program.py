@@ -17,7 +17,8 @@ from adcc.compiler.options import Options
 from adcc.compiler.passes import Variant
 from adcc.compiler.pipeline import Pipeline
 from adcc.emit.abi import CHANNELS, SLOT, Layout, slot_format
-from adcc.ir.effects import ACCESSES
+from adcc.ir.diagnostics import Span
+from adcc.ir.effects import ACCESSES, WRITES
 from adcc.ir.nodes import DUAL, GRAD, Buffer, Kernel, Role, Stmt
 from adcc.ir.survey import Survey
 from adcc.parse.captures import Captures
@@ -168,7 +169,7 @@ class Program:
 
     def storages(self, arrays: Sequence[Storage]) -> dict[Buffer, Storage]:
         """The memory of each field and array in a launch."""
-        return self.fields | dict(zip(self._array_buffers, arrays, strict=True))
+        return self.fields | dict(zip(self.arrays, arrays, strict=True))
 
     def results(self, scratch: Any) -> Sequence[Any]:
         slots = self.backend.scratch_bytes(scratch) if self._result_readers else b""
@@ -201,7 +202,7 @@ class Program:
         return Pipeline(self.kernel, settings.on_cuda(self.pipeline.options))
 
     @cached_property
-    def _array_buffers(self) -> list[Buffer]:
+    def arrays(self) -> list[Buffer]:
         return [buffer for buffer in self.kernel.buffers if buffer.role is Role.ARRAY]
 
     @cached_property
@@ -229,6 +230,12 @@ class Program:
     def touches_gradients(self) -> set[Buffer]:
         """The fields and arrays whose gradients the kernel itself reads or writes."""
         return {stmt.target.root for stmt in self.kernel.walk() if stmt.op in ACCESSES and stmt.target.channel == GRAD}
+
+    @cached_property
+    def writes(self) -> dict[Buffer, Span | None]:
+        """The fields and arrays whose values the kernel may change, each with the first place that does."""
+        writes = [stmt for stmt in self.kernel.walk() if stmt.op in WRITES and not stmt.target.channel]
+        return {stmt.target: stmt.span for stmt in reversed(writes) if stmt.target.role is not Role.SCRATCH}
 
     @cached_property
     def prints(self) -> bool:

@@ -103,7 +103,7 @@ class Checkpoints(Runner):
                 undo = UndoLog(self.duals)
                 with self._recomputing():
                     self._advance_to(number)
-                    replay(self._run(number), undo)
+                    replay(self._run(number), undo.add)
                 undo.rewind_only(call_backward)
             with self._recomputing():
                 self._advance_to(0)
@@ -124,7 +124,7 @@ class Checkpoints(Runner):
         for saved in reversed(snapshot.values()):
             saved.restore()
         for passed in range(start, number):
-            replay(self._run(passed), Runner(self.duals))
+            replay(self._run(passed), Runner(self.duals).add)
             if passed + 1 < number:
                 self._schedule.reach(passed + 1, self._slots(), self._capture)
 

@@ -40,9 +40,9 @@ class CutFinder:
             return
         if prepared.takes_floats and not is_detached and any(map(self.has_derivative, step.inputs)):
             self.note_round_trip(f"`{program.kernel.name}`")
-        for position, array in enumerate(step.arrays):
+        for buffer, array in zip(program.arrays, step.arrays, strict=True) if step.arrays else ():
             if array.foreign and array.channels[GRAD] is not None:
-                self._note_tensor(array, is_written=prepared.writes_array[position])
+                self._note_tensor(array, is_written=buffer in program.writes)
         if step.arrays or prepared.cuts_version != self.version:
             cuts = program.cuts if reverses else program.forward_mode_cuts
             if self._follow(cuts, step.storages, lambda access: program.may_run(access, step.inputs)):

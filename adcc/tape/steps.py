@@ -31,10 +31,6 @@ class Prepared:
         self.takes_floats = any(param.dtype.is_float for param in program.kernel.params)
         self.cuts_version = -1
 
-    @functools.cached_property
-    def writes_array(self) -> list[bool]:
-        return [any(number in stage.writes for stage in self.footprint.stages) for number in self.array_numbers]
-
 
 class Launch:
     """`inputs` are the scalars, and then the seed if the kernel draws random numbers. `block` has all of it, packed."""

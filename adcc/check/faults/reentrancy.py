@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from adcc.check.options import CheckOptions
-from adcc.check.replay.history import written_buffers
 from adcc.check.replay.inputs import Input
 from adcc.check.replay.instrument import Scope
 from adcc.check.replay.replayer import Redirect, Replayer
@@ -80,7 +79,7 @@ class _WriteSpy(Redirect):
     def launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
         storages, self.history.last_program = program.storages(arrays), program
         self.programs.append(program)
-        for buffer, span in written_buffers(program.kernel).items():
+        for buffer, span in program.writes.items():
             self.history.buffers.setdefault(storages[buffer], buffer)
             self._expect(storages[buffer], program.kernel.name, span)
         return super().launch(program, scalars, arrays)

@@ -73,7 +73,7 @@ class Comparison:
         is_widened = self._is_narrow or any(self._replica.twin(s) is not s for s in self._history.storages)
         analytic = reverse_mode(self._replica, self._inputs) if is_widened else declared
         if not all(np.isfinite(item.pick(analytic[item.storage])).all() for item in self._inputs):
-            self._give_up("the gradient is not finite in f64, though it is in the declared precision")
+            self._check.give_up("the gradient is not finite in f64, though it is in the declared precision")
             return
         self._compare(objective, analytic)
         if not self._has_errors:
@@ -93,7 +93,7 @@ class Comparison:
         if all(np.isfinite(item.pick(products[item.storage])).all() for item in self._inputs):
             self._compare(Objective(self._replica, probe), products)
         else:
-            self._give_up("the Hessian-vector product is not finite at these inputs")
+            self._check.give_up("the Hessian-vector product is not finite at these inputs")
 
     @property
     def _has_errors(self) -> bool:
@@ -101,10 +101,6 @@ class Comparison:
             found.kind in ("wrong-gradient", "cut-gradient") and found.level == "error"
             for found in self._check.findings
         )
-
-    def _give_up(self, reason: str) -> None:
-        self._check.status = "inconclusive"
-        self._check.notes.append(reason)
 
     def _is_approximate(self) -> bool:
         """Custom gradients of iterative methods are only as right as the iteration, and f32 constants as f32."""
@@ -119,9 +115,11 @@ class Comparison:
 
     def _can_replay(self, objective: Objective) -> bool:
         if not objective.is_usable:
-            self._give_up("too many values pass through `no_grad` or `stop_grad` to hold; check a smaller problem")
+            self._check.give_up(
+                "too many values pass through `no_grad` or `stop_grad` to hold; check a smaller problem"
+            )
         elif not all(np.isfinite(result).all() for result in objective.baseline):
-            self._give_up("the result is not finite in f64, though it is in the declared precision")
+            self._check.give_up("the result is not finite in f64, though it is in the declared precision")
         return self._check.status != "inconclusive"
 
     def _generator(self, item: Input, purpose: int) -> np.random.Generator:

@@ -13,7 +13,7 @@ from adcc.check.gradients.judge import MARGIN, Outcome, Verdict, changed_decisio
 from adcc.check.gradients.localise import Localiser
 from adcc.check.gradients.objective import Objective
 from adcc.check.options import Progress
-from adcc.check.replay.history import History, written_buffers
+from adcc.check.replay.history import History
 from adcc.check.report import Finding, counted, finding
 from adcc.ir.diagnostics import Span
 from adcc.ir.effects import WRITES
@@ -160,7 +160,7 @@ def _lost_in(history: History, storage: Storage, read: Span | None, symptom: str
     writes = (
         (stmt, launch.program.kernel.name)
         for launch in history.distinct_launches
-        if storage in map(launch.storages.get, written_buffers(launch.program.kernel))
+        if storage in map(launch.storages.get, launch.program.writes)
         for stmt in launch.program.kernel.walk()
         if stmt.op in WRITES and launch.storages.get(stmt.target) is storage
     )

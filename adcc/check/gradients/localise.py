@@ -16,7 +16,6 @@ from adcc.check.gradients.differences import Estimate, sharpest, window_at
 from adcc.check.gradients.judge import MARGIN, Verdict
 from adcc.check.gradients.objective import Arrays, dot
 from adcc.check.options import Progress
-from adcc.check.replay.history import written_buffers
 from adcc.check.replay.inputs import FIRST_TOUCH, FirstTouches
 from adcc.check.replay.replayer import Replayer, replay_tape
 from adcc.ir.nodes import DUAL, GRAD
@@ -30,7 +29,7 @@ class Localiser:
         self._replayer = Replayer(self._replica)
         self._carriers = [storage for storage in history.storages if storage.channels[GRAD] is not None]
         plain = [launch for launch in history.distinct_launches if not launch.in_custom]
-        written = {launch.storages[buffer] for launch in plain for buffer in written_buffers(launch.program.kernel)}
+        written = {launch.storages[buffer] for launch in plain for buffer in launch.program.writes}
         self._touches = FirstTouches(history, [s for s in self._carriers if s in history.written and s not in written])
         self._toucher = Replayer(self._replica, self._touches)
         self._probes = 0

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from adcc.check.replay.round_trips import RoundTrips
-from adcc.ir.diagnostics import Span
-from adcc.ir.effects import WRITES
-from adcc.ir.nodes import DUAL, GRAD, Buffer, Kernel, Role
+from adcc.ir.nodes import DUAL, GRAD, Buffer
 from adcc.parse.trace import caller_span
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
@@ -110,10 +108,9 @@ class History(Observer):
         self._adding_to.append(step)
         if step.arrays or step.program not in self._programs_seen:
             self._programs_seen.add(step.program)
-            written = written_buffers(step.program.kernel)
             for buffer, storage in step.storages.items():
                 self.buffers.setdefault(storage, buffer)
-                self.written.update({storage: None} if buffer in written else {})
+                self.written.update({storage: None} if buffer in step.program.writes else {})
         foreign = [self._foreign.of(array) for array in step.arrays if array.foreign]
         if self._custom:
             self._custom.is_live |= bool(results or foreign)
@@ -173,13 +170,6 @@ class History(Observer):
     def _first_use(self, storage: Storage) -> None:
         self._tell_of_first_use(storage)
         self.initial[storage] = storage.values.copy(order="K")
-
-
-@functools.lru_cache(maxsize=256)
-def written_buffers(kernel: Kernel) -> dict[Buffer, Span | None]:
-    """The fields and arrays whose values the kernel may change, each with the first place that does."""
-    writes = [stmt for stmt in kernel.walk() if stmt.op in WRITES and not stmt.target.channel]
-    return {stmt.target: stmt.span for stmt in reversed(writes) if stmt.target.role is not Role.SCRATCH}
 
 
 def element_name(name: str, buffer: Buffer | None, index: Sequence[int]) -> str:

@@ -116,7 +116,7 @@ class Replayer:
     # On a tape
 
     def record(self, tape: Recorder, start: int = 0, stop: int | None = None) -> None:
-        replay(self._moved(tape, self.history.steps[start:stop]), tape)
+        replay(self._moved(tape, self.history.steps[start:stop]), tape.add)
 
     def backward(self, tape: Recorder) -> None:
         self.replica.set_gradients(self.history.seeds)

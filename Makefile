@@ -3,11 +3,13 @@
 PYTHON ?= python3
 # For the tests of the bridges, which skip without them. `make test PEERS=` leaves them out.
 PEERS ?= torch==2.13.0 jax
+# What `make diff-emitted` compares the working tree with.
+REV ?= HEAD
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: check test lint bench clean
+.PHONY: check test lint diff-emitted bench clean
 
 check: .venv/.base
 	$(BIN)/adcc gradcheck --eps 1e-8 kernels
@@ -21,6 +23,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+diff-emitted: .venv/.dev $(if $(PEERS),.venv/.peers)
+	$(BIN)/python tools/diff_emitted.py --revision $(REV)
 
 bench: .venv/.base
 	$(INSTALL) taichi==1.7.4 jax

@@ -9,6 +9,8 @@ from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from adcc.runtime import memory, native
 from adcc.runtime.monitors import monitors, timing
 from adcc.runtime.program import Program
@@ -31,7 +33,7 @@ def python(work: object) -> Command:
 
 
 def restore(array: memory.Array, copy: memory.Array) -> Command:
-    if memory.on_device(array) or not array.flags.writeable:
+    if not (isinstance(array, np.ndarray) and array.flags.writeable):
         return python(partial(memory.put_back, array, copy))
     return Command(*native.copy_call(array, copy), (array, copy))
 

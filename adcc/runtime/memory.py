@@ -46,7 +46,7 @@ def on_device(array: Array) -> bool:
 
 
 def address(array: Array) -> int:
-    return array.ctypes.data if isinstance(array, np.ndarray) else array.address
+    return native.address(array) if isinstance(array, np.ndarray) else array.address
 
 
 def reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from adcc.emit.abi import INTERRUPTED, ReportSite
@@ -37,14 +37,10 @@ def _receive(block: int, text: bytes, values: int) -> None:
         deferred[:] = [error]
 
 
-def silenced(block: bytes | None) -> AbstractContextManager[object]:
-    """Around a launch that has run before, and so should print nothing."""
-    return nullcontext() if block is None else _silenced_at(_address(block))
-
-
 @contextmanager
-def _silenced_at(address: int) -> Iterator[None]:
-    _silenced.add(address)
+def silenced(block: bytes) -> Iterator[None]:
+    """Around a launch that has run before, and so should print nothing."""
+    _silenced.add(address := _address(block))
     try:
         yield
     finally:

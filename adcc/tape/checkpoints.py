@@ -8,7 +8,7 @@ same values in the same order, so the gradient has the same bits as without a li
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from adcc.runtime.storage import refuse_moved
 from adcc.tape.budget import Budget
@@ -42,7 +42,7 @@ class Checkpoints(Runner):
 
     def launch(self, step: Launch) -> None:
         weight = self._cost.weight(step)
-        with self._cost.lending(step.arrays) as given:
+        with self._cost.lending(step.arrays) if step.arrays else nullcontext(()) as given:
             self._place(step, weight, given)
             super().launch(step)
 

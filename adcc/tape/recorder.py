@@ -119,7 +119,9 @@ class Recorder(Context):
             # The usual launch: `add`, less what it cannot need.
             step = Launch(prepared, scalars, arrays, bound.pack_plain(*scalars))
             self.journal.append(step)
-            if prepared.takes_floats or prepared.cuts_version != self.cut_finder.version:
+            if prepared.cuts_version != self.cut_finder.version or (
+                prepared.takes_floats and TapedFloat in map(type, scalars)
+            ):
                 self._look_for_cuts(step)
             self._runner.launch(step)
             return ()
@@ -128,7 +130,7 @@ class Recorder(Context):
             self.add(step)
             return () if step.scratch is None else self._results(step)
         self.observer.before_launch(step)
-        with reports.silenced(step.block if self.observer.is_quiet and program.prints else None):
+        with reports.silenced(step.block) if self.observer.is_quiet else nullcontext():
             self.add(step)
         results = self._results(step)
         self.observer.after_launch(step, results)

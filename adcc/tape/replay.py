@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from adcc.runtime import reports
-from adcc.runtime.monitors import timing
+from adcc.runtime.monitors import monitors, timing
 from adcc.tape.steps import Launch, Step
 
 
@@ -14,8 +14,8 @@ def replay(steps: Iterable[Step], add: Callable[[Step], None]) -> None:
     for step in steps:
         for saved in step.given:
             saved.restore()
-        if isinstance(step, Launch):
-            with timing("recompute", step.program), reports.silenced(step.block if step.program.prints else None):
+        if isinstance(step, Launch) and (monitors or step.prepared.program.prints):
+            with timing("recompute", step.program), reports.silenced(step.block):
                 add(step)
         else:
             add(step)

@@ -171,11 +171,15 @@ class _ByStages:
 
     def stage(self, number: int) -> list[Command]:
         block, forward, adjoint = self._step.block, self._prepared.bound.executable, self._prepared.adjoint
-        status = (forward.call if len(self._stages) == 1 else native.entry(forward.stage_address(number)))(block)
+        last = len(self._stages) - 1
+        status = (native.entry(forward.stage_address(number)) if last else forward.call)(block)
         if status or deferred:
             raise_failure(status, block)
-        last_first = len(self._stages) - 1 - number
-        return [Command(adjoint.stage_address(last_first), block, self._prepared.program)] if adjoint else []
+        if adjoint is None:
+            return []
+        return [
+            Command(adjoint.stage_address(last - number) if last else adjoint.address, block, self._prepared.program)
+        ]
 
     def need(self, buffer: int, box_of: BoxOf) -> list[Command]:
         watch = self._watches[buffer]

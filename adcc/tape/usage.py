@@ -25,7 +25,7 @@ class Usage:
     def hidden_by_write(self, journal: Sequence[Step], index: tuple[int, ...] | None) -> Any:
         """The used elements among those written, as a subscript, or None."""
         for step in launches(journal[self._steps_seen :]):
-            for buffer, storage in step.storages.items():
+            for buffer, storage in (step.storages if step.arrays else step.program.fields).items():
                 if storage is self._storage:
                     self._mark({tuple(box_of(*step.inputs)) for box_of in step.program.uses.get(buffer, ())})
         self._steps_seen, used = len(journal), self._used.reshape(self._storage.values.shape)

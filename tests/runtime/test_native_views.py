@@ -53,10 +53,13 @@ def test_copy_from_a_broadcast():
     assert np.array_equal(dst, src)
 
 
+def test_the_address_of_a_view():
+    view = np.zeros((4, 5))[1:, ::-2]
+    assert native.address(view) == view.ctypes.data
+
+
 def test_overlap():
     array = np.arange(500_000)
-    with pytest.raises(ValueError, match="overlapping"):
-        native.copy_call(array[1:], array[:-1])
     native.copy(array[1:], array[:-1])
     assert np.array_equal(array[1:], np.arange(499_999))
 

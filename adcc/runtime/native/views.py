@@ -1,5 +1,6 @@
 """Copying and zeroing of strided arrays, at once or as calls for a `Replay`."""
 
+import ctypes
 import functools
 import math
 import struct
@@ -26,12 +27,15 @@ class _Axis(NamedTuple):
     extent: int
 
 
+def address(array: np.ndarray) -> int:
+    """`array.ctypes.data`, five times sooner: NumPy's C interface puts it first in the object."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
 def copy_call(dst: np.ndarray, src: np.ndarray) -> tuple[int, bytes]:
-    """The function and argument block that copy `src` to `dst`, which the caller must keep alive."""
+    """The function and argument block that copy `src` to `dst`, which the caller must keep alive and apart."""
     _check(dst, src)
-    if np.shares_memory(dst, src):
-        raise ValueError("cannot plan a copy between overlapping arrays")
-    return _call(dst, src.ctypes.data, src.strides, _COPY_ROW)
+    return _call(dst, address(src), src.strides, _COPY_ROW)
 
 
 def zero_call(dst: np.ndarray) -> tuple[int, bytes]:
@@ -69,7 +73,7 @@ def _check(dst: np.ndarray, src: np.ndarray) -> None:
 
 def _call(dst: np.ndarray, src_address: int, src_strides: tuple[int, ...], dense_kind: int) -> tuple[int, bytes]:
     function, counts, layout = _plan(dst.shape, dst.itemsize, dst.strides, src_strides, dense_kind)
-    return function, counts + struct.pack("2Q", dst.ctypes.data, src_address) + layout
+    return function, counts + struct.pack("2Q", address(dst), src_address) + layout
 
 
 @functools.lru_cache(maxsize=1024)  # a simulation that steps in place saves the same few boxes at every launch

@@ -51,6 +51,7 @@ class Commands:
         self.functions: list[int] = []
         self.blocks: list[bytes] = []
         self.subjects: list[Any] = []
+        self._for_python: list[int] = []  # positions
         self.extend(commands)
 
     def __iter__(self) -> Iterator[Command]:
@@ -58,6 +59,8 @@ class Commands:
 
     def extend(self, commands: Iterable[Command]) -> None:
         for function, block, subject in commands:
+            if not function:
+                self._for_python.append(len(self.functions))
             self.functions.append(function)
             self.blocks.append(block)
             self.subjects.append(subject)
@@ -65,12 +68,13 @@ class Commands:
     def reversed(self) -> Commands:
         other = Commands()
         other.functions, other.blocks, other.subjects = self.functions[::-1], self.blocks[::-1], self.subjects[::-1]
+        other._for_python = [len(self.functions) - 1 - position for position in reversed(self._for_python)]
         return other
 
     def run(self, do: Callable[[Any], object] = operator.call) -> None:
         """`do` is given the work for Python."""
         run_natively, start = self._run_timed if monitors else self._run, 0
-        for stop in itertools.compress(itertools.count(), map(operator.not_, self.functions)):
+        for stop in self._for_python:
             run_natively(start, stop)
             do(self.subjects[stop])
             start = stop + 1

@@ -45,7 +45,8 @@ class CutFinder:
                 self._note_tensor(array, is_written=buffer in program.writes)
         if step.arrays or prepared.cuts_version != self.version:
             cuts = program.cuts if reverses else program.forward_mode_cuts
-            if self._follow(cuts, step.storages, lambda access: program.may_run(access, step.inputs)):
+            is_uncut = not (cuts.stores or cuts.gradient_loads or self._holds_derivative)
+            if is_uncut or self._follow(cuts, step.storages, lambda access: program.may_run(access, step.inputs)):
                 prepared.cuts_version = self.version
 
     def _follow(self, cuts: Cuts, storages: Mapping[Buffer, Storage], may_run: Callable[[Stmt], bool]) -> bool:

@@ -117,7 +117,7 @@ class Recorder(Context):
         bound = prepared.bound
         if bound.is_plain and not (self._meter.is_high or self.observer):
             # The usual launch: `add`, less what it cannot need.
-            step = Launch(prepared, scalars, arrays, bound.pack_plain(*scalars))
+            step = Launch(prepared, scalars, arrays, bound.pack_plain(*scalars), None)
             self.journal.append(step)
             if prepared.cuts_version != self.cut_finder.version or (
                 prepared.takes_floats and TapedFloat in map(type, scalars)
@@ -163,10 +163,7 @@ class Recorder(Context):
     def _bind(self, prepared: Prepared, inputs: Sequence[Any], arrays: Sequence[Storage]) -> Launch:
         for array in arrays:
             self.use(array)
-        block, scratch = prepared.bound.block(inputs, arrays)
-        step = Launch(prepared, inputs, arrays, block)
-        step.scratch = scratch
-        return step
+        return Launch(prepared, inputs, arrays, *prepared.bound.block(inputs, arrays))
 
     def _results(self, step: Launch) -> Sequence[Any]:
         results = step.program.results(step.scratch)

@@ -32,19 +32,17 @@ class Prepared:
         self.cuts_version = -1
 
 
+@dataclass(eq=False, slots=True)
 class Launch:
     """`inputs` are the scalars, and then the seed if the kernel draws random numbers. `block` has all of it, packed."""
 
-    # Set only where they are wanted, so that a plain launch does not pay for them.
-    scratch: Any = None
+    prepared: Prepared
+    inputs: Sequence[Any]
+    arrays: Sequence[Storage]
+    block: bytes
+    scratch: Any
     given: Sequence[Saved] = ()  # what the host had put in foreign arrays
     caller: Span | None = None
-
-    def __init__(self, prepared: Prepared, inputs: Sequence[Any], arrays: Sequence[Storage], block: bytes) -> None:
-        self.prepared = prepared
-        self.inputs = inputs
-        self.arrays = arrays
-        self.block = block
 
     @property
     def program(self) -> Program:

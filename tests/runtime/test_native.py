@@ -225,8 +225,6 @@ def test_replay_stops_at_the_first_failure():
 def test_bad_replays():
     with pytest.raises(ValueError, match="argument blocks"):
         native.Replay([1], [])
-    with pytest.raises(TypeError, match="bytes"):
-        native.Replay([1], [bytearray(8)])
 
 
 def flag():

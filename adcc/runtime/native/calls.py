@@ -13,6 +13,7 @@ INTERRUPTED = 2
 
 # From a bytes object's id to its contents. Asking ctypes for each address takes several times as long as the call.
 _CONTENTS_OFFSET = bytes.__basicsize__ - 1
+_ITEMS_OFFSET = tuple.__basicsize__  # a tuple is already a table of its items' ids
 
 
 class _Entry(ctypes._CFuncPtr):  # type: ignore[name-defined]
@@ -33,11 +34,8 @@ class Replay:
     def __init__(self, functions: Sequence[int], blocks: Sequence[bytes]) -> None:
         if len(functions) != len(blocks):
             raise ValueError(f"{len(functions)} functions were given {len(blocks)} argument blocks")
-        if set(map(type, blocks)) - {bytes}:
-            raise TypeError("argument blocks must be bytes")
-        self._blocks = tuple(blocks)
-        self._tables = array("Q", functions), array("Q", list(map(id, self._blocks)))
-        self._addresses = [table.buffer_info()[0] for table in self._tables]
+        self._functions, self._blocks = array("Q", functions), tuple(blocks)
+        self._addresses = self._functions.buffer_info()[0], id(self._blocks) + _ITEMS_OFFSET
 
     def run(self, start: int = 0, stop: int | None = None) -> tuple[int, int]:
         """Make the calls in order until one fails. Returns its status and index, or 0 and where it stopped."""

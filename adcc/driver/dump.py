@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from adcc.emit.cuda.module import emit_cuda, prelude
 from adcc.emit.llvm.target import Target
 from adcc.ir.nodes import Kernel
 from adcc.ir.printer import format_kernel
+from adcc.runtime.config import settings
 from adcc.runtime.program import Program
 
 _COMMENT = {"llvm": ";", "cuda": "//", "ptx": "//"}
@@ -57,7 +59,11 @@ def _texts(compiled: Compiled, stage: str, target: Target | int) -> Iterator[tup
             yield label, module.definitions if stage == "cuda" else nvrtc.compile_source(module.text, target).ptx
         else:
             kernel = pipeline.after(stage, variant, None if isinstance(target, int) else target).kernel
-            yield label, _legend(program, kernel, variant) + format_kernel(kernel, quote=True)
+            yield (
+                label,
+                _legend(program, kernel, variant)
+                + format_kernel(kernel, linecache.getline, program.buffers_with_duals()),
+            )
 
 
 def _legend(program: Program, kernel: Kernel, variant: Variant) -> str:
@@ -67,4 +73,6 @@ def _legend(program: Program, kernel: Kernel, variant: Variant) -> str:
         lines += [f"The kernel overwrites `{name}`; a tape restores the old values for this." for name in names]
     used = {stmt.op for stmt in kernel.walk()}
     lines += [text for op, text in _GLOSSES.items() if op in used]
-    return "".join(f"# {line}\n" for line in lines)
+    asked = sorted(settings.asked.keys() & {"bounds", "deterministic"})
+    options = ", ".join(f"{name}={getattr(program.pipeline.options, name)}" for name in asked)
+    return "".join(f"# {line}\n" for line in lines) + f"options {options}\n" * bool(options)

@@ -87,7 +87,7 @@ class Role(enum.Enum):
     SCRATCH = "scratch"  # a scalar that lives for one launch
     STACK = "stack"  # private to an iteration; see `save` and `fetch`
     TEMPORARY = "temporary"  # made by `allocate`
-    PER_LANE = "per-lane"  # made by `allocate`; each lane accumulates in its own copy, and a load combines them
+    PER_LANE = "per_lane"  # made by `allocate`; each lane accumulates in its own copy, and a load combines them
 
 
 # Short of 2**31, so that an index plus a stencil's offset provably does not wrap.

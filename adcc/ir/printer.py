@@ -1,227 +1,289 @@
-"""IR as text for people: Python-like, with the user's names and line numbers."""
+"""IR as text that `reader/` reads back: Python-like, with the user's names and lines. docs/compiler.md has the syntax.
+
+An operand is written inside its user only where reading from left to right gives the statements in their order.
+"""
 
 from __future__ import annotations
 
-import linecache
+import json
 import os
+import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
-from adcc.ir.diagnostics import Span
-from adcc.ir.effects import READS_ONLY
-from adcc.ir.nodes import Block, Buffer, Const, Kernel, Role, Stmt, Value
-from adcc.ir.ops import OPS, identity
+from adcc.ir.diagnostics import Span, display_path
+from adcc.ir.effects import LOOPS, SPECULATABLE
+from adcc.ir.nodes import CHANNEL_SUFFIXES, Block, Buffer, Conflict, Const, Kernel, Role, Stmt, Value
+from adcc.ir.ops import OPS
 from adcc.ir.rewrite import loop_bounds, loop_initials
-from adcc.ir.types import BOOL
+from adcc.ir.spectrum import Spectrum
+from adcc.ir.types import BOOL, F64, I32, DType
 
 # Symbol and binding strength.
-_INFIX = {
+INFIX = {
     "or": ("|", 1), "xor": ("^", 1), "and": ("&", 1), "shl": ("<<", 1), "shr": (">>", 1),
     "lt": ("<", 1), "le": ("<=", 1), "gt": (">", 1), "ge": (">=", 1), "eq": ("==", 1), "ne": ("!=", 1),
     "add": ("+", 3), "sub": ("-", 3), "mul": ("*", 4), "div": ("/", 4), "floordiv": ("//", 4), "mod": ("%", 4),
 }  # fmt: skip
+PLAIN_NAME = re.compile(r"(?!(?:True|False|None|(?:inf|nan)(?:_f\d\d)?)\b)[^\W\d]\w*(?:\.\w+)*")
 _ATOM = 9
 _LONGEST_INLINED = 56
-_COMMENT_COLUMN = 72
-_LOOKAHEAD = 32
+_PLACE_COLUMN = 72
 
 
-def format_kernel(kernel: Kernel, *, quote: bool = False) -> str:
-    """With `quote`, each run of statements follows the source line that it came from."""
-    return _Printer(kernel, quote).text()
+def format_kernel(
+    kernel: Kernel, source_line: Callable[[str, int], str] | None = None, duals: Collection[Buffer] = ()
+) -> str:
+    """With `source_line`, each run of statements follows the line that it came from. `duals` have tangents."""
+    return _Printer(kernel, source_line).text(duals)
 
 
-def _is_offset(stmt: Stmt) -> bool:
-    return stmt.op in ("add", "sub") and not stmt.result.dtype.is_float and isinstance(stmt.args[1], Const)
+def has_columns(stmt: Stmt) -> bool:
+    """Whether a message could ever point at the statement."""
+    return stmt.op not in SPECULATABLE and stmt.op != "if"
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def _call(name: str, *arguments: object) -> str:
+    return f"{name}({', '.join(str(argument) for argument in arguments if argument != '')})"
+
+
+def _literal(constant: Const, implied: DType | None) -> str:
+    dtype, number = constant.dtype, constant.value
+    if dtype is BOOL:
+        return str(bool(number))
+    shortest = str(dtype.numpy.type(number))
+    text = repr(number) if dtype.is_float and dtype.convert(float(shortest)) != number else shortest
+    return text if dtype is (implied or (F64 if dtype.is_float else I32)) else f"{text}_{dtype}"
 
 
 def _place(span: Span | None) -> tuple[str, int] | None:
     return (span.file, span.line) if span else None
 
 
+class _Expression(NamedTuple):
+    """`stmts` are those that it computes, in order."""
+
+    text: str
+    strength: int
+    stmts: list[Stmt]
+
+
 class _Printer:
-    def __init__(self, kernel: Kernel, quote: bool) -> None:
-        self.kernel = kernel
-        self.quote = quote
+    def __init__(self, kernel: Kernel, source_line: Callable[[str, int], str] | None) -> None:
+        self.kernel, self.source_line = kernel, source_line
         self.lines: list[str] = []
+        self.depth = 0
+        self.place: tuple[str, int] | None = None
         self.names: dict[Value | Buffer, str] = {}
         self.taken: Counter[str] = Counter()
-        self.inlined: dict[Value, tuple[str, int]] = {}
-        self.last_place = ""
+        self.pending: dict[Value, _Expression] = {}  # not yet shown, since the next statements may take them in
+        self.inlined: dict[Value, _Expression] = {}
+        self.offsets: set[tuple[str, tuple[Value, ...]]] = set()  # those such as `i + 1` that are in scope
         self.uses = Counter(
             value for stmt in kernel.walk() for value in (*stmt.args, *(y for b in stmt.blocks for y in b.yields))
         )
 
-    def text(self) -> str:
+    def text(self, duals: Collection[Buffer]) -> str:
         kernel = self.kernel
-        params = ", ".join(f"{self.name(param)}: {param.dtype}" for param in kernel.inputs)
-        place = f"{os.path.basename(kernel.span.file)}:{kernel.span.line}" if kernel.span else ""
-        self.line(0, f"kernel {kernel.name}({params}):", place)
-        for buffer in kernel.buffers:
-            self.line(1, self.declaration(buffer))
+        params = [f"{self.name(param)}: {param.dtype}{' random' * (param is kernel.seed)}" for param in kernel.inputs]
+        self.line(f"kernel {_call(_spelled(kernel.name), *params)}:", self.move_to(kernel.span))
+        self.depth = 1
+        allocated = {stmt.buffer for stmt in kernel.walk() if stmt.op == "allocate"}
+        used = [stmt.target.root for stmt in kernel.walk() if stmt.buffer and stmt.buffer not in allocated]
+        for buffer in dict.fromkeys([*kernel.buffers, *used]):
+            shape = [self.value(extent) if extent.stmt is None else "?" for extent in buffer.shape]
+            self.line(self.declaration(buffer, shape) + " needs_dual" * (buffer in duals and not buffer.needs_grad))
         for number, stage in enumerate(kernel.stages):
-            several = len(kernel.stages) > 1
-            if several:
-                self.line(1, f"stage {number}:")
-            self.block(stage, 1 + several)
+            if len(kernel.stages) > 1:
+                self.line(f"stage {number}:")
+            self.block(stage, indent=len(kernel.stages) > 1)
         if kernel.results:
-            self.line(1, "return " + ", ".join(map(self.buffer_name, kernel.results)))
-        return "\n".join(self.lines) + "\n"
+            self.line("return " + ", ".join(map(self.name, kernel.results)))
+        return "\n".join([*self.lines, "end", ""])
 
-    def line(self, depth: int, text: str, comment: str = "") -> None:
-        text = "  " * depth + text
-        self.lines.append(f"{text:{_COMMENT_COLUMN}}  # {comment}" if comment else text)
+    # Lines
 
-    def statement(self, depth: int, stmt: Stmt, text: str) -> None:
-        place = ""
-        if stmt.span:
-            same_file = self.kernel.span and stmt.span.file == self.kernel.span.file
-            place = f"line {stmt.span.line}" if same_file else f"{os.path.basename(stmt.span.file)}:{stmt.span.line}"
-        comment, self.last_place = place if place != self.last_place else "", place
-        if comment and self.quote and stmt.span and (source := linecache.getline(*stmt.span[:2]).strip()):
-            self.line(depth, f"# {comment}: {source}")
-            comment = ""
-        for remark in stmt.remarks:
-            self.line(depth, f"# {remark}")
-        self.line(depth, text, comment)
+    def line(self, text: str, place: str = "") -> None:
+        text = "  " * self.depth + text
+        self.lines.append(f"{text:{_PLACE_COLUMN}}  {place}" if place else text)
+
+    def move_to(self, span: Span | None, columns: Sequence[str] = ()) -> str:
+        """What a line ends with: as much of its place as the line before does not imply."""
+        before, self.place = self.place, _place(span)
+        if span is None or (before == self.place and not columns):
+            return "@None" * (before != self.place)
+        relative = display_path(span.file)
+        file = _string(span.file if relative == span.file else f"./{relative}") + ":"
+        return " ".join([f"@{'' if before and before[0] == span.file else file}{span.line}", *columns])
+
+    def statement(self, text: str, stmts: Sequence[Stmt]) -> None:
+        span, own = stmts[-1].span, self.kernel.span
+        if span and self.source_line and _place(span) != self.place and (source := self.source_line(*span[:2]).strip()):
+            file = "line " if own and span.file == own.file else f"{os.path.basename(span.file)}:"
+            self.line(f"# {file}{span.line}: {source}")
+        for remark in stmts[-1].remarks:
+            self.line(f"# {remark}")
+        columns = [f"{stmt.span.column}-{stmt.span.end_column}" for stmt in stmts if stmt.span and has_columns(stmt)]
+        self.line(text, self.move_to(span, columns if set(columns) != {"0-0"} else ()))
+
+    def block(self, block: Block, *, indent: bool = True) -> None:
+        self.depth += indent
+        outer, count = set(self.offsets), len(self.lines)
+        for stmt in block.stmts:
+            self.stmt(stmt)
+        self.flush()
+        if block.yields or len(self.lines) == count:
+            self.line(f"yield {self.join(block.yields)}" if block.yields else "pass")
+        self.offsets = outer
+        self.depth -= indent
+
+    def stmt(self, stmt: Stmt) -> None:
+        stmts = self.take_operands(stmt)
+        if stmt.op in OPS or stmt.op == "load":
+            expression, result = _Expression(*self.expression(stmt), stmts), stmt.result
+            is_offset = stmt.op in ("add", "sub") and not result.dtype.is_float and self.is_name_and_number(*stmt.args)
+            is_short = self.uses[result] == 1 and len(expression.text) <= _LONGEST_INLINED
+            if not result.name and ((stmt.op, stmt.args) not in self.offsets if is_offset else is_short):
+                self.pending[result] = expression
+                if is_offset:
+                    self.offsets.add((stmt.op, stmt.args))
+                    self.inlined[result] = expression
+                return
+        self.flush()
+        results = f"{self.join(stmt.results)} = " if stmt.results else ""
+        outer = self.taken.copy() if stmt.op in LOOPS else None
+        self.statement(results + (self.head(stmt) + ":" if stmt.blocks else self.expression(stmt)[0]), stmts)
+        if stmt.blocks:
+            self.block(stmt.body)
+        if stmt.op == "if" and (stmt.results or stmt.blocks[1].stmts):
+            self.line("else:")
+            self.block(stmt.blocks[1])
+        if outer is not None:
+            self.taken = outer | Counter({"": self.taken[""]})  # the next loop may use this one's names again
+
+    def is_name_and_number(self, left: Value, right: Value) -> bool:
+        return isinstance(right, Const) and not isinstance(left, Const) and left not in self.inlined
+
+    def take_operands(self, stmt: Stmt) -> list[Stmt]:
+        """Inlines those that were computed just before, for the same line. Returns all that the text will compute."""
+        operands = (stmt.args[-1], *stmt.indices) if stmt.op == "store" else stmt.args
+        stmts = [stmt]
+        for value in reversed(dict.fromkeys(operands)):
+            is_last = value is next(reversed(self.pending), None)
+            if is_last and _place(self.pending[value].stmts[-1].span) == _place(stmt.span):
+                self.inlined[value] = self.pending.pop(value)
+                stmts[:0] = self.inlined[value].stmts
+        if not self.pending.keys().isdisjoint(operands):
+            self.flush()
+        return stmts
+
+    def flush(self) -> None:
+        for value, (text, _, stmts) in self.pending.items():
+            self.statement(f"let {text}" if value in self.inlined else f"{self.name(value)} = {text}", stmts)
+        self.pending.clear()
+
+    # Names and values
 
     def name(self, item: Value | Buffer) -> str:
+        if isinstance(item, Buffer) and item.channel:
+            return self.name(item.root) + CHANNEL_SUFFIXES[item.channel]
         if item not in self.names:
             count = self.taken[item.name]
             self.taken[item.name] += 1
-            self.names[item] = f"{item.name}'{count}" if item.name and count else item.name or f"%{count}"
+            is_like_channel = isinstance(item, Buffer) and item.name.endswith(CHANNEL_SUFFIXES[1:])
+            name = _string(item.name) if is_like_channel else _spelled(item.name)
+            self.names[item] = name + f"'{count}" * bool(count) if item.name else f"%{count}"
         return self.names[item]
 
-    def buffer_name(self, buffer: Buffer) -> str:
-        return self.name(buffer.root) + buffer.name.removeprefix(buffer.root.name)
-
-    def declaration(self, buffer: Buffer) -> str:
-        shape = f"[{self.join(buffer.shape)}]" if buffer.shape else ""
-        gradient = " needs_grad" if buffer.needs_grad and buffer.role is not Role.SCRATCH else ""
-        return f"{buffer.role.value} {self.buffer_name(buffer)}: {buffer.dtype}{shape}{gradient}"
-
-    def value(self, value: Value, strength: int = 0) -> str:
+    def value(self, value: Value, strength: int = 0, implied: DType | None = None) -> str:
         if isinstance(value, Const):
-            return str(bool(value.value) if value.dtype is BOOL else value.dtype.numpy.type(value.value))
+            return _literal(value, implied)
         if value in self.inlined:
-            text, own = self.inlined[value]
+            text, own, _ = self.inlined[value]
             return text if own >= strength else f"({text})"
         return self.name(value)
 
     def join(self, values: Iterable[Value]) -> str:
         return ", ".join(map(self.value, values))
 
-    def block(self, block: Block, depth: int, ending: Sequence[str] = ()) -> None:
-        count = len(self.lines)
-        for position, stmt in enumerate(block.stmts):
-            if stmt.op in OPS:
-                self.operation(stmt, depth)
-            elif stmt.op == "load" and self.can_wait(stmt, block.stmts[position + 1 : position + _LOOKAHEAD]):
-                self.inlined[stmt.result] = (self.effect(stmt), _ATOM)
-            elif stmt.blocks:
-                self.compound(stmt, depth)
-            else:
-                self.statement(depth, stmt, self.assignment(stmt) + self.effect(stmt))
-        if block.yields and ending:
-            self.line(depth, f"{', '.join(ending)} = {self.join(block.yields)}")
-        if len(self.lines) == count:
-            self.line(depth, "pass")
+    def alike(self, values: Sequence[Value], *strengths: int) -> list[str]:
+        """Values of one type, which a number among them need not repeat."""
+        implied = next((value.dtype for value in values if not isinstance(value, Const)), None)
+        return [self.value(value, own, implied) for value, own in zip(values, strengths or (0, 0, 0), strict=False)]
 
-    def can_wait(self, load: Stmt, following: Sequence[Stmt]) -> bool:
-        """Whether the load can be shown where it is used: once, for the same line, with no write in between."""
-        value = load.result
-        if value.name or self.uses[value] != 1 or len(self.effect(load)) > _LONGEST_INLINED:
-            return False
-        for stmt in following:
-            if value in stmt.args and stmt.op in OPS and not stmt.result.name and self.uses[stmt.result] == 1:
-                value = stmt.result
-            elif value in stmt.args:
-                is_repeated = stmt.op in OPS and _is_offset(stmt) and not stmt.result.name
-                return not is_repeated and _place(stmt.span) == _place(load.span)
-            elif stmt.blocks or (stmt.buffer is load.buffer and stmt.op != "load"):
-                break
-        return False
+    def declaration(self, buffer: Buffer, shape: Sequence[str]) -> str:
+        text = f"{buffer.role.value} {self.name(buffer)}: {buffer.dtype}" + f"[{', '.join(shape)}]" * bool(shape)
+        text += " needs_grad" * (buffer.needs_grad and buffer.role is not Role.SCRATCH)
+        text += _call(" strides", *buffer.strides) if buffer.strides else ""
+        text += _call(" element_rank", buffer.element_rank) * bool(buffer.element_rank)
+        return text + _call(" offset", *buffer.offset) * any(buffer.offset)
 
-    def assignment(self, stmt: Stmt) -> str:
-        return f"{', '.join(map(self.name, stmt.results))} = " if stmt.results else ""
+    # Statements
 
-    def operation(self, stmt: Stmt, depth: int) -> None:
-        strength = _ATOM
-        if stmt.op in _INFIX:
-            symbol, strength = _INFIX[stmt.op]
-            left, right = self.value(stmt.args[0], max(strength, 2)), self.value(stmt.args[1], strength + 1)
-            text = f"{left} {symbol} {right}"
-        elif stmt.op in ("neg", "not"):
-            text, strength = ("-" if stmt.op == "neg" else "~") + self.value(stmt.args[0], _ATOM), 5
-        elif stmt.op in ("cast", "bitcast"):
-            text = f"{stmt.result.dtype}{'.from_bits' * (stmt.op == 'bitcast')}({self.join(stmt.args)})"
-        else:
-            text = f"{stmt.op}({self.join(stmt.args)})"
-        result = stmt.result
-        if not result.name and (self.uses[result] == 1 or _is_offset(stmt)) and len(text) <= _LONGEST_INLINED:
-            self.inlined[result] = (text, strength)
-        else:
-            self.statement(depth, stmt, self.assignment(stmt) + text)
+    def expression(self, stmt: Stmt) -> tuple[str, int]:
+        op, args = stmt.op, stmt.args
+        if op in INFIX:
+            symbol, strength = INFIX[op]
+            return f" {symbol} ".join(self.alike(args, max(strength, 2), strength + 1)), strength
+        if op in ("neg", "not") and not isinstance(args[0], Const):
+            return ("-" if op == "neg" else "~") + self.value(args[0], _ATOM), 5
+        if op in ("cast", "bitcast"):
+            return _call(f"{stmt.result.dtype}{'.from_bits' * (op == 'bitcast')}", self.value(args[0])), _ATOM
+        if op == "select":
+            return _call(op, self.value(args[0]), *self.alike(args[1:])), _ATOM
+        return _call(op, *self.alike(args)) if op in OPS else self.effect(stmt), _ATOM
 
     def effect(self, stmt: Stmt) -> str:
-        if stmt.op == "check":
-            level, code, _, _ = stmt.message
-            return f"check {self.value(stmt.args[0])} else {level}[{code}]({self.join(stmt.args[1:])})"
-        if stmt.op == "print":
-            return f"print({stmt.message.template!r}{''.join(', ' + self.value(arg) for arg in stmt.args)})"
-        if stmt.op == "allocate":
-            start = f" = {identity(stmt.operator, stmt.target.dtype)}" if stmt.attr else ""
-            return self.declaration(stmt.target) + start
-        element = f"{self.buffer_name(stmt.target)}[{self.join(stmt.indices) or 'None'}]"
-        if stmt.op in READS_ONLY:
-            return element if stmt.op == "load" else f"fetch {element}"
-        value = self.value(stmt.args[-1])
-        if stmt.op in ("store", "save"):
-            return f"{'save ' * (stmt.op == 'save')}{element} = {value}"
-        if stmt.op == "accumulate" and stmt.attr in _INFIX and not stmt.results:
-            return f"{element} {_INFIX[stmt.operator][0]}= {value}"
-        return f"atomic_{stmt.attr}({element}, {value})"
+        op, args = stmt.op, stmt.args
+        if op == "check":
+            level, *texts = stmt.message
+            return f"check {self.value(args[0])} else {_call(level, *map(_string, texts), self.join(args[1:]))}"
+        if op == "print":
+            return _call(op, _string(stmt.message.template), self.join(args))
+        if op == "allocate":
+            shape = list(map(self.value, args or stmt.target.shape))
+            return f"allocate {self.declaration(stmt.target, shape)}" + (f" for {stmt.operator}" if stmt.attr else "")
+        element = f"{self.name(stmt.target)}[{self.join(stmt.indices) or 'None'}]"
+        if op in ("load", "fetch"):
+            return element if op == "load" else _call(op, element)
+        value = self.value(args[-1], implied=stmt.target.dtype)
+        if op in ("store", "save"):
+            return f"{element} = {value}" if op == "store" else _call(op, element, value)
+        if op == "accumulate" and stmt.operator in INFIX and not stmt.results:
+            return f"{element} {INFIX[stmt.operator][0]}= {value}"
+        return _call(f"{op}_{stmt.operator}", element, value)
 
-    def compound(self, stmt: Stmt, depth: int) -> None:
-        results = [self.name(result) for result in stmt.results]
-        if stmt.op == "if":
-            self.statement(depth, stmt, f"if {self.value(stmt.args[0])}:")
-            self.block(stmt.blocks[0], depth + 1, results)
-            if results or stmt.blocks[1].stmts:
-                self.line(depth, "else:")
-                self.block(stmt.blocks[1], depth + 1, results)
-        elif stmt.op == "custom":
-            values, inputs = stmt.args[: len(results)], stmt.args[len(results) :]
-            self.names.update(zip(stmt.body.params, results, strict=False))
-            tangents = self.join(stmt.body.params[len(results) :])
-            head = f"{self.join(values)} with tangents {tangents} of {self.join(inputs)}:"
-            self.statement(depth, stmt, self.assignment(stmt) + head)
-            self.block(stmt.body, depth + 1, [f"tangent({name})" for name in results])
+    def head(self, stmt: Stmt) -> str:
+        op, args, params, order = stmt.op, stmt.args, stmt.body.params, stmt.order
+        if op == "if":
+            return f"if {self.value(args[0])}"
+        if op == "custom":
+            values, inputs = self.join(args[: len(stmt.results)]), self.join(args[len(stmt.results) :])
+            mark = _call("spectrum", *stmt.attr) if isinstance(stmt.attr, Spectrum) else "turned"
+            return f"custom({values}) of({inputs}) with {self.join(params)}" + f" as {mark}" * bool(stmt.attr)
+        if op == "while":
+            text = f"while {self.value(args[0])} counting {self.name(params[0])}"
         else:
-            outer = self.taken.copy()
-            self.loop(stmt, depth, results)
-            self.taken = outer | Counter({"": self.taken[""]})  # the next loop may use this one's names again
+            kind = _call(op, stmt.lanes.width, "whole" * stmt.lanes.whole) if op == "lanes" else op * (op != "for")
+            kind = _call("ordered", order.axes) if order.conflicts else kind
+            indices = self.join(index for index, *_ in loop_bounds(stmt))
+            ranges = ", ".join("..".join(self.alike(ends, _ATOM, _ATOM)) for _, *ends in loop_bounds(stmt))
+            text = f"{kind} for {indices} in {'reversed ' * order.reverse}{ranges}".lstrip()
+        if stmt.results:
+            carried = zip(params[1:], loop_initials(stmt), strict=True)
+            text += " carrying " + ", ".join(f"{self.name(param)} = {self.value(start)}" for param, start in carried)
+        return text + " because " * bool(order.conflicts) + ", ".join(map(self.conflict, order.conflicts))
 
-    def loop(self, stmt: Stmt, depth: int, carried: list[str]) -> None:
-        # A carried value reads best under one name: before, inside and after the loop.
-        self.names.update(zip(stmt.body.params[1:], carried, strict=False))
-        if carried:
-            self.statement(depth, stmt, f"{', '.join(carried)} = {self.join(loop_initials(stmt))}")
-        if stmt.op == "while":
-            go = self.name(Value(BOOL, "go"))
-            self.line(depth, f"{go} = {self.value(stmt.args[0])}")
-            self.statement(depth, stmt, f"for {self.name(stmt.body.params[0])} in 0.. while {go}:")
-            carried = [go, *carried]
-        else:
-            bounds = loop_bounds(stmt)
-            ranges = ", ".join(f"{self.value(start, _ATOM)}..{self.value(stop, _ATOM)}" for _, start, stop in bounds)
-            kind = (
-                f"lanes({stmt.lanes.width}) for"
-                if stmt.op == "lanes"
-                else "for"
-                if stmt.op == "for"
-                else f"{stmt.op} for"
-            )
-            order = "reversed " if stmt.order.reverse else ""
-            self.statement(depth, stmt, f"{kind} {self.join(index for index, _, _ in bounds)} in {order}{ranges}:")
-        self.block(stmt.body, depth + 1, carried)
+    def conflict(self, conflict: Conflict) -> str:
+        return _call(
+            conflict.cause.name.lower(), self.name(conflict.buffer) if conflict.buffer else "", *conflict.lines
+        )
+
+
+def _spelled(name: str) -> str:
+    return name if PLAIN_NAME.fullmatch(name) else _string(name)

@@ -72,8 +72,8 @@ def test_a_load_is_not_shown_after_a_store_that_it_precedes(adcc_cli, write):
         def swap():
             x[0], x[1] = x[1], x[0]
     """
-    lines = [line.strip() for line in adcc_cli("dump-ir", write("k.py", swap)).stdout.strip().splitlines()]
-    assert lines[-3:] == ["%0 = x[0]", "x[0] = x[1]", "x[1] = %0"]
+    lines = [line.partition("@")[0].strip() for line in adcc_cli("dump-ir", write("k.py", swap)).stdout.splitlines()]
+    assert lines[-6:] == ["%0 = x[1]", "%1 = x[0]", "x[0] = %0", "x[1] = %1", "end", ""]
 
 
 def test_kernels_that_need_the_script_are_skipped(adcc_cli, write):

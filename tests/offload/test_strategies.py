@@ -37,8 +37,8 @@ LOOPS = {
         "even and odd chunks take turns",
     ),
     "periodic": ("for i, j in y: y[i, j] = x[(i - 1) % N, j] * x[i, (j + 3) % M]", "lanes"),
-    "one element": ("for i, j in y: y[i, j] *= x[3, 4]", "per-lane x.grad.lanes"),
-    "along rows": ("for i, j in y: y[i, j] *= x[i, 0]", "per-lane x.grad.lanes"),
+    "one element": ("for i, j in y: y[i, j] *= x[3, 4]", "per_lane x.grad.lanes"),
+    "along rows": ("for i, j in y: y[i, j] *= x[i, 0]", "per_lane x.grad.lanes"),
     "along columns": ("for i, j in y: y[i, j] *= x[0, j]", "partial results of its own"),
     "all pairs": (
         "for i in range(N):\n  for k, j in ti.ndrange(N, 9): y[i, 0] += ti.sin(x[i, 1] * x[k, j])",

@@ -58,6 +58,13 @@ class Census:
         self.settable += other.settable
         self.usable += other.usable
 
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except AdccError as error:
+            self.errors.append(without_foreign_span(error.diagnostic))
+
     def refuse_unknown_kernels(self, wanted: Sequence[str], otherwise: str) -> None:
         for name in wanted:
             if name not in self.matched:
@@ -104,18 +111,11 @@ class Selection:
         self.census = Census.of(self.inventory, request.kernels)
         self.compiled: list[Compiled] = []
         for entry in self.inventory.kernels(request.kernels):
-            with self.noting_errors():
+            with self.census.noting_errors():
                 self.census.settable += known_names([entry], self.inventory)
                 for number, program in enumerate(self._programs(entry), 1):
                     self.compiled.append(Compiled(entry.name + f"#{number}" * (number > 1), entry.kernel, program))
         self.census.usable = len(self.compiled)
-
-    @contextmanager
-    def noting_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except AdccError as error:
-            self.census.errors.append(without_foreign_span(error.diagnostic))
 
     def _programs(self, entry: Entry) -> list[Program]:
         given = self._request.given

@@ -1,14 +1,21 @@
-"""Checks that IR is well formed. Tests run it after every pass."""
+"""Checks that IR is well formed. Tests run it after every pass, and the reader on what it reads."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from types import NoneType, UnionType
 
 from adcc.ir.effects import ACCESSES, SERIAL_LOOPS, STACK_ACCESSES
-from adcc.ir.nodes import Block, Const, Kernel, Role, Stmt, Value
+from adcc.ir.nodes import Block, Const, Kernel, Lanes, Message, Operator, Order, Origin, Role, Stmt, Value
 from adcc.ir.ops import COMPARISONS, OPS
-from adcc.ir.rewrite import loop_bounds, loop_initials, loop_updates
-from adcc.ir.types import BOOL, I32, I64, DType
+from adcc.ir.rewrite import loop_bounds, loop_initials
+from adcc.ir.spectrum import Mark
+from adcc.ir.types import BOOL, I32, I64, U64, DType
+
+_ATTRIBUTES: dict[str, type | UnionType] = {
+    "load": Origin | None, "accumulate": Operator, "atomic": Operator, "allocate": Operator | None,
+    "check": Message, "print": Message, "for": Order, "lanes": Lanes, "custom": Mark | None,
+}  # fmt: skip
 
 
 class InvalidIR(Exception):
@@ -37,7 +44,7 @@ def verify(kernel: Kernel) -> Kernel:
             _require(not (nested and stmt.op == "parallel"), stmt, "is not at the top level")
             if stmt.buffer is not None and stmt.buffer.role in (Role.FIELD, Role.ARRAY, Role.SCRATCH):
                 _require(stmt.buffer.root in kernel.buffers, stmt, "uses an undeclared buffer")
-            _require(_is_well_typed(stmt), stmt, f"is ill typed: {stmt.args} -> {stmt.results}")
+            _require(is_well_typed(stmt), stmt, f"is ill typed: {stmt.args} -> {stmt.results}")
             for inner in stmt.blocks:
                 block(inner, visible, True)
             define(stmt.results)
@@ -57,27 +64,38 @@ def _types(values: Iterable[Value]) -> list[DType]:
     return [value.dtype for value in values]
 
 
-def _is_well_typed(stmt: Stmt) -> bool:
-    args, results = _types(stmt.args), _types(stmt.results)
-    if stmt.op in OPS:
-        return _is_well_typed_operation(stmt.op, args, results[0])
-    if stmt.op in ACCESSES or stmt.op in STACK_ACCESSES:
-        indices = _types(stmt.indices)
-        rank = 1 if stmt.target.role is Role.STACK else len(stmt.target.shape)
-        return len(indices) == rank and set(indices) <= {I32, I64} and {*args[rank:], *results} == {stmt.target.dtype}
-    if stmt.op == "if":
-        return args == [BOOL] and all(_types(block.yields) == results for block in stmt.blocks)
-    if stmt.op == "custom":
-        return _types(stmt.body.params) == args and _types(stmt.body.yields) == results == args[: len(results)]
-    if stmt.op in SERIAL_LOOPS and not (
-        _types(loop_initials(stmt)) == _types(stmt.body.params[1:]) == _types(loop_updates(stmt)) == results
-    ):
+def is_well_typed(stmt: Stmt) -> bool:
+    op, args, results = stmt.op, _types(stmt.args), _types(stmt.results)
+    if not isinstance(stmt.attr, _ATTRIBUTES.get(op, NoneType)):
         return False
-    if stmt.op == "while":
-        return args[0] is BOOL and stmt.body.yields[0].dtype is BOOL
-    if stmt.blocks:
-        return all(set(_types(axis)) in ({I32}, {I64}) for axis in loop_bounds(stmt))
-    return args[0] is BOOL if stmt.op == "check" else stmt.op in ("print", "allocate")
+    if op in OPS:
+        return _is_well_typed_operation(op, args, results[0])
+    if op in ACCESSES or op in STACK_ACCESSES:
+        return _is_well_typed_access(stmt, args, results)
+    if op == "if":
+        return args == [BOOL] and all(_types(block.yields) == results for block in stmt.blocks)
+    if not stmt.blocks:
+        return op != "check" or args[0] is BOOL
+    params, yields = _types(stmt.body.params), _types(stmt.body.yields)
+    if op == "custom":
+        return params == args and yields == results == args[: len(results)] != [] and all(t.is_float for t in args)
+    if op in SERIAL_LOOPS and not _types(loop_initials(stmt)) == params[1:] == results:
+        return False
+    if op == "while":
+        return args[0] is BOOL and yields == [BOOL, *results]
+    return yields == results and all(set(_types(axis)) in ({I32}, {I64}) for axis in loop_bounds(stmt))
+
+
+def _is_well_typed_access(stmt: Stmt, args: list[DType], results: list[DType]) -> bool:
+    dtype, is_stack, indices = stmt.target.dtype, stmt.target.role is Role.STACK, _types(stmt.indices)
+    rank = 1 if is_stack else len(stmt.target.shape)
+    if is_stack != (stmt.op in STACK_ACCESSES) or len(indices) != rank or {*args[rank:], *results} != {dtype}:
+        return False
+    if isinstance(stmt.attr, Operator) and stmt.op != "atomic":
+        return (
+            set(indices) <= {I32, I64} and stmt.attr in OPS and _is_well_typed_operation(stmt.attr, [dtype] * 2, dtype)
+        )
+    return set(indices) <= {I32, I64}
 
 
 def _is_well_typed_operation(op: str, args: list[DType], result: DType) -> bool:
@@ -88,6 +106,8 @@ def _is_well_typed_operation(op: str, args: list[DType], result: DType) -> bool:
         return op == "cast" or args[0].bits == result.bits
     if op == "select":
         return args == [BOOL, result, result]
+    if op == "hash":
+        return args == [U64] and result is U64
     if args[0] is BOOL and op not in ("not", "and", "or", "xor", "eq", "ne"):
         return False
     return len(set(args)) == 1 and result is (BOOL if op in COMPARISONS else args[0])

@@ -52,7 +52,7 @@ def compile_file(
     selection = Selection(path, request)
     interface = Interface(prefix, selection.inventory)
     for compiled in selection.compiled:
-        with selection.noting_errors():
+        with selection.census.noting_errors():
             interface.add(compiled)
     if selection.census.errors or not interface.functions:
         return selection.census, None

@@ -30,7 +30,7 @@ def compile_file(
     selection, names = Selection(path, request), Names()
     parts: list[_Kernel] = []
     for compiled in selection.compiled:
-        with selection.noting_errors():
+        with selection.census.noting_errors():
             parts.append(_Kernel(compiled, names.new(compiled.name)))
     if selection.census.errors or not parts:
         return selection.census, None

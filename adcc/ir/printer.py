@@ -171,13 +171,14 @@ class _Printer:
 
     def take_operands(self, stmt: Stmt) -> list[Stmt]:
         """Inlines those that were computed just before, for the same line. Returns all that the text will compute."""
-        operands = (stmt.args[-1], *stmt.indices) if stmt.op == "store" else stmt.args
+        operands = list(dict.fromkeys((stmt.args[-1], *stmt.indices) if stmt.op == "store" else stmt.args))
         stmts = [stmt]
-        for value in reversed(dict.fromkeys(operands)):
-            is_last = value is next(reversed(self.pending), None)
-            if is_last and _place(self.pending[value].stmts[-1].span) == _place(stmt.span):
+        for position, value in reversed(list(enumerate(operands))):
+            taken = self.pending[value].stmts if value is next(reversed(self.pending), None) else []
+            is_first = not any(earlier.stmt in taken for earlier in operands[:position])  # to spell its offsets
+            if taken and is_first and _place(taken[-1].span) == _place(stmt.span):
                 self.inlined[value] = self.pending.pop(value)
-                stmts[:0] = self.inlined[value].stmts
+                stmts[:0] = taken
         if not self.pending.keys().isdisjoint(operands):
             self.flush()
         return stmts

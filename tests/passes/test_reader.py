@@ -193,6 +193,14 @@ def test_programs_that_differ_a_little_print_differently(old, new):
     assert old in ALIKE
 
 
+def test_an_offset_is_computed_where_it_was_even_if_a_later_operand_shares_it():
+    b, i, x = Builder(), Value(I32, "i"), Buffer("x", F32, [const(8)], Role.FIELD)
+    first = b.load(x, [i])
+    neighbour = b.op("add", i, 1)
+    b.accumulate(x, [neighbour], b.op("mul", first, b.load(x, [neighbour])))
+    assert_reads_back(Kernel("k", (i,), (x,), (b.finish(),)))
+
+
 def test_a_deep_kernel_reads_back():
     branches = "".join(f"{'  ' * depth}if n > {depth}:\n" for depth in range(1, 400))
     text = f"kernel k(n: i32):\n  field x: i32\n{branches}{'  ' * 400}x[None] = n\nend\n"

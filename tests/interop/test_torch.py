@@ -153,6 +153,21 @@ def test_python_runs_once_and_the_way_back_meets_the_same_random_numbers(capsys)
     assert np.array_equal(weights, last)
 
 
+def test_a_custom_gradient_that_comes_first_meets_its_own_random_numbers():
+    x, y = fields(2)
+
+    @ti.kernel
+    def scale(source: ti.template(), target: ti.template()):
+        for i in x:
+            target[i] += source[i] * ti.random()
+
+    noisy = ti.ad.grad_replaced(lambda: scale(x, y))
+    ti.ad.grad_for(noisy)(lambda: scale(y.grad, x.grad))
+    v = tensor()
+    out = ti.to_torch(noisy, inputs=[x], outputs=[y])(v)
+    same(torch.autograd.grad(out.sum(), v)[0] * v, out)  # it is linear
+
+
 def test_host_writes_to_an_input_hide_it_and_updates_scale_it():
     x, y = fields(2)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from adcc.ir.nodes import Block, Buffer, Stmt
-from adcc.ir.rewrite import Rewriter
+from adcc.ir.nodes import Block, Buffer, Stmt, Value
+from adcc.ir.rewrite import Rewriter, substitute
 from adcc.ir.sequentialise import sequentialise
 
 
@@ -17,13 +17,12 @@ def expand_atomics(stage: Block, has_derivative: Callable[[Buffer], bool]) -> Bl
             bool(stmt.results) or (stmt.operator != "add" and has_derivative(stmt.target))
         )
 
-    class Expander(Rewriter):
-        def stmt(self, stmt: Stmt) -> None:
-            if not must_expand(stmt):
-                return super().stmt(stmt)
-            indices = self.all(stmt.indices)
-            old = self.b.load(stmt.target, indices)
-            self.b.store(stmt.target, indices, self.b.op(stmt.operator, old, self[stmt.args[-1]]))
-            return self.bind(stmt.results, [old] * len(stmt.results))
+    expanded = substitute(stage, must_expand, _expand)
+    return stage if expanded is stage else sequentialise(expanded)
 
-    return sequentialise(Expander().run(stage)) if any(map(must_expand, stage.walk())) else stage
+
+def _expand(copier: Rewriter, stmt: Stmt) -> list[Value]:
+    b, indices = copier.b, copier.all(stmt.indices)
+    old = b.load(stmt.target, indices)
+    b.store(stmt.target, indices, b.op(stmt.operator, old, copier[stmt.args[-1]]))
+    return [old] * len(stmt.results)

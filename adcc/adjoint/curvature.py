@@ -37,6 +37,8 @@ def _may_be_zero_root(stmt: Stmt) -> bool:
 
 
 class _Curver(Rewriter):
+    enters_rules = False
+
     def __init__(self, active: set[Node]) -> None:
         super().__init__()
         self.active = active
@@ -47,9 +49,6 @@ class _Curver(Rewriter):
         self.loads.clear()
         super().block(block)
         self.loads.clear()
-
-    def custom(self, stmt: Stmt) -> None:
-        Rewriter(self.b, self.copies).custom(stmt)
 
     def stmt(self, stmt: Stmt) -> None:
         super().stmt(stmt)

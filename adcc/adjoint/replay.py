@@ -65,6 +65,8 @@ class _Numberer(Rewriter):
 class Recorder(Rewriter):
     """Copies a body with no effects but its writes to `buffers` and the logging of its loads from them."""
 
+    enters_rules = False
+
     def __init__(self, b: Builder, copies: dict[Value, Value], buffers: Collection[Buffer], logged: Logged) -> None:
         super().__init__(b, copies)
         self.buffers = buffers
@@ -77,6 +79,3 @@ class Recorder(Rewriter):
         if stmt in self.logged:
             log, position = self.logged[stmt]
             self.b.emit("save", (self[position], self[stmt.result]), buffer=log)
-
-    def custom(self, stmt: Stmt) -> None:
-        Rewriter(self.b, self.copies).custom(stmt)

@@ -25,7 +25,7 @@ from adcc.ir.builder import Builder, Variable
 from adcc.ir.effects import OBSERVABLE, SERIAL_LOOPS, WRITES
 from adcc.ir.nodes import Block, Buffer, Const, Role, Stmt, Value, const
 from adcc.ir.prune import prune
-from adcc.ir.rewrite import Rewriter, loop_bounds, loop_initials, loop_updates
+from adcc.ir.rewrite import Rewriter, loop_initials, loop_updates
 from adcc.ir.stages import parallel_loop
 from adcc.ir.types import I64
 
@@ -55,14 +55,13 @@ def reverse_stage(stage: Block, replayed: Collection[Buffer] = ()) -> Block:
     if loop is None:
         iteration()
     else:
-        sweeper.block(Block(stmts=stage.stmts[:-1]))
-        b.span = loop.span
-        bounds = [(sweeper[start], sweeper[stop]) for _, start, stop in loop_bounds(loop)]
-        b.parallel(bounds, iteration, [index.name for index in body.params])
+        b.parallel(sweeper.bounds(sweeper.prelude(stage)), iteration, [index.name for index in body.params])
     return prune(b.finish())
 
 
 class _Sweeper(Rewriter):
+    enters_rules = False
+
     def __init__(self, b: Builder, copies: dict[Value, Value], active: set[Node], logged: Logged) -> None:
         super().__init__(b, copies)
         self.active = active
@@ -96,9 +95,6 @@ class _Sweeper(Rewriter):
             self.bind(stmt.results, self.b.emit("fetch", [self[position]], [log.dtype], buffer=log).results)
         elif stmt.op not in OBSERVABLE:
             super().stmt(stmt)
-
-    def custom(self, stmt: Stmt) -> None:
-        Rewriter(self.b, self.copies).custom(stmt)
 
     def loop_with_history(self, stmt: Stmt) -> None:
         b = self.b

@@ -12,7 +12,7 @@ from adcc.ir.effects import REPORTS, WRITES
 from adcc.ir.nodes import Block, Buffer, Kernel, Role, Stmt
 from adcc.ir.prune import prune
 from adcc.ir.ranges import Ranges
-from adcc.ir.rewrite import Without
+from adcc.ir.rewrite import substitute
 from adcc.ir.simplify import simplify
 from adcc.ir.survey import Site, Survey
 
@@ -54,7 +54,7 @@ def _recompute(stage: StageAdjoint, cells: set[Buffer]) -> tuple[Block, Sequence
         return stmt.op in REPORTS or (stmt.op in WRITES and stmt.buffer not in cells)
 
     while any(writes_to(cell, stage.survey) for cell in cells):
-        block = prune(Without(is_dropped).run(LoadTagger().run(stage.primal)))
+        block = prune(substitute(LoadTagger().run(stage.primal), is_dropped))
         loads = repeated_loads(block, stage.survey)
         if _cells(loads) <= cells:
             return block, loads

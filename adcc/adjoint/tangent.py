@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 from adcc.adjoint.activity import Flow, Node
 from adcc.adjoint.atomics import expand_atomics
@@ -76,15 +75,8 @@ class Tangent(Rewriter):
         self.set_dot(stmt.result, b.reduce("add", parts, parts[0]))
 
     def branch(self, stmt: Stmt) -> None:
-        merged = [self.b.variable(const(0, result.dtype), result.name) for result in stmt.results]
         dots = self.dot_variables(stmt, [const(0, result.dtype) for result in stmt.results])
-
-        def side(block: Block) -> None:
-            self.assign(merged, self.inline(block))
-            self.assign_dots(dots, block.yields)
-
-        self.b.branch(self[stmt.args[0]], partial(side, stmt.blocks[0]), partial(side, stmt.blocks[1]))
-        self.bind(stmt.results, map(self.b.read, merged))
+        self.copy_branch(stmt, self[stmt.args[0]], lambda side: self.assign_dots(dots, side.yields))
         self.read_dots(dots, stmt.results)
 
     def loop(self, stmt: Stmt) -> None:

@@ -13,15 +13,15 @@ from adcc.compiler import cache, footprint, toolchain
 from adcc.compiler.passes import Variant
 from adcc.compiler.pipeline import Pipeline
 from adcc.emit.llvm.target import host_target
-from adcc.ir.fingerprint import fingerprint
 from adcc.ir.nodes import scratch
+from adcc.ir.printer import fingerprint
 from adcc.ir.types import I64
 
 SYMBOL = "kernel"
 
 
 class Build:
-    """The key is the front end's IR, which holds every called function and captured value, so a hit runs no pass.
+    """The key is the text of the front end's IR, which holds all that was compiled in, so a hit runs no pass.
 
     `interface` is the parsed kernel with stand-ins for the scratch cells that staging adds.
     """

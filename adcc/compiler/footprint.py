@@ -78,7 +78,7 @@ def box_source(kernel: Kernel, survey: Survey, sites: Sequence[Site]) -> BoxSour
 
 
 def _expression(stmt: Stmt, operands: Sequence[str]) -> str:
-    """The usual operations are spelled out, which is many times quicker than calling the interpreter."""
+    """The usual operations are spelled out, which is many times quicker than calling `evaluate`."""
     source, result = stmt.args[-1].dtype, stmt.result.dtype
     is_widening = stmt.op == "cast" and source in (BOOL, I32) and result in (I32, I64, F64)
     if stmt.op in _EXACT and (not source.is_float or stmt.op in COMPARISONS):

@@ -18,7 +18,7 @@ from adcc.driver.inventory import Entry, Inventory
 from adcc.driver.script import Script, StopScript
 from adcc.driver.session import Session
 from adcc.ir.diagnostics import AdccError, AdccWarning, Diagnostic, warn
-from adcc.ir.fingerprint import fingerprint
+from adcc.ir.printer import fingerprint
 from adcc.lang.ad.handlers import TapeHandler, handling_tapes
 from adcc.lang.kernel import Kernel
 from adcc.runtime.program import Program

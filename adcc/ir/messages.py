@@ -1,4 +1,4 @@
-"""What running kernels say, the same from the interpreter and from compiled code."""
+"""What running kernels say, the same on every target."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The pure operations and what they compute. Constant folding and the interpreter both use this table.
+"""The pure operations and what they compute. Constant folding and the tests' interpreter use this table.
 
 Operands of one operation have one type, which is also the result's, except that comparisons give a boolean,
 `select` starts with one, and `cast` and `bitcast` change the type. Integers wrap.

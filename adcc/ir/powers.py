@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from adcc.ir.builder import Builder
 from adcc.ir.nodes import Block, Const, Stmt, Value
-from adcc.ir.rewrite import Rewriter
+from adcc.ir.rewrite import Rewriter, substitute
 
 _LARGEST = 32
 
@@ -15,17 +15,10 @@ def small_whole(exponent: Value) -> int | None:
 
 
 def unroll_powers(stage: Block) -> Block:
-    def power_of(stmt: Stmt) -> int | None:
-        return small_whole(stmt.args[1]) if stmt.op == "pow" else None
+    def product(copier: Rewriter, stmt: Stmt) -> list[Value]:
+        return [_by_squaring(copier.b, copier[stmt.args[0]], small_whole(stmt.args[1]) or 1)]
 
-    class Unroller(Rewriter):
-        def stmt(self, stmt: Stmt) -> None:
-            if power := power_of(stmt):
-                self.bind(stmt.results, [_by_squaring(self.b, self[stmt.args[0]], power)])
-            else:
-                super().stmt(stmt)
-
-    return Unroller().run(stage) if any(map(power_of, stage.walk())) else stage
+    return substitute(stage, lambda stmt: stmt.op == "pow" and small_whole(stmt.args[1]), product)
 
 
 def _by_squaring(b: Builder, base: Value, power: int) -> Value:

@@ -5,6 +5,7 @@ An operand is written inside its user only where reading from left to right give
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import re
@@ -16,7 +17,7 @@ from adcc.ir.diagnostics import Span, display_path
 from adcc.ir.effects import LOOPS, SPECULATABLE
 from adcc.ir.nodes import CHANNEL_SUFFIXES, Block, Buffer, Conflict, Const, Kernel, Role, Stmt, Value
 from adcc.ir.ops import OPS
-from adcc.ir.rewrite import loop_bounds, loop_initials
+from adcc.ir.rewrite import count_uses, loop_bounds, loop_initials
 from adcc.ir.spectrum import Spectrum
 from adcc.ir.types import BOOL, F64, I32, DType
 
@@ -36,7 +37,16 @@ def format_kernel(
     kernel: Kernel, source_line: Callable[[str, int], str] | None = None, duals: Collection[Buffer] = ()
 ) -> str:
     """With `source_line`, each run of statements follows the line that it came from. `duals` have tangents."""
-    return _Printer(kernel, source_line).text(duals)
+    return _Printer(kernel, source_line, _relative).text(duals)
+
+
+def fingerprint(kernel: Kernel) -> str:
+    """A digest of all that can affect the kernel's compiled code. That holds whole paths, so this does too."""
+    return hashlib.sha256(_Printer(kernel, None, str).text(()).encode()).hexdigest()
+
+
+def _relative(file: str) -> str:
+    return file if (shown := display_path(file)) == file else f"./{shown}"
 
 
 def has_columns(stmt: Stmt) -> bool:
@@ -74,8 +84,10 @@ class _Expression(NamedTuple):
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel, source_line: Callable[[str, int], str] | None) -> None:
-        self.kernel, self.source_line = kernel, source_line
+    def __init__(
+        self, kernel: Kernel, source_line: Callable[[str, int], str] | None, path: Callable[[str], str]
+    ) -> None:
+        self.kernel, self.source_line, self.path = kernel, source_line, path
         self.lines: list[str] = []
         self.depth = 0
         self.place: tuple[str, int] | None = None
@@ -84,9 +96,7 @@ class _Printer:
         self.pending: dict[Value, _Expression] = {}  # not yet shown, since the next statements may take them in
         self.inlined: dict[Value, _Expression] = {}
         self.offsets: set[tuple[str, tuple[Value, ...]]] = set()  # those such as `i + 1` that are in scope
-        self.uses = Counter(
-            value for stmt in kernel.walk() for value in (*stmt.args, *(y for b in stmt.blocks for y in b.yields))
-        )
+        self.uses = count_uses(kernel.walk())
 
     def text(self, duals: Collection[Buffer]) -> str:
         kernel = self.kernel
@@ -117,9 +127,8 @@ class _Printer:
         before, self.place = self.place, _place(span)
         if span is None or (before == self.place and not columns):
             return "@None" * (before != self.place)
-        relative = display_path(span.file)
-        file = _string(span.file if relative == span.file else f"./{relative}") + ":"
-        return " ".join([f"@{'' if before and before[0] == span.file else file}{span.line}", *columns])
+        file = "" if before and before[0] == span.file else f"{_string(self.path(span.file))}:"
+        return " ".join([f"@{file}{span.line}", *columns])
 
     def statement(self, text: str, stmts: Sequence[Stmt]) -> None:
         span, own = stmts[-1].span, self.kernel.span

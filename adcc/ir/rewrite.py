@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,8 @@ from adcc.ir.spectrum import Mark
 
 class Rewriter:
     """`self[value]` is the copy of a value; one that was not copied stands for itself."""
+
+    enters_rules = True  # whether it intercepts the statements of hand-written derivatives too
 
     def __init__(self, builder: Builder | None = None, copies: dict[Value, Value] | None = None) -> None:
         self.b = builder or Builder()
@@ -36,6 +39,15 @@ class Rewriter:
     def run(self, block: Block) -> Block:
         self.block(block)
         return self.b.finish()
+
+    def prelude(self, stage: Block) -> Stmt:
+        """Copies what comes before the stage's parallel loop, and returns that loop."""
+        self.block(Block(stmts=stage.stmts[:-1]))
+        self.b.span = stage.stmts[-1].span
+        return stage.stmts[-1]
+
+    def bounds(self, loop: Stmt) -> list[tuple[Value, Value]]:
+        return [(self[start], self[stop]) for _, start, stop in loop_bounds(loop)]
 
     def block(self, block: Block) -> None:
         for stmt in block.stmts:
@@ -72,11 +84,12 @@ class Rewriter:
     def branch(self, stmt: Stmt) -> None:
         self.copy_branch(stmt, self[stmt.args[0]])
 
-    def copy_branch(self, stmt: Stmt, condition: Value) -> None:
+    def copy_branch(self, stmt: Stmt, condition: Value, after_side: Callable[[Block], object] = lambda _: None) -> None:
         merged = [self.b.variable(const(0, result.dtype), result.name) for result in stmt.results]
 
         def side(block: Block) -> None:
             self.assign(merged, self.inline(block))
+            after_side(block)
 
         self.b.branch(condition, partial(side, stmt.blocks[0]), partial(side, stmt.blocks[1]))
         self.bind(stmt.results, map(self.b.read, merged))
@@ -112,10 +125,9 @@ class Rewriter:
 
     def custom(self, stmt: Stmt) -> None:
         args, count = self.all(stmt.args), len(stmt.results)
+        rule = partial((self if self.enters_rules else Rewriter(self.b, self.copies)).inline, stmt.body)
         assert isinstance(stmt.attr, Mark | None)
-        results = self.b.custom(
-            args[:count], args[count:], lambda values, dots: self.inline(stmt.body, *values, *dots), stmt.attr
-        )
+        results = self.b.custom(args[:count], args[count:], lambda values, dots: rule(*values, *dots), stmt.attr)
         self.bind(stmt.results, results)
 
     def assign(self, variables: Sequence[Variable], values: Sequence[Value]) -> None:
@@ -162,16 +174,19 @@ def pure_ancestors(value: Value, is_known: Callable[[Value], bool]) -> list[Stmt
     return list(ordered)
 
 
-class Without(Rewriter):
-    """Leaves out the statements that `drop` picks, which must have no results in use."""
+def substitute(
+    stage: Block, picks: Callable[[Stmt], object], results: Callable[[Rewriter, Stmt], Sequence[Value]] | None = None
+) -> Block:
+    """Builds `results` in place of each picked statement, or leaves it out. With none, it is the stage itself."""
 
-    def __init__(self, drop: Callable[[Stmt], bool]) -> None:
-        super().__init__()
-        self.drop = drop
+    class Substituter(Rewriter):
+        def stmt(self, stmt: Stmt) -> None:
+            if not picks(stmt):
+                super().stmt(stmt)
+            elif results:
+                self.bind(stmt.results, results(self, stmt))
 
-    def stmt(self, stmt: Stmt) -> None:
-        if not self.drop(stmt):
-            super().stmt(stmt)
+    return Substituter().run(stage) if any(map(picks, stage.walk())) else stage
 
 
 def nest_loops(
@@ -213,6 +228,10 @@ def free_values(block: Block) -> list[Value]:
             used.update(dict.fromkeys(inner.yields))
             defined.update(inner.params)
     return [value for value in used if value not in defined]
+
+
+def count_uses(stmts: Iterable[Stmt]) -> Counter[Value]:
+    return Counter(value for stmt in stmts for value in (*stmt.args, *(y for b in stmt.blocks for y in b.yields)))
 
 
 def map_stages(kernel: Kernel, transform: Callable[[Block], Block]) -> Kernel:

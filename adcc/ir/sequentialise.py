@@ -12,7 +12,7 @@ from functools import partial
 from adcc.ir.dependence import Dependence
 from adcc.ir.nodes import TRUE, Block, Buffer, Cause, Conflict, Order, Stmt, Value
 from adcc.ir.prune import prune
-from adcc.ir.rewrite import Rewriter, Speculator, loop_bounds, nest_loops
+from adcc.ir.rewrite import Rewriter, Speculator, nest_loops
 from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Site, Survey
 from adcc.ir.wrapping import Wrapping
@@ -34,7 +34,7 @@ def sequentialise(stage: Block, tolerated: Tolerance | None = None) -> Block:
 def in_order(stage: Block, *conflicts: Conflict) -> Block:
     """The stage, with its parallel loop made serial."""
     copier = Rewriter()
-    _run_in_order(copier, _copy_prelude(stage, copier), *conflicts)
+    _run_in_order(copier, copier.prelude(stage), *conflicts)
     return copier.b.finish()
 
 
@@ -83,27 +83,17 @@ def _split_on_slices(stage: Block, tolerated: Tolerance | None) -> list[Block]:
 
 
 def _parallel_if(test: Callable[[Rewriter], Value], stage: Block, copier: Rewriter) -> Block:
-    b, loop = copier.b, _copy_prelude(stage, copier)
+    b, loop = copier.b, copier.prelude(stage)
     holds = test(copier)
-    b.parallel(
-        [(copier[start], copier[stop]) for _, start, stop in loop_bounds(loop)],
-        lambda *indices: b.branch(holds, partial(copier.inline, loop.body, *indices)),
-        [index.name for index in loop.body.params],
-    )
+    names = [index.name for index in loop.body.params]
+    b.parallel(copier.bounds(loop), lambda *at: b.branch(holds, partial(copier.inline, loop.body, *at)), names)
     return prune(b.finish())
 
 
 def _in_order_unless(test: Callable[[Rewriter], Value], stage: Block, copier: Rewriter, cause: Cause) -> Block:
-    b, loop = copier.b, _copy_prelude(stage, copier)
+    b, loop = copier.b, copier.prelude(stage)
     b.branch(b.op("not", test(copier)), partial(_run_in_order, copier, loop, Conflict(cause)))
     return prune(b.finish())
-
-
-def _copy_prelude(stage: Block, copier: Rewriter) -> Stmt:
-    """Copies what comes before the stage's parallel loop, and returns that loop."""
-    copier.block(Block(stmts=stage.stmts[:-1]))
-    copier.b.span = stage.stmts[-1].span
-    return stage.stmts[-1]
 
 
 def _conflicts(
@@ -122,7 +112,7 @@ def _separating_arguments(survey: Survey, a: Site, b: Site) -> tuple[Value, Valu
 
 
 def _run_in_order(copier: Rewriter, loop: Stmt, *conflicts: Conflict) -> None:
-    bounds = [(copier[start], copier[stop]) for _, start, stop in loop_bounds(loop)]
+    bounds = copier.bounds(loop)
     outermost = nest_loops(copier.b, bounds, [i.name for i in loop.body.params], partial(copier.inline, loop.body))
     assert outermost is not None
     outermost.attr = Order(axes=len(bounds), conflicts=conflicts)

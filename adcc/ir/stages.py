@@ -12,7 +12,7 @@ from functools import partial
 from adcc.ir.builder import Builder
 from adcc.ir.nodes import Block, Buffer, Kernel, Stmt, Value, scratch
 from adcc.ir.prune import prune
-from adcc.ir.rewrite import Recomputer, Rewriter, free_values, loop_bounds
+from adcc.ir.rewrite import Recomputer, Rewriter, free_values
 from adcc.ir.survey import Survey
 
 
@@ -56,8 +56,7 @@ def _build(segment: Block, cells: dict[Value, Buffer]) -> Block:
     b.span = segment.stmts[0].span if segment.stmts else None
     if loop := parallel_loop(segment):
         receive(list(loop.args))
-        bounds = [(copier[start], copier[stop]) for _, start, stop in loop_bounds(loop)]
-        b.parallel(bounds, partial(iteration, loop), [index.name for index in loop.body.params])
+        b.parallel(copier.bounds(loop), partial(iteration, loop), [index.name for index in loop.body.params])
     else:
         receive(free_values(segment))
         for stmt in segment.stmts:

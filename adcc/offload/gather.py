@@ -23,7 +23,7 @@ from adcc.ir.effects import OBSERVABLE, WRITES
 from adcc.ir.nodes import MAX_EXTENT, TRUE, Block, Buffer, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.ranges import Ranges
-from adcc.ir.rewrite import Recomputer, Rewriter, Without, loop_bounds
+from adcc.ir.rewrite import Recomputer, Rewriter, loop_bounds, substitute
 from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Site, Survey
 from adcc.offload.bounds import in_bounds
@@ -66,7 +66,7 @@ def scatter_to_gather(stage: Block) -> list[Block]:
     if not all(_stays_near_zero(target, near_limits) for updates in by_offset.values() for target in updates.values()):
         return [stage]
     moved = {update for updates in by_offset.values() for update in updates}
-    rest = prune(Without(moved.__contains__).run(stage))
+    rest = prune(substitute(stage, moved.__contains__))
     return [prune(_gather(stage, loop, slices, near_limits)), *([rest] if parallel_loop(rest) else [])]
 
 

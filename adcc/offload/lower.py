@@ -6,7 +6,7 @@ from adcc.ir.affine import Affine
 from adcc.ir.nodes import FALSE, TRUE, Block, Const, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.ranges import Ranges
-from adcc.ir.rewrite import Rewriter, loop_initials
+from adcc.ir.rewrite import Rewriter, loop_initials, substitute
 from adcc.ir.sequentialise import sequentialise
 from adcc.ir.survey import Guard, Site, Survey, implied
 from adcc.ir.types import I32, I64
@@ -14,14 +14,9 @@ from adcc.offload.cost import trip_count
 
 
 def drop_derivative_marks(stage: Block) -> Block:
-    class Dropper(Rewriter):
-        def stmt(self, stmt: Stmt) -> None:
-            if stmt.op in ("detach", "custom"):
-                self.bind(stmt.results, self.all(stmt.args[: len(stmt.results)]))
-            else:
-                super().stmt(stmt)
-
-    return prune(Dropper().run(stage)) if any(stmt.op in ("detach", "custom") for stmt in stage.walk()) else stage
+    marks = ("detach", "custom")
+    plain = substitute(stage, lambda stmt: stmt.op in marks, lambda copier, s: copier.all(s.args[: len(s.results)]))
+    return stage if plain is stage else prune(plain)
 
 
 def count_from_constants(stage: Block) -> Block:

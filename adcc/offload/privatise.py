@@ -62,6 +62,32 @@ class Window:
     def bounds(self) -> list[tuple[Value, Value]]:
         return [(const(0, I64), extent) for extent in self.shape]
 
+    def merge(self, b: Builder, total: Callable[[Sequence[Value]], Value]) -> None:
+        """Applies to each of the buffer's elements the total for its position in the window."""
+        b.span = self.shared.sites[0].stmt.span
+
+        def element(*local: Value) -> None:
+            apply = partial(b.accumulate, self.shared.buffer, operator=self.shared.operator)
+            self.update(b, local, partial(total, local), apply)
+
+        if self.axes:
+            b.parallel(self.bounds(), element, ["k"] * len(self.axes))
+        else:
+            element()
+
+
+def combine_rows(
+    b: Builder, copies: Buffer, rows: Callable[[], Value], at: Sequence[Value], operator: str, name: str
+) -> Value:
+    """One element of each copy, combined in order. `name` is for the copy's number."""
+
+    def add(row: Value) -> None:
+        b.write(total, b.op(operator, b.read(total), b.load(copies, (row, *at))))
+
+    total = b.variable(b.load(copies, (const(0, I64), *at)), "total")
+    b.loop(const(1, I64), rows(), add, name)
+    return b.read(total)
+
 
 def is_touched(b: Builder, total: Value, operator: str) -> Value:
     """Whether a running total differs from the identity that it started at."""
@@ -97,25 +123,8 @@ class PerChunk:
 
     def merge(self) -> Block:
         """A stage that adds the copies to the buffer, in chunk order."""
-        b, shared = Builder(), self.window.shared
-        b.span = shared.sites[0].stmt.span
-
-        def combined(local: Sequence[Value]) -> Value:
-            def add(chunk: Value) -> None:
-                b.write(total, b.op(shared.operator, b.read(total), b.load(self.buffer, (chunk, *local))))
-
-            total = b.variable(b.load(self.buffer, (const(0, I64), *local)), "total")
-            b.loop(const(1, I64), self.chunks, add, "chunk")
-            return b.read(total)
-
-        def element(*local: Value) -> None:
-            apply = partial(b.accumulate, shared.buffer, operator=shared.operator)
-            self.window.update(b, local, partial(combined, local), apply)
-
-        if self.window.axes:
-            b.parallel(self.window.bounds(), element, ["k"] * len(self.window.axes))
-        else:
-            element()
+        b, operator = Builder(), self.window.shared.operator
+        self.window.merge(b, lambda at: combine_rows(b, self.buffer, lambda: self.chunks, at, operator, "chunk"))
         return b.finish()
 
 

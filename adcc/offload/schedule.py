@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from adcc.ir.dependence import Dependence
 from adcc.ir.nodes import Block, Const, Stmt, Value, const
-from adcc.ir.rewrite import Recomputer, loop_bounds
+from adcc.ir.rewrite import Recomputer
 from adcc.ir.survey import Survey
 from adcc.ir.types import I64
 from adcc.offload.cost import trip_count, work
@@ -54,7 +54,7 @@ class Schedule:
         self.survey = Survey(stage)
         self.uniformity = Uniformity(loop.body, loop.body.params[-1])
         self.width, self.why_scalar = choose_width(loop, self.uniformity, tuning.vector_bits)
-        self.bounds = [(fixed[start], fixed[stop]) for _, start, stop in loop_bounds(loop)]
+        self.bounds = fixed.bounds(loop)
         self.trips = [trip_count(b, *ends) for ends in self.bounds]
         self.iterations = b.reduce("mul", self.trips, const(1, I64))
         each = work(b, loop.body, lambda value: fixed[value] if self.survey.is_fixed(value) else None)

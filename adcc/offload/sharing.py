@@ -25,11 +25,6 @@ class Shared:
     box: list[AxisRange]
     data_dependent: bool
 
-    @property
-    def static_size(self) -> int | None:
-        extents = [axis.static_extent for axis in self.box]
-        return None if None in extents else math.prod(extent or 0 for extent in extents)
-
 
 def shared_accumulations(loop: Stmt, dependence: Dependence) -> Iterator[Shared]:
     """The loop must have no conflicts, so nothing else in it touches an element that iterations share."""

@@ -35,7 +35,7 @@ def arrange_axes(stage: Block) -> Block:
     inner = [axes[k] for k in range(best + 1, len(axes)) if not is_long[k]]
     outer = [*(axis for axis in axes if axis not in inner and axis is not axes[best]), axes[best]]
     copier = Rewriter()
-    copier.block(Block(stmts=stage.stmts[:-1]))
+    copier.prelude(stage)
 
     def ends(group: list[tuple[Value, Value, Value]]) -> list[tuple[Value, Value]]:
         return [(copier[start], copier[stop]) for _, start, stop in group]
@@ -47,7 +47,6 @@ def arrange_axes(stage: Block) -> Block:
     def iteration(*indices: Value) -> None:
         nest_loops(copier.b, ends(inner), [index.name for index, _, _ in inner], partial(body, *indices))
 
-    copier.b.span = loop.span
     copier.b.parallel(ends(outer), iteration, [index.name for index, _, _ in outer]).note = loop.note
     return copier.b.finish()
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from adcc.ir.builder import Builder
-from adcc.ir.interpret import interpret
 from adcc.ir.nodes import Kernel, const
 from adcc.ir.ops import ELEMENTARY, INTEGER_DIVISIONS, OPS
 from adcc.ir.types import BOOL, DTYPES, F16, U64
 from adcc.ir.verify import verify
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from tests.interpreter import interpret
 
 
 def samples(dtype):

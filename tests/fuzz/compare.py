@@ -12,7 +12,6 @@ import numpy as np
 import adcc as ti
 from adcc.compiler.passes import Variant
 from adcc.ir.diagnostics import AdccWarning, KernelError
-from adcc.ir.interpret import interpret
 from adcc.ir.nodes import GRAD, Role
 from adcc.ir.verify import verify
 from adcc.runtime import native
@@ -24,6 +23,7 @@ from tests.fuzz.loops import generate_loops
 from tests.fuzz.machines import cpu_level, cpu_levels, guard_pages
 from tests.fuzz.oracle import BadIndex, MayFail, Oracle, TooClose, extended_precision
 from tests.fuzz.tapes import generate_tape
+from tests.interpreter import interpret
 
 CI_SEEDS = range(400)
 _STEEPEST = 1e4

@@ -2,13 +2,12 @@ import numpy as np
 import pytest
 
 from adcc.ir.builder import Builder
-from adcc.ir.fingerprint import fingerprint
-from adcc.ir.interpret import interpret
 from adcc.ir.nodes import Block, Kernel, Stmt, Value, const, scratch
-from adcc.ir.printer import format_kernel
+from adcc.ir.printer import fingerprint, format_kernel
 from adcc.ir.simplify import simplify
 from adcc.ir.types import F32, F64, I32
 from adcc.ir.verify import InvalidIR, verify
+from tests.interpreter import interpret
 
 
 def collatz(limit=1):

@@ -11,7 +11,7 @@ from adcc.compiler.options import Options
 from adcc.compiler.passes import Variant
 from adcc.compiler.pipeline import Pipeline
 from adcc.emit.llvm.target import host_target
-from adcc.ir.interpret import interpret
+from tests.interpreter import interpret
 from tests.support import define, field
 
 SIDE = 48

@@ -7,9 +7,9 @@ import adcc as ti
 from adcc.compiler import toolchain
 from adcc.compiler.passes import Variant
 from adcc.emit.llvm.target import host_target, named_target
-from adcc.ir.interpret import interpret
 from adcc.runtime import native
 from adcc.runtime.config import settings
+from tests.interpreter import interpret
 from tests.support import close, define, dump, field, noise, product_of
 
 N, M = 45, 37

@@ -8,12 +8,12 @@ import pytest
 
 from adcc.ir.builder import Builder
 from adcc.ir.diagnostics import CompileError
-from adcc.ir.fingerprint import fingerprint
 from adcc.ir.nodes import Buffer, Kernel, Role, Value, const
 from adcc.ir.printer import format_kernel
 from adcc.ir.reader.dumps import read_dump, read_dump_file
 from adcc.ir.types import DTYPES, F32, I32
 from tests.passes.mutate import outcome
+from tests.passes.structure import structure
 
 CLEAN = """\
 # === ir: k (k.py) ===
@@ -128,7 +128,7 @@ def assert_reads_back(kernel):
     text = format_kernel(kernel)
     (listing,) = read_dump(text, "k.ir")
     assert format_kernel(listing.kernel) == text
-    assert fingerprint(listing.kernel) == fingerprint(kernel)
+    assert structure(listing.kernel) == structure(kernel)
 
 
 NAMES = ["end", "field", "let", "yield", "stage", "else", "reversed", "fetch", "min", "f32", "inf", "nan.x", "True"]

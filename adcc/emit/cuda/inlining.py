@@ -8,12 +8,6 @@ from adcc.ir.nodes import Block, Buffer, Value
 from adcc.ir.ops import OPS
 
 
-def count_uses(body: Block) -> Counter[Value]:
-    return Counter(
-        value for stmt in body.walk() for value in (*stmt.args, *(y for block in stmt.blocks for y in block.yields))
-    )
-
-
 def inlined_values(block: Block, uses: Counter[Value]) -> set[Value]:
     """Those without a name that the block uses once, and never in a loop's head, which is evaluated repeatedly."""
     end = len(block.stmts)

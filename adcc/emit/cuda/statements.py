@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from adcc.emit.abi import ReportSite
 from adcc.emit.cuda.expressions import ATOM, PRODUCT, SUM, Expression, call, infix, literal, operation, type_name
-from adcc.emit.cuda.inlining import count_uses, inlined_values
+from adcc.emit.cuda.inlining import inlined_values
 from adcc.emit.cuda.lines import Lines
 from adcc.emit.cuda.names import Names
 from adcc.ir.effects import STACK_ACCESSES
 from adcc.ir.nodes import Block, Buffer, Const, Message, Role, Stmt, Value
 from adcc.ir.ops import OPS, identity
-from adcc.ir.rewrite import loop_bounds, loop_initials
+from adcc.ir.rewrite import count_uses, loop_bounds, loop_initials
 from adcc.ir.types import BOOL, F32, F64, I32, I64
 from adcc.offload.cuda.tasks import Task
 from adcc.offload.vectorise import element_strides, static_trips
@@ -37,7 +37,7 @@ class Statements:
         self.known: dict[Value, Expression] = {}
         self.in_parallel_loop = False
         self.leaves_early = False  # whether a thread may fail in a loop that has reductions
-        self.uses = count_uses(task.body)
+        self.uses = count_uses(task.body.walk())
         self.inlined: set[Value] = set()
 
     def __getitem__(self, value: Value) -> Expression:

@@ -19,7 +19,7 @@ from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Survey
 from adcc.ir.types import I64
 from adcc.offload.cuda.tasks import Reduction, Task, grid, has_growing_stack, iterations, serial_task
-from adcc.offload.privatise import Window
+from adcc.offload.privatise import Window, combine_rows
 from adcc.offload.sharing import Shared, shared_accumulations
 
 _MOST_BLOCKS = 1 << 16
@@ -129,12 +129,7 @@ class _Router(Rewriter):
         self.reductions.append(Reduction(own, partials, shared.operator))
 
         def total(b: Builder, position: Value) -> Value:
-            def add(block: Value) -> None:
-                b.write(running, b.op(shared.operator, b.read(running), b.load(partials, (block, position))))
-
-            running = b.variable(b.load(partials, (const(0, I64), position)), "total")
-            b.loop(const(1, I64), Recomputer(b)[self.blocks], add, "block")
-            return b.read(running)
+            return combine_rows(b, partials, lambda: Recomputer(b)[self.blocks], [position], shared.operator, "block")
 
         self.merges.append(_merge(shared, total))
         return lambda at, value: b.accumulate(own, [_position(window, window.local(at))], value, shared.operator)
@@ -153,13 +148,5 @@ def _merge(shared: Shared, total: Callable[[Builder, Value], Value]) -> Task:
     b.span = shared.sites[0].stmt.span
     window = Window(shared, Recomputer(b))
     blocks, threads = grid(b, window.size, _MOST_BLOCKS)
-
-    def element(*local: Value) -> None:
-        apply = partial(b.accumulate, shared.buffer, operator=shared.operator)
-        window.update(b, local, lambda: total(b, _position(window, local)), apply)
-
-    if window.axes:
-        b.parallel(window.bounds(), element, ["k"] * len(window.axes))
-    else:
-        element()
+    window.merge(b, lambda local: total(b, _position(window, local)))
     return Task(prune(b.finish()), blocks, threads if window.axes else 1)

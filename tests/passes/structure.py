@@ -1,4 +1,4 @@
-"""A digest of everything in a kernel that can affect its compiled code."""
+"""A digest of a kernel that does not go through the printer, to hold the printer and the reader to."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import hashlib
 from adcc.ir.nodes import Block, Buffer, Const, Kernel, Value
 
 
-def fingerprint(kernel: Kernel) -> str:
+def structure(kernel: Kernel) -> str:
     numbers: dict[Value | Buffer, int] = {}
     parts: list[object] = []
 

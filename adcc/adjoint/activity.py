@@ -13,7 +13,7 @@ from adcc.ir.rewrite import loop_initials, loop_updates
 Node = Value | Buffer
 
 
-class Flow:
+class ActivityGraph:
     """The graph along which derivatives travel within a block: between values, and through stacks.
 
     `through` names other buffers to follow values into and out of.

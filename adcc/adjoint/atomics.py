@@ -1,4 +1,11 @@
-"""Rewrites the atomics whose derivative depends on the old contents as a load, an operation and a store."""
+"""Rewrites the atomics whose derivative depends on the old contents, so that the plain rules serve them.
+
+    primal                     forward sweep            return sweep
+    old = atomic_op(x[i], v)   old = x[i]               g = x.grad[i]; x.grad[i] = 0
+                               x[i] = op(old, v)        v.grad += g * dop/dv; x.grad[i] += g * dop/dold + old.grad
+
+Iterations that share x[i] then conflict, so the loop runs in index order and its adjoint in the reverse.
+"""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ each one's own c s, which is zero but has a derivative, to its result.
 
 from __future__ import annotations
 
-from adcc.adjoint.activity import Flow, Node
+from adcc.adjoint.activity import ActivityGraph, Node
 from adcc.adjoint.rules import RULES, Chain
 from adcc.adjoint.tangent import Tangent
 from adcc.ir.builder import Builder
@@ -21,7 +21,7 @@ _MOST_ROOTS = 8  # followed through one value, which keeps the code linear in th
 
 def add_curvature(kernel: Kernel) -> Kernel:
     """For a kernel as the front end made it. One with no such root is returned as it is."""
-    flow = Flow(kernel.stages[0], through=lambda buffer: buffer.role is Role.SCRATCH)
+    flow = ActivityGraph(kernel.stages[0], through=lambda buffer: buffer.role is Role.SCRATCH)
     active = flow.varied(lambda buffer: buffer.needs_grad) & flow.useful(lambda buffer: buffer.needs_grad)
     if not any(_may_be_zero_root(stmt) and stmt.result in active for stmt in kernel.walk()):
         return kernel
@@ -82,7 +82,7 @@ class _Curver(Rewriter):
                 dots[arg] = copies[held] = self.slopes[original][square]
                 parts.append(own.cast(rule(Chain(own, args, out, held, forward=False)), dtype))
         slope, block = own.reduce("add", parts, const(0, dtype)), own.finish()
-        tangent = Tangent(Flow(block).downstream(dots), lambda buffer: False, self.b, copies)
+        tangent = Tangent(ActivityGraph(block).downstream(dots), lambda buffer: False, self.b, copies)
         tangent.dots |= dots
         tangent.block(block)
         return tangent[slope], tangent.dots.get(slope)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from adcc.adjoint.activity import Flow
+from adcc.adjoint.activity import ActivityGraph
 from adcc.ir.nodes import GRAD, Buffer, Kernel, Role, Stmt
 from adcc.ir.rewrite import Rewriter, map_stages
 
@@ -47,7 +47,7 @@ def find_cuts(kernel: Kernel, with_derivatives: Collection[Buffer]) -> Cuts:
     def cuts(stmt: Stmt) -> bool:
         return stmt.buffer not in with_derivatives and not stmt.target.channel
 
-    flow = Flow(kernel.stages[0], through=lambda buffer: buffer.role is Role.SCRATCH)
+    flow = ActivityGraph(kernel.stages[0], through=lambda buffer: buffer.role is Role.SCRATCH)
     varied, useful = flow.varied(carries), flow.useful(carries)
     writes, loads = list(filter(cuts, flow.writes)), list(filter(cuts, flow.loads))
     relays = []

@@ -1,8 +1,11 @@
 """Decides in which state a stage's adjoint must find each buffer.
 
-Usually that is the state the stage left. If the stage may overwrite something that it read and its adjoint
-reads again, the buffer is needed as it was before; and if such a read may also see the stage's own writes,
-the adjoint replays them.
+    primal                            x must be                          forward sweep     return sweep
+    x[i] = a; v = x[i]; y[i] = f(v)   as the stage left it               v = x[i]          uses f'(v)
+    v = x[i]; x[i] = f(v)             as it was `before`                 v = x[i]          uses f'(v)
+    x[j] = a; v = x[i]; x[i] = f(v)   as before, and then `replayed`     v = fetch(log)    uses f'(v)
+
+Only loads that the adjoint repeats count. A replay may repeat more of them, so the decision is iterated.
 """
 
 from __future__ import annotations

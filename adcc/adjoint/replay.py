@@ -1,11 +1,11 @@
 """Recovers values that a stage both wrote and overwrote, which memory holds neither before nor after it.
 
-    primal                    first, on restored memory          then, in the adjoint's recomputation
-    x[i] += a                 x[i] += a
-    v = x[j]                  v = x[j]; save log[n] = v          v = fetch log[n]
-    x[j] = f(v)               x[j] = f(v)
+    primal          replay, on restored memory     forward sweep        return sweep
+    x[i] += a       x[i] += a                                           a.grad += x.grad[i]
+    v = x[j]        v = x[j]; save(log[n], v)      v = fetch(log[n])    x.grad[j] += v.grad
+    x[j] = f(v)     x[j] = f(v)                                         v.grad += f'(v) * x.grad[j]; x.grad[j] = 0
 
-The position n is an ordinary carried value, so the reverse sweep recovers it like any other.
+The position n is an ordinary carried value, so the return sweep recovers it like any other.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ class _Numberer(Rewriter):
         return log, position
 
 
-class Recorder(Rewriter):
+class Replayer(Rewriter):
     """Copies a body with no effects but its writes to `buffers` and the logging of its loads from them."""
 
     enters_rules = False

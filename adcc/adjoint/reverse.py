@@ -1,12 +1,15 @@
 """Reverse mode for one stage. To sweep a block is to recompute it without its effects, then to go back through it:
 
-    primal                 recomputation                       return sweep
+    primal                 forward sweep                       return sweep
     v = x[i]               v = x[i]                            x.grad[i] += v.grad
+    w = f(v)               w = f(v)                            v.grad += f'(v) * w.grad
     y[i] = v                                                   v.grad += y.grad[i]; y.grad[i] = 0
     y[i] += v                                                  v.grad += y.grad[i]
     if c: B                if c: B                             if c: sweep(B)
     for k in a..b: B       for k: save the carried values; B   for k in reversed a..b: fetch them; sweep(B)
     while: B               the same, counting the trips        the same, as a counted loop
+    parallel for i: B                                          parallel for i: sweep(B)
+    w = custom(v): R       w = v                               sweep(R) at zero tangents, which transposes it
 
 Pruning then removes every recomputation and every stack that no derivative uses. The sweep assumes that each
 load finds in memory what it found going forward; `overwrites.py` arranges that.
@@ -17,8 +20,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from functools import partial
 
-from adcc.adjoint.activity import Flow, Node
-from adcc.adjoint.replay import Logged, Recorder, with_log_positions
+from adcc.adjoint.activity import ActivityGraph, Node
+from adcc.adjoint.replay import Logged, Replayer, with_log_positions
 from adcc.adjoint.rules import RULES, Chain
 from adcc.adjoint.spectral.turns import add_turns
 from adcc.ir.builder import Builder, Variable
@@ -44,12 +47,12 @@ def reverse_stage(stage: Block, replayed: Collection[Buffer] = ()) -> Block:
     body, logged = loop.body if loop else stage, Logged()
     if replayed:
         body, logged = with_log_positions(body, replayed)
-    flow = Flow(body)
+    flow = ActivityGraph(body)
     sweeper = _Sweeper(b, copies, flow.varied(has_gradient) & flow.useful(has_gradient), logged)
 
     def iteration(*indices: Value) -> None:
         if replayed:
-            Recorder(b, copies, replayed, logged).inline(body, *indices)
+            Replayer(b, copies, replayed, logged).inline(body, *indices)
         sweeper.sweep(body, indices)
 
     if loop is None:
@@ -87,7 +90,7 @@ class _Sweeper(Rewriter):
             self.b.span = stmt.span
             self.back(stmt)
 
-    # Recomputation
+    # The forward sweep
 
     def stmt(self, stmt: Stmt) -> None:
         if stmt in self.logged:
@@ -190,7 +193,7 @@ class _Sweeper(Rewriter):
         """The rule is linear in the tangents, so its adjoint at any point, such as zero, is its transpose."""
         count, rule = len(stmt.results), stmt.body
         dots = rule.params[count:]
-        inner = _Sweeper(self.b, self.copies, Flow(rule).downstream(dots), {})
+        inner = _Sweeper(self.b, self.copies, ActivityGraph(rule).downstream(dots), {})
         params = (*self.all(stmt.results), *(const(0, dot.dtype) for dot in dots))
         inner.sweep(rule, params, list(zip(rule.yields, map(self.bar, stmt.results), strict=True)))
         for check in rule.stmts:

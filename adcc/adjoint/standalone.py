@@ -1,4 +1,9 @@
-"""The adjoint for `kernel.grad()` off a tape, where nothing was saved and memory is as the launch left it."""
+"""The adjoint for `kernel.grad()` off a tape, where nothing was saved and memory is as the launch left it.
+
+primal, by stage               forward sweep     return sweep
+cell = f(a[0])                 cell = f(a[0])    second: a.grad[0] += f'(a[0]) * cell.grad
+parallel: y[i] = g(cell)                         first: parallel: cell.grad += g'(cell) * y.grad[i]
+"""
 
 from __future__ import annotations
 

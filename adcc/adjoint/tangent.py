@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from adcc.adjoint.activity import Flow, Node
+from adcc.adjoint.activity import ActivityGraph, Node
 from adcc.adjoint.atomics import expand_atomics
 from adcc.adjoint.rules import RULES, Chain
 from adcc.adjoint.spectral.turns import add_turns
@@ -24,7 +24,7 @@ def tangent(kernel: Kernel, has_dual: Callable[[Buffer], bool]) -> Kernel:
 
     def differentiate(stage: Block) -> Block:
         stage = add_turns(expand_atomics(stage, carries))
-        return prune(Tangent(Flow(stage).varied(carries), carries).run(stage))
+        return prune(Tangent(ActivityGraph(stage).varied(carries), carries).run(stage))
 
     return replace(map_stages(kernel, differentiate), name=f"{kernel.name}.tangent")
 

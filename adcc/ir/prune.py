@@ -1,4 +1,4 @@
-"""Removes what no effect depends on: statements, carried values, merged values and whole stacks."""
+"""Dead-code elimination: of the statements, carried and merged values, and whole stacks that no effect needs."""
 
 from __future__ import annotations
 

@@ -44,16 +44,16 @@ def multiversion(stage: Block, tolerated: Tolerance | None = None) -> list[Block
     In all of them, indices equal their affine forms.
     """
     wrapping = Wrapping(stage)
-    cautious = _split_on_slices(wrapping.marked(), tolerated)
+    conservative = _split_on_slices(wrapping.marked(), tolerated)
     if parallel_loop(stage):
         indices = wrapping.indices_to_test()
-        dividends = [] if parallel_loop(cautious[0]) else wrapping.dividends_to_test()
+        dividends = [] if parallel_loop(conservative[0]) else wrapping.dividends_to_test()
         for trusted in [indices] * bool(indices) + [indices + dividends] * bool(dividends):
             test = partial(wrapping.test, trusted)
-            hopeful = _split_on_slices(_parallel_if(test, stage, wrapping.marker(trusted)), tolerated)
-            if parallel_loop(hopeful[0]):
-                return [*hopeful, _in_order_unless(test, stage, wrapping.marker(), Cause.WRAPPING)]
-    return cautious
+            speculative = _split_on_slices(_parallel_if(test, stage, wrapping.marker(trusted)), tolerated)
+            if parallel_loop(speculative[0]):
+                return [*speculative, _in_order_unless(test, stage, wrapping.marker(), Cause.WRAPPING)]
+    return conservative
 
 
 def _split_on_slices(stage: Block, tolerated: Tolerance | None) -> list[Block]:

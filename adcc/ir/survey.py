@@ -1,4 +1,4 @@
-"""One walk over a stage that notes where each statement sits and in which loops each value can change."""
+"""Loop and invariance analysis: where each statement of a stage sits, and in which loops each value can change."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
-from adcc.adjoint.activity import Flow
+from adcc.adjoint.activity import ActivityGraph
 from adcc.ir.effects import LOOPS
 from adcc.ir.nodes import Block, Buffer, Role
 from adcc.ir.rewrite import loop_bounds
@@ -83,7 +83,7 @@ class Compiled:
     @cached_property
     def _reachable(self) -> set[Buffer]:
         """The arrays whose gradients the adjoint reads or adds to."""
-        flow = Flow(self.program.kernel.stages[0], through=lambda buffer: buffer.role is Role.SCRATCH)
+        flow = ActivityGraph(self.program.kernel.stages[0], through=lambda buffer: buffer.role is Role.SCRATCH)
         useful = flow.useful(lambda buffer: buffer.needs_grad and buffer.role is not Role.SCRATCH)
         used = [*(load for load in flow.loads if load.result in useful), *flow.writes]
         return {access.target for access in used if access.target in self._differentiated}

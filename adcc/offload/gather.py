@@ -1,5 +1,8 @@
 """Rewrites a scatter at constant offsets, such as a stencil's adjoint, as a gather.
 
+The primal `y[i] = f(x[i - 1], x[i + 1])` has the return sweep on the left, with g for x.grad. Its forward sweep
+is in u and v.
+
     parallel for i in a..b:           parallel for k in a-1..b+1:
       g[i - 1] += u(i)        ==>       g[k] += (u(k + 1) if a <= k + 1 < b) + (v(k - 1) if a <= k - 1 < b)
       g[i + 1] += v(i)                parallel for i in a..b:

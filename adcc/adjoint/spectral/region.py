@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from adcc.adjoint.activity import Flow, Node
+from adcc.adjoint.activity import ActivityGraph, Node
 from adcc.ir.effects import REPORTS, SERIAL_LOOPS
 from adcc.ir.nodes import Block, Const, Stmt, Value
 from adcc.ir.ops import OPS, evaluate
@@ -41,7 +41,7 @@ class Region:
         vectors = {entry for row in rows for entry in row}
         self.members, self.settled = set(vectors), set[Value]()
         self._visit(after)
-        flow = Flow(after)
+        flow = ActivityGraph(after)
         if len(self._loose_ends(after)) > _MOST_LOOSE_ENDS:
             self.members &= vectors | flow.upstream(self.settled)
         self.exits = self.settled | self._loose_ends(after)

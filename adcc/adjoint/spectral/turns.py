@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from adcc.adjoint.activity import Flow
+from adcc.adjoint.activity import ActivityGraph
 from adcc.adjoint.spectral.jets import SIZE, Jets
 from adcc.adjoint.spectral.region import Region
 from adcc.ir.nodes import TRUE, Block, Message, Stmt, Value, const
@@ -41,7 +41,7 @@ def add_turns(stage: Block) -> Block:
     stage = _Undo().run(unroll_powers(stage))
     for position in reversed(range(count)):  # later ones first: an earlier one's jets may pass through them
         home, source = list(_decompositions(stage))[position]
-        useful = Flow(stage).useful(lambda buffer: True)
+        useful = ActivityGraph(stage).useful(lambda buffer: True)
         stage = _Turner(source, Region(home, source, useful)).run(stage)
     return prune(stage)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adcc.adjoint.activity import Flow
+from adcc.adjoint.activity import ActivityGraph
 from adcc.check.replay.instrument import Instrument, KernelEdit, Scope
 from adcc.ir.nodes import Block, Buffer, Kernel, Role, Stmt, Value, const
 from adcc.ir.ops import COMPARISONS
@@ -90,7 +90,7 @@ def requested_cuts(kernel: Kernel) -> list[Stmt]:
 
 def decisions(kernel: Kernel) -> list[Stmt]:
     """The statements that are not smooth in a float from memory. The insides of `svd` and its like do not count."""
-    moving = Flow(kernel.stages[0]).varied(lambda buffer: True)
+    moving = ActivityGraph(kernel.stages[0]).varied(lambda buffer: True)
     primitives = {stmt.span for stmt in kernel.walk() if stmt.op == "custom"}
 
     def decides(stmt: Stmt) -> bool:

@@ -1,7 +1,9 @@
 """Keeps `y[p[i]] = v` parallel, on the program's word that no two iterations store different values to one element.
 
-Nothing else in the loop may touch `y`. The adjoint reads and zeroes `y.grad[p[i]]` in one atomic step, so that
-iterations which store the same value to one element pass its gradient on only once.
+    primal           forward sweep     return sweep
+    y[p[i]] = v      k = p[i]          v.grad += atomic_exchange(y.grad[k], 0)
+
+Nothing else in the loop may touch `y`. Iterations that store the same value to one element pass its gradient on once.
 """
 
 from __future__ import annotations

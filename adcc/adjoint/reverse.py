@@ -196,9 +196,7 @@ class _Sweeper(Rewriter):
         inner = _Sweeper(self.b, self.copies, ActivityGraph(rule).downstream(dots), {})
         params = (*self.all(stmt.results), *(const(0, dot.dtype) for dot in dots))
         inner.sweep(rule, params, list(zip(rule.yields, map(self.bar, stmt.results), strict=True)))
-        for check in rule.stmts:
-            if check.op == "check":
-                Rewriter(self.b, self.copies).stmt(check)
+        Rewriter(self.b, self.copies).block(Block(stmts=[check for check in rule.stmts if check.op == "check"]))
         for value, dot in zip(stmt.args[count:], dots, strict=True):
             self.contribute(value, inner.bar(dot))
 

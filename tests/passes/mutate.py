@@ -14,7 +14,7 @@ from adcc.ir.ops import OPS
 from adcc.ir.reader.dumps import read_dump
 from adcc.ir.types import DTYPES
 from adcc.ir.verify import verify
-from tests.passes.round_trip import TARGETS, random_programs, text_of
+from tests.passes.round_trip import TARGETS, decompositions, random_programs, text_of
 
 _PIECE = re.compile(r'"[^"\n]*"|[\w%][\w\']*(?:\.\w+)*|[-+*/<>=!&|^]+|\s+|.')
 _KINDS = [
@@ -30,9 +30,9 @@ _NUMBERS = ["0", "-1", "1", "0.5", "2147483647", "-2147483648", "999999999999999
 
 @functools.cache
 def dumps():
-    programs = [program for seed in range(25) for program in random_programs(seed)[:2]]
+    programs = [program for seed in range(25) for program in random_programs(seed)[:2]] + decompositions() * 3
     texts = [text_of(Subject.of_program("kernel", "source.py", program, "cpu"), "ir", "cpu") for program in programs]
-    return [text for text in texts if len(text) < 6000]
+    return [text for text in texts if len(text) < 12_000]
 
 
 def damaged(text, rng):

@@ -19,6 +19,7 @@ from adcc.ir.verify import verify
 from adcc.lang import registry
 from adcc.runtime.program import Program
 from tests.fuzz.compare import Loaded, trial_for
+from tests.support import define
 
 TARGETS = {"cpu": (named_target("x86-64-v3"), "llvm"), "cuda": (80, "cuda")}
 
@@ -36,6 +37,15 @@ def random_programs(seed):
     with observed, mock.patch.object(Program, "launch", launch), warnings.catch_warnings(action="ignore"):
         Loaded(trial.source, seed).run()
     return programs
+
+
+def decompositions():
+    """Kernels with hand-written derivatives, which the random programs lack."""
+    ti.init(default_fp=ti.f32)
+    a = ti.Matrix.field(2, 2, ti.f32, 4, needs_grad=True)
+    bodies = ["U, S, V = ti.svd(a[i])", "U, V = ti.polar_decompose(a[i])", "S, U = ti.sym_eig(a[i]); V = U"]
+    source = "def kernel():\n for i in a:\n  {}\n  a[i] = U @ V.transpose()"
+    return [define(source.format(body), a=a)._specialise()[0] for body in bodies]
 
 
 def text_of(subject, stage, arch):

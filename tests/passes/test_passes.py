@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from adcc.compiler.passes import PASSES
-from tests.passes.round_trip import check_every_pass, check_round_trip, random_programs
+from tests.passes.round_trip import check_every_pass, check_round_trip, decompositions, random_programs
 from tests.passes.text_cases import CASES, SEPARATOR, product
 
 ROOT = Path(__file__).parents[2]
@@ -35,3 +35,9 @@ def test_a_random_program_compiles_the_same_from_its_dump(seed):
     assert programs
     for program in programs:
         check_round_trip(program)
+
+
+def test_hand_written_derivatives_read_back():
+    for program in decompositions():
+        check_round_trip(program)
+    check_every_pass(program)

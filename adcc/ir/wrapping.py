@@ -33,10 +33,6 @@ _LARGEST_OFFSET = 2**15
 _Spelling = Callable[[Rewriter], Value]
 
 
-def mark_wrapping(stage: Block) -> Block:
-    return Wrapping(stage).marked()
-
-
 def equals_its_form(ranges: Ranges, index: Value, extent: Value) -> bool:
     """Whether ranges alone prove that of an index, wherever it is in bounds."""
     return _cannot_wrap_into(ranges, ranges.survey.form(index), index.dtype, extent)

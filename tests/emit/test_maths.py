@@ -31,7 +31,8 @@ TARGETS = {
 }
 SAMPLES = 20_000
 
-every_function = pytest.mark.parametrize(("op", "bits"), [(op, bits) for op in maths.OPERATIONS for bits in DTYPES])
+OPERATIONS = [name for name in maths._FORMULAS if name != "wide_ratio"]  # those that the C library has too
+every_function = pytest.mark.parametrize(("op", "bits"), [(op, bits) for op in OPERATIONS for bits in DTYPES])
 
 
 def loop_text(op, bits, lanes):
@@ -61,7 +62,7 @@ done:
 
 def module_text(lanes):
     parts = {}
-    for op in maths.OPERATIONS:
+    for op in OPERATIONS:
         for bits in DTYPES:
             parts |= maths.definitions(op, bits, lanes) | {f"{op}{bits}": loop_text(op, bits, lanes)}
     return "\n".join(parts.values())

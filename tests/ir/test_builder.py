@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from adcc.ir.builder import Builder
-from adcc.ir.nodes import Block, Kernel, Stmt, Value, const, scratch
+from adcc.ir.diagnostics import Span
+from adcc.ir.nodes import Block, Kernel, Operator, Stmt, Value, const, scratch
 from adcc.ir.printer import fingerprint, format_kernel
 from adcc.ir.simplify import simplify
 from adcc.ir.types import F32, F64, I32
@@ -60,6 +63,24 @@ def test_constants_fold_in_their_own_type():
 def test_the_fingerprint_follows_the_code_and_nothing_else():
     assert fingerprint(collatz()) == fingerprint(collatz())
     assert fingerprint(collatz()) != fingerprint(collatz(limit=2))
+
+
+def test_the_fingerprint_tells_apart_files_of_one_relative_path(tmp_path, monkeypatch):
+    found = set()
+    for folder in (tmp_path / "a", tmp_path / "b"):
+        folder.mkdir()
+        monkeypatch.chdir(folder)
+        found.add(fingerprint(replace(collatz(), span=Span(str(folder / "k.py"), 1))))
+    assert len(found) == 2
+
+
+def test_the_verifier_refuses_an_attribute_of_the_wrong_type():
+    cell = scratch("cell", F32)
+    update = Stmt("accumulate", (const(1, F32),), buffer=cell, attr=Operator.ADD)
+    kernel = verify(Kernel("k", (), (cell,), (Block(stmts=[update]),)))
+    update.attr = "add"
+    with pytest.raises(InvalidIR, match="ill typed"):
+        verify(kernel)
 
 
 def test_the_verifier_refuses_mixed_types_and_values_out_of_scope():

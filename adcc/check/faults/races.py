@@ -23,7 +23,7 @@ from adcc.ir.rewrite import Rewriter, loop_bounds, nest_loops
 from adcc.ir.simplify import simplify
 from adcc.ir.survey import Survey
 from adcc.ir.types import I64
-from adcc.ir.wrapping import mark_wrapping
+from adcc.ir.wrapping import Wrapping
 from adcc.runtime.storage import Storage
 
 _SITE_BITS = 20
@@ -51,7 +51,7 @@ class RaceDetector(Instrument):
         self.clock = Storage.allocate(I64, ())
 
     def rewrite(self, edit: KernelEdit) -> Block | None:
-        body = mark_wrapping(simplify(edit.body))
+        body = Wrapping(simplify(edit.body)).marked()
         watched = {}
         for (loop, buffer), kinds in _doubts(body).items():
             record = Storage.allocate(I64, (2 + len(loop.args) + len(buffer.shape),))

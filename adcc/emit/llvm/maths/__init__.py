@@ -27,8 +27,6 @@ _FORMULAS: dict[str, tuple[Callable[..., Value], int]] = {
 }
 _INLINED = frozenset({"exp", "log", "tanh", "sin", "cos"})
 
-OPERATIONS = tuple(name for name in _FORMULAS if name != "wide_ratio")  # those that the C library has too
-
 
 def call_name(op: str, bits: int, lanes: int) -> str:
     """The function's symbol, without the @. Its arguments and result are all of one type."""

@@ -95,11 +95,12 @@ def dump_file(path: Path, request: Request, stages: Sequence[str], target: Targe
         selection = Selection(path, request)
         census = selection.census
         subjects = [Subject.of_program(one.name, str(path), one.program, arch) for one in selection.compiled]
-    sections: list[str] = []
+    by_source: dict[str, list[str]] = {}
     for subject in subjects:
+        sections = by_source.setdefault(subject.source, [prelude()] * ("cuda" in stages))
         with census.noting_errors():
             sections += (section for stage in stages for section in dump(subject, stage, target))
-    return census, [prelude(), *sections] if "cuda" in stages and sections else sections
+    return census, [section for sections in by_source.values() for section in sections]
 
 
 def dump(subject: Subject, stage: str, target: Target | int) -> Iterator[str]:

@@ -27,6 +27,8 @@ from adcc.tape.steps import Custom, HostWrite, Launch, Prepared, Step, launches
 from adcc.tape.taped_float import TapedFloat
 from adcc.tape.usage import Usage
 
+_blank = object.__new__
+
 
 class Recorder(Context):
     """Open it to record. `backward` may then run any number of times, and leaves all values as it found them.
@@ -116,8 +118,11 @@ class Recorder(Context):
         prepared = self._prepared.get(key) or self._prepared.setdefault(key, self._prepare_here(program))
         bound = prepared.bound
         if bound.is_plain and not (self._meter.is_high or self.observer):
-            # The usual launch: `add`, less what it cannot need.
-            step = Launch(prepared, scalars, arrays, bound.pack_plain(*scalars), None)
+            # The usual launch: `add`, less what it cannot need. Calling `__init__` would add a tenth to its time.
+            step = _blank(Launch)
+            step.prepared, step.inputs, step.block = prepared, scalars, bound.pack_plain(*scalars)
+            step.arrays = step.given = ()
+            step.scratch = step.caller = None
             self.journal.append(step)
             if prepared.cuts_version != self.cut_finder.version or (
                 prepared.takes_floats and TapedFloat in map(type, scalars)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adcc.interop.trees import Slot, leaves, map_tree
 from adcc.ir.nodes import GRAD
 from adcc.ir.types import FROM_NUMPY
 from adcc.lang.container import Container, has_grad
 from adcc.lang.dtypes import ArgumentError
 from adcc.lang.kernel import Kernel
 from adcc.lang.ndarrays import Ndarray
+from adcc.lang.trees import Slot, leaves, map_tree
 from adcc.parse.source import bind_arguments
 from adcc.parse.trace import error, suggest
 from adcc.parse.values import describe

@@ -19,9 +19,9 @@ import numpy as np
 
 from adcc.interop.calls import Arrays, Call, lock
 from adcc.interop.functions import FieldFunction, Function, Spec, Template, are_floats
-from adcc.interop.trees import map_tree, nest, pick, split, spread
 from adcc.ir.types import FROM_NUMPY
 from adcc.lang.dtypes import ArgumentError
+from adcc.lang.trees import map_tree, nest, pick, split, spread
 from adcc.parse.trace import error
 from adcc.runtime.native import ieee_floats
 from adcc.tape.snapshot import RandomState

@@ -22,7 +22,7 @@ import torch
 from adcc.interop.calls import Call
 from adcc.interop.functions import Function, are_floats
 from adcc.interop.tensors import spec_of, to_arrays, to_tensors
-from adcc.interop.trees import pick, split, spread
+from adcc.lang.trees import pick, split, spread
 from adcc.parse.trace import error
 
 Tensors = Sequence[torch.Tensor]

@@ -9,7 +9,7 @@ import torch
 
 from adcc.interop import torch_autograd, torch_operator
 from adcc.interop.functions import Function
-from adcc.interop.trees import nest
+from adcc.lang.trees import nest
 
 
 def wrap(function: Function) -> Callable[..., Any]:

@@ -17,7 +17,7 @@ import torch
 from adcc.interop.calls import Call
 from adcc.interop.functions import Function, Spec, Template
 from adcc.interop.tensors import TORCH_TYPES, spec_of, to_arrays, to_tensors
-from adcc.interop.trees import Slot, leaves, map_tree, pick, spread
+from adcc.lang.trees import Slot, leaves, map_tree, pick, spread
 from adcc.parse.trace import error
 
 Tensors = Sequence[torch.Tensor]

@@ -13,6 +13,7 @@ from adcc.check.replay.widen import has_narrow_floats, widen
 from adcc.ir.nodes import GRAD, Kernel, Message, Stmt
 from adcc.ir.rewrite import Rewriter, map_stages
 from adcc.ir.types import I64
+from adcc.runtime.memory import host_zeros
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
@@ -136,9 +137,7 @@ class _Guard(Rewriter):
 
 def _copy_of(storage: Storage, dtype: np.dtype) -> Storage:
     values = storage.values
-    steps = [stride // values.itemsize for stride in values.strides]
-    reach = 1 + sum(max(extent - 1, 0) * step for extent, step in zip(values.shape, steps, strict=True))
-    copy = np.ndarray(values.shape, dtype, np.zeros(reach, dtype), 0, [step * dtype.itemsize for step in steps])
+    copy = host_zeros(dtype, values.shape, [stride // values.itemsize * dtype.itemsize for stride in values.strides])
     copy[...] = values
     twin = Storage(copy, foreign=storage.foreign)
     twin.name = storage.name

@@ -17,6 +17,7 @@ from adcc.emit.llvm.module import stage_symbol
 from adcc.emit.llvm.target import Target
 from adcc.ir.nodes import Buffer, Const, Role
 from adcc.ir.types import DType
+from adcc.runtime.memory import reach
 
 _RUNTIME = Path(__file__).with_name("runtime.ll")
 _VARIANTS = {"forward": ["forward"], "adjoint": ["standalone"], "adjoint-from-start": ["forward", "adjoint"]}
@@ -146,8 +147,7 @@ class _Wrapper:
     def _bytes(self, buffer: Buffer) -> str:
         if buffer.role is Role.FIELD:
             values = self.program.fields[buffer].values
-            pairs = zip(values.shape, values.strides, strict=True)
-            return str(values.itemsize + sum(max(extent - 1, 0) * stride for extent, stride in pairs))
+            return str(reach(values.shape, values.strides, values.itemsize))
         size = str(buffer.dtype.numpy.itemsize)
         for extent in buffer.shape:
             factor = extent.value if isinstance(extent, Const) else self.f.get(f"sext {self.passed[extent]} to i64")

@@ -15,6 +15,7 @@ import numpy as np
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.lang.ad.operands import differentiable, refuse_nesting, scalar_loss, shaped_like
 from adcc.lang.dtypes import ArgumentError
+from adcc.lang.trees import leaves, nest
 from adcc.parse.trace import error
 from adcc.runtime import memory
 from adcc.runtime.program import Program
@@ -31,7 +32,7 @@ def jvp(run: Run, outputs: Any, wrt: Any, direction: Any) -> Any:
     with _trial(results, duals=True, reverses=False) as tape:
         _seed(tape, DUAL, wrt, direction, "input", forward=True)
         _record(tape, run)
-        return _nest(outputs, _contents(results, DUAL))
+        return nest(outputs, _contents(results, DUAL))
 
 
 def vjp(run: Run, outputs: Any, wrt: Any, direction: Any) -> Any:
@@ -41,7 +42,7 @@ def vjp(run: Run, outputs: Any, wrt: Any, direction: Any) -> Any:
         _record(tape, run)
         _seed(tape, GRAD, outputs, direction, "output")
         tape.backward()
-        return _nest(wrt, _contents(inputs, GRAD))
+        return nest(wrt, _contents(inputs, GRAD))
 
 
 def jacobian(run: Run, outputs: Any, wrt: Any) -> Any:
@@ -58,13 +59,13 @@ def jacobian(run: Run, outputs: Any, wrt: Any) -> Any:
             tape.backward()
             return _contents(inputs, GRAD)
 
-        return _nest(outputs, [_nest(wrt, _stack(output, inputs, row)) for output in results])
+        return nest(outputs, [nest(wrt, _stack(output, inputs, row)) for output in results])
 
 
 def hvp(run: Run, loss: Any, wrt: Any, direction: Any) -> Any:
     """The loss's Hessian times `direction`. As on a tape, the loss starts at zero."""
     inputs = _storages(wrt, "input")
-    return _nest(wrt, _hessian_times(run, loss, inputs, lambda tape: _seed(tape, DUAL, wrt, direction, "input")))
+    return nest(wrt, _hessian_times(run, loss, inputs, lambda tape: _seed(tape, DUAL, wrt, direction, "input")))
 
 
 def hessian(run: Run, loss: Any, wrt: Any) -> Any:
@@ -77,7 +78,7 @@ def hessian(run: Run, loss: Any, wrt: Any) -> Any:
     def row(first: Storage, index: tuple[int, ...]) -> list[np.ndarray]:
         return _hessian_times(run, loss, inputs, lambda tape: first.channel(DUAL).__setitem__(index, 1))
 
-    return _nest(wrt, [_nest(wrt, _stack(first, inputs, row)) for first in inputs])
+    return nest(wrt, [nest(wrt, _stack(first, inputs, row)) for first in inputs])
 
 
 def _hessian_times(run: Run, loss: Any, inputs: list[Storage], seed: Callable[[Recorder], None]) -> list[np.ndarray]:
@@ -123,9 +124,7 @@ def _seed(tape: Recorder, channel: int, operands: Any, direction: Any, role: str
 
 
 def _storages(operands: Any, role: str, *, forward: bool = False) -> list[Storage]:
-    if isinstance(operands, tuple | list):
-        return [storage for operand in operands for storage in _storages(operand, role, forward=forward)]
-    return [differentiable(operands, role, forward=forward)]
+    return [differentiable(operand, role, forward=forward) for operand in leaves(operands)]
 
 
 def _contents(storages: Sequence[Storage], channel: int) -> list[np.ndarray]:
@@ -140,12 +139,3 @@ def _stack(
         for block, part in zip(blocks, row(outer, index), strict=True):
             block[index] = part
     return blocks
-
-
-def _nest(like: Any, leaves: Sequence[Any]) -> Any:
-    remaining = iter(leaves)
-
-    def build(node: Any) -> Any:
-        return tuple(map(build, node)) if isinstance(node, tuple | list) else next(remaining)
-
-    return build(like)

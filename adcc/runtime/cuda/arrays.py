@@ -11,6 +11,7 @@ import numpy as np
 
 from adcc.runtime import memory
 from adcc.runtime.cuda.device import Device
+from adcc.runtime.native.views import Axis, merged_axes
 
 _MOST_AXES = 16
 _MOVE = struct.Struct(f"=3Q3q{3 * _MOST_AXES}q")  # see move.cu
@@ -146,7 +147,8 @@ class DeviceArray:
         """Copies from the address `source` or, if that is 0, fills with the bits of `filling`."""
         if not self.size:
             return
-        axes = _merged(list(zip(self.shape, self.strides, source_strides, strict=True)))
+        merged = merged_axes(map(Axis, self.strides, source_strides, self.shape))
+        axes = [(axis.extent, axis.dst_stride, axis.src_stride) for axis in merged]
         is_dense = not axes or axes == [(self.size, self.itemsize, self.itemsize if source else 0)]
         if is_dense and source:
             self.device.copy(self.address, source, self.nbytes)
@@ -156,14 +158,3 @@ class DeviceArray:
             numbers = [number for axis in axes for number in axis] + [0] * (3 * (_MOST_AXES - len(axes)))
             header = (self.address, source, filling, self.itemsize, self.size, len(axes))
             self.device.move(self.size, _MOVE.pack(*header, *numbers))
-
-
-def _merged(axes: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-    """The fewest (extent, destination stride, source stride) that visit the same items, the fastest first."""
-    merged: list[tuple[int, int, int]] = []
-    for extent, to, source in sorted((axis for axis in axes if axis[0] != 1), key=lambda axis: axis[1]):
-        if merged and (to, source) == (merged[-1][0] * merged[-1][1], merged[-1][0] * merged[-1][2]):
-            merged[-1] = (merged[-1][0] * extent, *merged[-1][1:])
-        else:
-            merged.append((extent, to, source))
-    return merged

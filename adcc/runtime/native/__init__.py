@@ -12,26 +12,6 @@ from adcc.runtime.native.library import set_reporter, set_threads, support, thre
 from adcc.runtime.native.signals import acknowledge_interrupt, keep_watching_interrupts, watch_interrupts
 from adcc.runtime.native.views import address, copy, copy_call, zero, zero_call
 
-__all__ = [
-    "INTERRUPTED",
-    "Replay",
-    "acknowledge_interrupt",
-    "address",
-    "copy",
-    "copy_call",
-    "entry",
-    "ieee_floats",
-    "keep_watching_interrupts",
-    "kernel_imports",
-    "set_reporter",
-    "set_threads",
-    "threads",
-    "use_disk_cache",
-    "watch_interrupts",
-    "zero",
-    "zero_call",
-]
-
 
 def kernel_imports() -> dict[str, int]:
     """The addresses of the symbols above, ready for use."""

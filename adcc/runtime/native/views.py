@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ _ITEM_SIZES = (8, 4, 2, 1)
 _COPY_ROW, _ZERO_ROW, _STREAM_ROW = -1, -2, -3
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     dst_stride: int
     src_stride: int
     extent: int
@@ -83,9 +84,9 @@ def _plan(
     """The function, and the parts of its block before and after the two addresses."""
     item = next(size for size in _ITEM_SIZES if itemsize % size == 0)
     dense_step = (item, item if dense_kind == _COPY_ROW else 0)
-    within_element = _Axis(*dense_step, itemsize // item)
-    axes = _merged([within_element, *map(_Axis, dst_strides, src_strides, shape)])
-    axes += [_Axis(0, 0, 1)] * (2 - len(axes))
+    within_element = Axis(*dense_step, itemsize // item)
+    axes = merged_axes([within_element, *map(Axis, dst_strides, src_strides, shape)])
+    axes += [Axis(0, 0, 1)] * (2 - len(axes))
     row = axes[0]
     is_dense = (row.dst_stride, row.src_stride) == dense_step and row.extent * item >= 64
     items = math.prod(axis.extent for axis in axes)
@@ -98,14 +99,14 @@ def _plan(
     )
 
 
-def _merged(axes: list[_Axis]) -> list[_Axis]:
+def merged_axes(axes: Iterable[Axis]) -> list[Axis]:
     """The fewest axes that visit the same items, the one that moves least through the destination first."""
-    merged: list[_Axis] = []
+    merged: list[Axis] = []
     for axis in sorted((axis for axis in axes if axis.extent != 1), key=lambda axis: abs(axis.dst_stride)):
         if merged:
             dst_stride, src_stride, extent = merged[-1]
             if (axis.dst_stride, axis.src_stride) == (dst_stride * extent, src_stride * extent):
-                merged[-1] = _Axis(dst_stride, src_stride, extent * axis.extent)
+                merged[-1] = Axis(dst_stride, src_stride, extent * axis.extent)
                 continue
         merged.append(axis)
     return merged

@@ -1,7 +1,5 @@
 """Which values carry a derivative. The rest keep a symbolic zero and cost nothing."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 

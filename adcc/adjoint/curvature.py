@@ -5,8 +5,6 @@ where it meets zero times infinity. So this pass follows each root's slope k thr
 each one's own c s, which is zero but has a derivative, to its result.
 """
 
-from __future__ import annotations
-
 from adcc.adjoint.activity import ActivityGraph, Node
 from adcc.adjoint.rules import RULES, Chain
 from adcc.adjoint.tangent import Tangent

@@ -8,8 +8,6 @@
 Only loads that the adjoint repeats count. A replay may repeat more of them, so the decision is iterated.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from adcc.adjoint.atomics import expand_atomics

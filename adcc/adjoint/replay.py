@@ -8,8 +8,6 @@
 The position n is an ordinary carried value, so the return sweep recovers it like any other.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from adcc.ir.builder import Builder, Variable

@@ -1,7 +1,5 @@
 """Gradient checks from Python: `adcc.gradcheck`, and `Tape(grad_check=[...])`."""
 
-from __future__ import annotations
-
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """What a user can ask of a check."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The results of checks, as plain data. Nothing here imports NumPy or the compiler."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """What all commands share: options, defaults from pyproject.toml, running one job per file, and the exit status."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """`[tool.adcc]` as defaults for click's options."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import click

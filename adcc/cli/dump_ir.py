@@ -1,7 +1,5 @@
 """`adcc dump-ir`."""
 
-from __future__ import annotations
-
 import click
 
 from adcc.cli.base import Command, Invocation

@@ -1,7 +1,5 @@
 """The report page's charts, as SVG."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from html import escape

@@ -1,7 +1,5 @@
 """Reports for CI: JSON, JUnit XML and GitHub's workflow commands."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """A report as one page that needs no other file, no network and no script."""
 
-from __future__ import annotations
-
 from html import escape
 
 from adcc._version import __version__

@@ -1,7 +1,5 @@
 """Index ranges at run time."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Stops `kernel.grad()` from giving a wrong gradient when the forward launch destroyed what it needs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Runs a kernel through its target's passes, and keeps what its variants have in common."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import cached_property
 

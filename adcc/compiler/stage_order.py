@@ -6,8 +6,6 @@ run it                                  run its adjoint
 note what its adjoint will read         restore the rest, and what the adjoint's replay wrote again
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Protocol, TypeVar
 

@@ -1,7 +1,5 @@
 """Makes `import taichi` give adcc, in this process and in the workers that it starts."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.abc
 import importlib.util

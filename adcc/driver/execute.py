@@ -1,7 +1,5 @@
 """`adcc run` on a whole script."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Turns any exception into a message and an exit status, and decides whose fault it is."""
 
-from __future__ import annotations
-
 import difflib
 import os
 import site

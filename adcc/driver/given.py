@@ -1,7 +1,5 @@
 """The values that the user gives with `--inputs`, `--arg` and `--seed-grad`."""
 
-from __future__ import annotations
-
 import ast
 import math
 import re

@@ -1,7 +1,5 @@
 """What adcc finds on this machine."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import os
 import platform

@@ -1,7 +1,5 @@
 """A file's kernels and fields, each under the name of the variable or attribute that holds it."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 import sys

@@ -1,7 +1,5 @@
 """`adcc run --kernel`: one kernel forward, and perhaps backward, on given or generated inputs."""
 
-from __future__ import annotations
-
 import zipfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Writes files so that a reader sees the old contents or the new, never a part."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

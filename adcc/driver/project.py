@@ -1,7 +1,5 @@
 """The `[tool.adcc]` table, and the files that a command works on."""
 
-from __future__ import annotations
-
 import codecs
 import os
 import re

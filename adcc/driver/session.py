@@ -1,7 +1,5 @@
 """The options that all commands share."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The names that `dump-ir --stage` and `compile --emit` take. Imports nothing heavy, so that `--help` can list them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from adcc.driver.failures import bad_input

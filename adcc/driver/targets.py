@@ -1,7 +1,5 @@
 """The processor that `--cpu` names."""
 
-from __future__ import annotations
-
 import platform
 
 from adcc.driver.failures import bad_input

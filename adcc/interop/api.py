@@ -1,7 +1,5 @@
 """`ti.to_torch` and `ti.to_jax`."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """The two things that a bridge can wrap, each as a function from NumPy arrays to NumPy arrays."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

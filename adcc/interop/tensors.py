@@ -1,7 +1,5 @@
 """Between PyTorch's tensors and NumPy's arrays, without copies."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

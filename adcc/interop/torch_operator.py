@@ -4,8 +4,6 @@ An operator takes and returns only tensors, numbers and text. So the function go
 arguments is spelt out, and the backward operator finds its call by a ticket.
 """
 
-from __future__ import annotations
-
 import ast
 import itertools
 import weakref

@@ -1,7 +1,5 @@
 """The index ranges, axis by axis, that a set of accesses stays within."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 

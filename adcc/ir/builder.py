@@ -1,7 +1,5 @@
 """Builds IR. It folds constants, shares equal expressions, and turns assignable variables into SSA."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 

@@ -3,8 +3,6 @@
 Indices and dividends are taken to equal their affine forms, which `wrapping.py` must have seen to.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Errors and warnings as data, with a plain-text rendering that shows the user's line."""
 
-from __future__ import annotations
-
 import linecache
 import os
 import warnings

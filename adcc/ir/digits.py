@@ -1,7 +1,5 @@
 """Recognises indices that are the digits of one number, such as `k // n` and `k % n`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 

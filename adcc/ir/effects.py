@@ -1,7 +1,5 @@
 """What each operation and statement does beyond giving its results. Passes ask this table instead of naming them."""
 
-from __future__ import annotations
-
 import enum
 
 from adcc.ir.ops import INTEGER_DIVISIONS, OPS

@@ -1,7 +1,5 @@
 """What running kernels say, the same on every target."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from typing import Any

@@ -4,8 +4,6 @@ Operands of one operation have one type, which is also the result's, except that
 `select` starts with one, and `cast` and `bitcast` change the type. Integers wrap.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence

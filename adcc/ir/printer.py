@@ -3,8 +3,6 @@
 An operand is written inside its user only where reading from left to right gives the statements in their order.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

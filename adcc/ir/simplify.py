@@ -1,7 +1,5 @@
 """Folds, shares and prunes, and keeps in values what would otherwise be read back from memory."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from adcc.ir.affine import Forms

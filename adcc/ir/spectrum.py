@@ -1,7 +1,5 @@
 """The marks that `adjoint/spectral` reads on `custom` statements."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Loop and invariance analysis: where each statement of a stage sits, and in which loops each value can change."""
 
-from __future__ import annotations
-
 import enum
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Scalar types: the only types that the IR has."""
 
-from __future__ import annotations
-
 import numpy as np
 
 

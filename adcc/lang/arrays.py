@@ -1,7 +1,5 @@
 """NumPy arrays and PyTorch tensors as memory that kernels can use."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 

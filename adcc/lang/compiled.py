@@ -1,7 +1,5 @@
 """A kernel compiled for one kind of arguments, and for the Python values that it captured."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Sequence
 from functools import cached_property

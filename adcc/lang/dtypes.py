@@ -1,7 +1,5 @@
 """The default types, and what a user may write for a scalar type."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

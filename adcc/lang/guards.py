@@ -1,7 +1,5 @@
 """Tests, at each launch, that the Python values compiled into a kernel still hold, and fetches the late ones."""
 
-from __future__ import annotations
-
 import keyword
 import operator
 from collections.abc import Callable

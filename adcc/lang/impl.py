@@ -1,7 +1,5 @@
 """`ti.cfg` and `ti.lang.impl`: the options in force, where Taichi programs look for them."""
 
-from __future__ import annotations
-
 from adcc.ir.types import DType
 from adcc.lang import session
 from adcc.lang.dtypes import defaults

@@ -1,7 +1,5 @@
 """`ti.math`: vector and matrix types, and functions in the style of GLSL."""
 
-from __future__ import annotations
-
 from math import e, inf, nan, pi
 
 from adcc.ir.types import U32

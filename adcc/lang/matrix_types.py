@@ -1,7 +1,5 @@
 """Vector and matrix types: annotations, constructors, and element types of fields."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The kinds of kernel parameter. Each checks an argument at launch, and stands for it while compiling."""
 
-from __future__ import annotations
-
 import inspect
 import math
 import numbers

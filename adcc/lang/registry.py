@@ -1,7 +1,5 @@
 """The fields and kernels that the program has defined. Nothing here keeps them alive."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """`ti.init`, `ti.reset` and `ti.sync`."""
 
-from __future__ import annotations
-
 import enum
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Lets a launch skip the checks of its arguments when it differs from an earlier one only in its scalars."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from ctypes import addressof, c_char

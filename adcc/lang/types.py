@@ -1,7 +1,5 @@
 """`ti.types`: scalar types, and the constructors of the others."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from adcc.ir.types import DTYPES

@@ -1,7 +1,5 @@
 """`ti.lang.util`: conversions between scalar types and NumPy's or PyTorch's."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

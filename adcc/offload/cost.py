@@ -1,7 +1,5 @@
 """Rough costs, in simple operations, for choosing between strategies."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from adcc.ir.builder import Builder

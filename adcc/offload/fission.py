@@ -1,7 +1,5 @@
 """Finds the part of a serial loop's body that has to run in order, and what can run before or after all of it."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Moves loads, and arithmetic on them, out of loops that do not change them."""
 
-from __future__ import annotations
-
 from adcc.ir.effects import LOOPS, SPECULATABLE
 from adcc.ir.nodes import Block, Stmt, Value
 from adcc.ir.ops import ELEMENTARY

@@ -3,8 +3,6 @@
 Chunks depend on the problem's size alone, never on the number of threads, so neither do the results.
 """
 
-from __future__ import annotations
-
 import enum
 import math
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Turns `x[i] += v` inside a serial loop that does not move `i` into a running total and one update after it."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from adcc.ir.builder import Variable

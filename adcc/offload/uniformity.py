@@ -1,7 +1,5 @@
 """How values differ between the vector lanes of a loop."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from adcc.ir.nodes import Block, Buffer, Const, Stmt, Value

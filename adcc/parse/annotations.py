@@ -1,7 +1,5 @@
 """The annotations that the front end understands."""
 
-from __future__ import annotations
-
 import typing
 from typing import Any
 

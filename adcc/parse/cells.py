@@ -1,7 +1,5 @@
 """Assignable places. A variable or an element is a value of the usual structure whose leaves are Cells."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

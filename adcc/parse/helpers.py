@@ -4,8 +4,6 @@ It goes by the names in the function's code: the globals and closure cells among
 on every object that it can reach, through the user's other functions too.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import operator

@@ -1,7 +1,5 @@
 """What a Python value holds, in a form that tells later whether it has changed."""
 
-from __future__ import annotations
-
 import sys
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any

@@ -1,7 +1,5 @@
 """Where memory is made and kernels run. This class is the CPU; `cuda/backend.py` has the other."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Sequence
 from typing import Any

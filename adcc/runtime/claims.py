@@ -1,7 +1,5 @@
 """Keeps one thread's tape from clearing the derivatives that another thread is working with."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Iterable

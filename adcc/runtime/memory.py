@@ -4,8 +4,6 @@ A device's array stands in for a NumPy one. Like it, it has `shape`, `strides`, 
 by slicing, assignment, `item`, `fill`, `any` and `copy`, which stays on the device. The rest goes through here.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Protocol
 

@@ -1,7 +1,5 @@
 """Lets a profiler see where time and memory go. While none is listed, a launch pays for one test."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, Protocol
 

@@ -1,7 +1,5 @@
 """Receives what compiled code prints, warns and fails with, on whichever thread it runs."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import struct

@@ -1,7 +1,5 @@
 """How much memory a tape may hold."""
 
-from __future__ import annotations
-
 import math
 
 from adcc.ir.diagnostics import AdccError

@@ -5,8 +5,6 @@ each run is recomputed from the nearest checkpoint, recorded by a new undo log, 
 same values in the same order, so the gradient has the same bits as without a limit.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 

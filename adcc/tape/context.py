@@ -1,7 +1,5 @@
 """What a thread's launches and host accesses go through while a tape or forward mode is open."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast

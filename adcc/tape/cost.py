@@ -1,7 +1,5 @@
 """What checkpointing a program takes: the arrays to snapshot, and what the host supplied."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """NumPy arrays and tensors, which the host can change unseen. The only way to know is to compare with a copy."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """What a recorder tells whoever wants more of a recording than its backward pass."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Turns a thread's launches and host accesses into steps, and hands each to a runner that can undo it."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Takes recorded steps again, without the Python that made them: for checkpoints, the bridges and the checker."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 
 from adcc.runtime import reports

@@ -5,8 +5,6 @@ one has a higher level. When every slot is taken and none is dispensable, the st
 The recomputation stays close to that of the binomial schedule, which knows the number of steps.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar

@@ -1,7 +1,5 @@
 """Reuses the memory of saved copies. Faulting in new pages costs several times as much as the copy itself."""
 
-from __future__ import annotations
-
 import threading
 
 import numpy as np

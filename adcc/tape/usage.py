@@ -1,7 +1,5 @@
 """Which elements the launches so far have used. Worked out only when the host writes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

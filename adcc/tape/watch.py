@@ -1,7 +1,5 @@
 """The tape's knowledge of one piece of memory: what the backward pass will need, and saved copies of it."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

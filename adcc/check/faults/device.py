@@ -1,7 +1,5 @@
 """`--arch cuda`: replays a tape that has passed on the CPU with every launch on the GPU, and compares the results."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

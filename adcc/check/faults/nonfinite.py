@@ -1,7 +1,5 @@
 """Reports a NaN or an infinity in a result or a gradient."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 

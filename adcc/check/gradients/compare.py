@@ -1,7 +1,5 @@
 """Compares the analytic gradient with differences, input by input, in f64."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Sequence
 

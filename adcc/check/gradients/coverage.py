@@ -1,7 +1,5 @@
 """Covers one input: entry by entry if it is small, or else along random directions that narrow to the worst entry."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field, replace
 

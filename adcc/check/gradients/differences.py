@@ -5,8 +5,6 @@ much the result still changes from level to level is its error, and whatever rou
 to be noise at all larger ones.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple

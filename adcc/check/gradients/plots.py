@@ -1,7 +1,5 @@
 """A row of the report's table, and the numbers behind its charts."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

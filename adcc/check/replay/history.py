@@ -1,7 +1,5 @@
 """What a check knows of one tape: its steps, and the memory before and after them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Where replays happen: the user's memory and programs, or copies of them in f64."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 from weakref import WeakKeyDictionary

@@ -3,8 +3,6 @@
 NumPy and `math` strip any mark from a value, so the value is followed through the names in the user's source.
 """
 
-from __future__ import annotations
-
 import ast
 import linecache
 from collections import defaultdict

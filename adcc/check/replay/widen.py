@@ -1,7 +1,5 @@
 """The same kernel with every float in 64 bits. Constants keep the values that their own type rounded them to."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from adcc.ir.nodes import Block, Buffer, Const, Kernel, Stmt, Value, const

@@ -1,7 +1,5 @@
 """The files that `adcc compile` writes, and the manifest that lists them."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The exported functions as one LLVM module: typed wrappers, the kernels behind them, and a serial runtime."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The C header of one file's exported functions."""
 
-from __future__ import annotations
-
 import os
 import re
 import textwrap

@@ -1,7 +1,5 @@
 """Constants and pure operations as C++ expressions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

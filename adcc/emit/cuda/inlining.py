@@ -1,7 +1,5 @@
 """Picks the values that need no variable, so that one line of the user's is about one line of C++."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from adcc.ir.nodes import Block, Buffer, Value

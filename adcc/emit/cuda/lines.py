@@ -1,7 +1,5 @@
 """Indented C++ whose every statement is attributed to the user's line."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 

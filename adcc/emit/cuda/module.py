@@ -1,7 +1,5 @@
 """An offloaded kernel as CUDA C++: a struct of arguments, and a `__global__` function for each task."""
 
-from __future__ import annotations
-
 import functools
 import struct
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The statements of one task."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

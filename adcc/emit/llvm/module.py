@@ -1,7 +1,5 @@
 """An offloaded kernel as an LLVM module."""
 
-from __future__ import annotations
-
 from adcc.emit.abi import Layout
 from adcc.emit.llvm.statements import Statements
 from adcc.emit.llvm.text import Function, Module

@@ -1,7 +1,5 @@
 """Writes LLVM text: types, constants, functions and modules. Plain strings build far faster than object trees."""
 
-from __future__ import annotations
-
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence

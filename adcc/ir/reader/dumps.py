@@ -1,7 +1,5 @@
 """A file that holds a dump of the `ir` stage, held to all that the later passes assume of that stage."""
 
-from __future__ import annotations
-
 import codecs
 import linecache
 from collections.abc import Iterator

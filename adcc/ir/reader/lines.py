@@ -1,7 +1,5 @@
 """Text as a tree of lines, each a cursor over its tokens."""
 
-from __future__ import annotations
-
 import json
 import re
 import sys

@@ -1,7 +1,5 @@
 """How a `Tape` block records and ends. A command that runs a script gives it a handler, to check or stop it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

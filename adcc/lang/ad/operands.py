@@ -1,7 +1,5 @@
 """Checks on what users hand to the differentiation functions."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -4,8 +4,6 @@ A tape restores the memory that it was lent. This restores the rest: captured va
 kernels get copies.
 """
 
-from __future__ import annotations
-
 import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator

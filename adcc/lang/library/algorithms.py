@@ -1,7 +1,5 @@
 """`ti.algorithms`. Both move their numbers in kernels, so gradients flow through them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

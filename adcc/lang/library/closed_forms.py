@@ -1,7 +1,5 @@
 """`solve` and `eig`. They take a fixed number of steps, so they are differentiated like any other code."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from adcc.ir.nodes import Message

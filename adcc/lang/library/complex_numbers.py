@@ -1,7 +1,5 @@
 """The complex arithmetic of `ti.math`, on vectors of (real, imaginary)."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from adcc.lang.library.shading import as_matrix

@@ -1,7 +1,5 @@
 """Image and video files. An image is indexed [x, y], with y upward, and may have a last axis of channels."""
 
-from __future__ import annotations
-
 import shutil
 import struct
 import subprocess

@@ -1,7 +1,5 @@
 """`gather_nd` and `scatter_nd`, as kernels, so that each is the other's gradient without a rule of its own."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import Any

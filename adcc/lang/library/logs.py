@@ -1,7 +1,5 @@
 """Taichi's logging levels. adcc writes no log, so a level only answers `is_logging_effective`."""
 
-from __future__ import annotations
-
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
 

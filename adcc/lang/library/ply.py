@@ -1,7 +1,5 @@
 """Writes points and meshes as PLY files."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

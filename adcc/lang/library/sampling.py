@@ -1,7 +1,5 @@
 """Random numbers beyond the uniform."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

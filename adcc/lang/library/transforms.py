@@ -3,8 +3,6 @@
 As in Taichi, the 4x4 rotations act on row vectors, `v @ M`, and the others on columns, `M @ v`.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from adcc.lang.library.shading import as_matrix, normalize

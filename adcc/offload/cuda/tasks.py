@@ -7,8 +7,6 @@ These statements have a meaning of their own in it:
     atomic                            on a TEMPORARY, a sum that does not depend on the order
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The GPU as a back end."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import sys

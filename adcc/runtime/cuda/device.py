@@ -1,7 +1,5 @@
 """One GPU as adcc uses it. All work forms one sequence, so memory may be freed as soon as its last use is queued."""
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import threading

@@ -1,7 +1,5 @@
 """All that adcc asks of CuPy: allocate, copy, load, launch and wait. Addresses and streams are integers."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Reads the logs in which device code leaves its errors, warnings and prints."""
 
-from __future__ import annotations
-
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """The `ratio` operation where its operands' exponents must be added apart from their fractions."""
 
-from __future__ import annotations
-
 import math
 
 from adcc.emit.llvm.maths.exponential import scale

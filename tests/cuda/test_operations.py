@@ -111,7 +111,7 @@ def test_operations(gpu, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
 def test_nvrtc_accepts_them(needs_nvrtc, dtype):
-    module = emit_cuda(Table(dtype).program.pipeline.device_kernel(Variant()), "table")
+    module = emit_cuda(Table(dtype).program.cuda_pipeline.device_kernel(Variant()), "table")
     binary = nvrtc.compile_source(module.text, 80)
     assert set(binary.usage) == set(module.functions.values())
     assert binary.cubin.startswith(b"\x7fELF")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from adcc.ir.nodes import GRAD
+from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime import memory
 from adcc.runtime.config import settings
 from adcc.runtime.storage import Storage
@@ -80,10 +80,12 @@ class Snapshot:
 
     def isolate(self, storage: Storage) -> None:
         """Keeps the values, and gives the storage new derivatives, which cost nothing until they are touched."""
-        in_place = (0, GRAD) if storage.foreign else (0,)  # Python reaches a tensor's as `.grad`
-        (self.add_and_clear if storage.foreign else self.add)(storage)
-        for channel, array in enumerate(storage.channels):
-            if array is not None and channel not in in_place:
+        if storage.foreign:  # Python reaches a tensor's gradient as `.grad`, so that stays where it is
+            self.add_and_clear(storage)
+        else:
+            self.add(storage)
+        for channel in (DUAL, GRAD | DUAL) if storage.foreign else (GRAD, DUAL, GRAD | DUAL):
+            if (array := storage.channels[channel]) is not None:
                 storage.attach(channel, memory.zeros_like(array))
 
     def restore(self) -> None:

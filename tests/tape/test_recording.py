@@ -1,6 +1,7 @@
 """The journal and the commands, read as data."""
 
 import gc
+import operator
 import sys
 
 import numpy as np
@@ -193,12 +194,23 @@ def test_a_long_backward_pass_runs_no_more_python_than_a_short_one(kind):
     close(x.grad.to_numpy()[:4], complex_step(oracle, start[:4]))
 
 
-def test_the_checker_reads_a_write_after_an_update_as_the_tape_does():
-    x, loss = field(noise(4)), field(0.0)
+@pytest.mark.parametrize("update", [operator.imul, operator.iadd])
+@pytest.mark.parametrize("write", ["element", "all", "all, after a launch"])
+def test_the_checker_reads_a_write_after_an_update_as_the_tape_does(update, write):
+    x, loss = field(noise(6)), field(0.0)
+
+    @ti.kernel
+    def add_last():
+        loss[None] += x[5] ** 3
 
     def run():
-        x[0] *= 2
-        x[0] = 5
+        if write == "all, after a launch":
+            add_last()
+        x[0] = update(x[0], 2)
+        if write == "element":
+            x[0] = 5
+        else:
+            x.fill(5)
         add_up(x, loss)
 
     (check,) = ti.gradcheck(run, loss, x).checks

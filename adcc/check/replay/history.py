@@ -47,6 +47,7 @@ class History(Observer):
         self._adding_to = self.steps
         self._programs_seen: set[Program] = set()
         self._foreign = LatestCopies()
+        self._updates: dict[Storage, dict[Any, list[HostWrite]]] = {}  # by index
 
     def finish(self, loss: Storage | None) -> None:
         """The gradients that are set now become the seeds. Leftovers in those of mere inputs do not count."""
@@ -140,6 +141,8 @@ class History(Observer):
             self.round_trips.note_write(step, len(self.steps))
         if step.in_custom or step.slope is not None or self._fold_new_input(step):
             self._adding_to.append(step)
+        if step.slope is not None:
+            self._updates.setdefault(step.storage, {}).setdefault(step.index, []).append(step)
 
     def _fold_new_input(self, step: HostWrite) -> bool:
         """Returns whether anything is left of the write."""
@@ -148,11 +151,20 @@ class History(Observer):
             return True
         if step.hides is None or not has_gradient:
             self.initial[storage][step.where] = step.value
+            self._cancel_updates(step)
             return False
         if isinstance(step.hides, np.ndarray):
             step.mask = step.hides
             np.copyto(self.initial[storage], step.value, where=~step.hides)
+            self._cancel_updates(step)
         return True
+
+    def _cancel_updates(self, step: HostWrite) -> None:
+        """No launch saw the earlier updates of what is now a new input, so a replay must not apply them to it."""
+        updates = self._updates.get(step.storage, {})
+        for index in list(updates) if step.index is None else [step.index]:
+            for update in updates.pop(index, ()) if step.mask is None or not step.mask[index] else ():
+                update.value = update.old = self.initial[step.storage][index]
 
     def _notice_unseen_writes(self, storages: Iterable[Storage]) -> None:
         for storage in filter(self._foreign.__contains__, storages):

@@ -15,6 +15,7 @@ from adcc.ir.types import F32
 from adcc.lang.ad.python_state import PythonState
 from adcc.lang.parameters import ArrayParameter, ScalarParameter
 from adcc.parse import loops
+from adcc.runtime import commands
 from adcc.tape.foreign import ForeignArrays
 from tests.fuzz.compare import CI_SEEDS, Unsuitable, family_of, outcome, trial_for
 
@@ -29,6 +30,10 @@ def _steps_in_own_type(b, start, stop, step, dtype):
     distance = b.op("sub", b.cast(stop, dtype), b.cast(start, dtype))
     rounding = b.op("select", b.op("gt", step, 0), b.op("sub", step, 1), b.op("add", step, 1))
     return b.op("floordiv", b.op("add", b.cast(distance, step.dtype), rounding), step)
+
+
+def _only_itself(self, array):
+    return next((slice(k, k + 1) for k, other in enumerate(self._computed) if other is array), slice(0, 0))
 
 
 # The family that should notice each, and the patch.
@@ -51,7 +56,9 @@ FAULTS = {
     "the length of a range wraps": ("loops", mock.patch.object(loops, "_count_steps", _steps_in_own_type)),
     "shortcuts convert nothing": ("tapes", mock.patch.object(ScalarParameter, "needs_converting", lambda *a: "False")),
     "f32 arguments are not rounded": ("tapes", mock.patch.object(ScalarParameter, "convert", _unrounded)),
-    "views never overlap": ("tapes", mock.patch.object(ForeignArrays, "_stop_relying_on_overlaps", lambda *args: 0)),
+    "restores do nothing": ("tapes", mock.patch.object(commands, "restore", lambda *args: commands.python(int))),
+    "overwrites clear nothing": ("tapes", mock.patch.object(commands, "zero", lambda array: commands.python(int))),
+    "views never overlap": ("tapes", mock.patch.object(ForeignArrays, "_span", _only_itself)),
     "strided arrays are not restored": ("tapes", mock.patch.object(PythonState, "_keep_contents", lambda *args: None)),
     "annotations are ignored": ("tapes", mock.patch.object(ArrayParameter, "_annotated", lambda self, memory: memory)),
 }

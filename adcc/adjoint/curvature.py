@@ -20,7 +20,7 @@ _MOST_ROOTS = 8  # followed through one value, which keeps the code linear in th
 def add_curvature(kernel: Kernel) -> Kernel:
     """For a kernel as the front end made it. One with no such root is returned as it is."""
     flow = ActivityGraph(kernel.stages[0], through=lambda buffer: buffer.role is Role.SCRATCH)
-    active = flow.varied(lambda buffer: buffer.needs_grad) & flow.useful(lambda buffer: buffer.needs_grad)
+    active = flow.varied(lambda buffer: True) & flow.useful(lambda buffer: True)  # a tape may follow any of them
     if not any(_may_be_zero_root(stmt) and stmt.result in active for stmt in kernel.walk()):
         return kernel
     return map_stages(kernel, lambda stage: prune(_Curver(active).run(stage)))

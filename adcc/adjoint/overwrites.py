@@ -8,10 +8,11 @@
 Only loads that the adjoint repeats count. A replay may repeat more of them, so the decision is iterated.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from adcc.adjoint.atomics import expand_atomics
-from adcc.adjoint.reverse import has_gradient, reverse_stage
+from adcc.adjoint.reverse import reverse_stage, with_gradients
 from adcc.ir.dependence import Dependence
 from adcc.ir.effects import WRITES
 from adcc.ir.nodes import Block, Buffer, Kernel, Origin, Stmt
@@ -34,16 +35,23 @@ class StageAdjoint:
     before: frozenset[Buffer]
     replayed: frozenset[Buffer]
 
+    def narrowed(self, followed: Collection[Buffer]) -> "StageAdjoint":
+        """Follows fewer buffers, and expects memory in the same state."""
+        return replace(self, body=simplify(reverse_stage(self.primal, self.replayed, followed)))
 
-def differentiate(stage: Block, *, restorable: bool = True) -> StageAdjoint:
-    """Without `restorable` memory there is no replay, and the adjoint is right only if `before` was not changed."""
-    stage = expand_atomics(stage, has_gradient)
+
+def differentiate(stage: Block, followed: Collection[Buffer] = (), *, restorable: bool = True) -> StageAdjoint:
+    """The `followed` buffers have gradients, although they declare none.
+
+    Without `restorable` memory there is no replay, and the adjoint is right only if `before` was not changed.
+    """
+    stage = expand_atomics(stage, with_gradients(followed))
     survey = Survey(stage)
     dependence = Dependence(survey)
     tagged = LoadTagger().run(stage)
     replayed: frozenset[Buffer] = frozenset()
     while True:
-        body = reverse_stage(tagged, replayed)
+        body = reverse_stage(tagged, replayed, followed)
         needed = repeated_loads(body, survey)
         writes = {buffer: writes_to(buffer, survey) for buffer in {load.stmt.target for load in needed}}
         before, mixed = set(replayed), set(replayed)

@@ -17,7 +17,7 @@ load finds in memory what it found going forward; `overwrites.py` arranges that.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from adcc.adjoint.activity import ActivityGraph, Node
@@ -35,20 +35,21 @@ from adcc.ir.types import I64
 _LONGEST_FIXED_STACK = 64
 
 
-def has_gradient(buffer: Buffer) -> bool:
-    return buffer.needs_grad
+def with_gradients(followed: Collection[Buffer]) -> Callable[[Buffer], bool]:
+    """Tells whether a buffer has a gradient, declared or not."""
+    return lambda buffer: buffer.needs_grad or buffer in followed
 
 
-def reverse_stage(stage: Block, replayed: Collection[Buffer] = ()) -> Block:
+def reverse_stage(stage: Block, replayed: Collection[Buffer] = (), followed: Collection[Buffer] = ()) -> Block:
     """The stage's adjoint. It repeats the writes to `replayed` buffers; a recomputed load keeps its `Origin`."""
-    b, copies = Builder(), dict[Value, Value]()
+    b, copies, has_gradient = Builder(), dict[Value, Value](), with_gradients(followed)
     stage = add_turns(stage)
     loop = parallel_loop(stage)
     body, logged = loop.body if loop else stage, Logged()
     if replayed:
         body, logged = with_log_positions(body, replayed)
     flow = ActivityGraph(body)
-    sweeper = _Sweeper(b, copies, flow.varied(has_gradient) & flow.useful(has_gradient), logged)
+    sweeper = _Sweeper(b, copies, flow.varied(has_gradient) & flow.useful(has_gradient), logged, followed)
 
     def iteration(*indices: Value) -> None:
         if replayed:
@@ -65,8 +66,11 @@ def reverse_stage(stage: Block, replayed: Collection[Buffer] = ()) -> Block:
 class _Sweeper(Rewriter):
     enters_rules = False
 
-    def __init__(self, b: Builder, copies: dict[Value, Value], active: set[Node], logged: Logged) -> None:
+    def __init__(
+        self, b: Builder, copies: dict[Value, Value], active: set[Node], logged: Logged, followed: Collection[Buffer]
+    ) -> None:
         super().__init__(b, copies)
+        self.has_gradient = with_gradients(followed)
         self.active = active
         self.logged = logged
         self.bars: dict[Value, Variable] = {}
@@ -142,7 +146,7 @@ class _Sweeper(Rewriter):
         elif stmt.op == "load":
             if bar := self.bar(stmt.result):
                 self.b.accumulate(stmt.target.grad, self.all(stmt.args), bar)
-        elif stmt.op in WRITES and has_gradient(stmt.target):
+        elif stmt.op in WRITES and self.has_gradient(stmt.target):
             indices = self.all(stmt.indices)
             self.contribute(stmt.args[-1], self.b.load(stmt.target.grad, indices))
             if stmt.op == "store":
@@ -193,7 +197,7 @@ class _Sweeper(Rewriter):
         """The rule is linear in the tangents, so its adjoint at any point, such as zero, is its transpose."""
         count, rule = len(stmt.results), stmt.body
         dots = rule.params[count:]
-        inner = _Sweeper(self.b, self.copies, ActivityGraph(rule).downstream(dots), {})
+        inner = _Sweeper(self.b, self.copies, ActivityGraph(rule).downstream(dots), {}, ())
         params = (*self.all(stmt.results), *(const(0, dot.dtype) for dot in dots))
         inner.sweep(rule, params, list(zip(rule.yields, map(self.bar, stmt.results), strict=True)))
         Rewriter(self.b, self.copies).block(Block(stmts=[check for check in rule.stmts if check.op == "check"]))

@@ -13,7 +13,7 @@ from adcc.compiler import cache, footprint, toolchain
 from adcc.compiler.passes import Variant
 from adcc.compiler.pipeline import Pipeline
 from adcc.emit.llvm.target import host_target
-from adcc.ir.nodes import scratch
+from adcc.ir.nodes import Buffer, scratch
 from adcc.ir.printer import fingerprint
 from adcc.ir.types import I64
 
@@ -45,14 +45,19 @@ class Build:
             text = self.pipeline.llvm(variant, host_target(), SYMBOL)
             return toolchain.object_code(text, host_target())
 
-        duals = None if variant.duals is None else [buffer in variant.duals for buffer in self.interface.buffers]
-        return self._cached(f"{variant.direction} {duals}", compile_)
+        return self._cached(f"{variant.direction} {[*map(self._positions, variant[1:])]}", compile_)
 
-    def footprint(self, *, with_adjoint: bool) -> footprint.Footprint:
+    def footprint(self, followed: frozenset[Buffer] | None) -> footprint.Footprint:
+        """For the adjoint that follows these buffers or, with None, for no adjoint."""
+
         def describe() -> bytes:
-            return footprint.describe(self.pipeline.staged, self.pipeline.stage_adjoints if with_adjoint else None)
+            adjoints = None if followed is None else self.pipeline.adjoints_following(followed)
+            return footprint.describe(self.pipeline.staged, adjoints)
 
-        return footprint.Footprint(self.interface, self._cached(f"footprint {with_adjoint}", describe))
+        return footprint.Footprint(self.interface, self._cached(f"footprint {self._positions(followed)}", describe))
+
+    def _positions(self, buffers: frozenset[Buffer] | None) -> list[int] | None:
+        return None if buffers is None else [k for k, buffer in enumerate(self.interface.buffers) if buffer in buffers]
 
     def _cached(self, name: str, compute: Callable[[], bytes]) -> bytes:
         if not self._uses_cache:

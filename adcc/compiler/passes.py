@@ -34,11 +34,14 @@ from adcc.offload.vectorise import arrange_axes
 class Variant(NamedTuple):
     """What to compile: "forward", "adjoint" (for a tape) or "standalone" (for `kernel.grad()`).
 
-    With `duals`, the code also carries the tangents of those buffers and of scratch cells.
+    With `duals`, the code also carries the tangents of those buffers and of scratch cells. An adjoint passes gradients
+    through the `followed` buffers, which declare none, and finds memory as the adjoint for `saved_for` would need it.
     """
 
     direction: str = "forward"
     duals: frozenset[Buffer] | None = None
+    followed: frozenset[Buffer] = frozenset()
+    saved_for: frozenset[Buffer] = frozenset()
 
 
 class Context(NamedTuple):
@@ -64,9 +67,14 @@ class Unit:
     def stages(self) -> Sequence[Sequence[Block]]:
         return self.tasks or [[stage] for stage in self.kernel.stages]
 
+    def adjoints(self, followed: frozenset[Buffer]) -> list[StageAdjoint]:
+        if followed not in self._adjoints:
+            self._adjoints[followed] = [differentiate(stage, followed) for stage in self.kernel.stages]
+        return self._adjoints[followed]
+
     @cached_property
-    def adjoints(self) -> list[StageAdjoint]:
-        return [differentiate(stage) for stage in self.kernel.stages]
+    def _adjoints(self) -> dict[frozenset[Buffer], list[StageAdjoint]]:
+        return {}
 
     @cached_property
     def standalone(self) -> tuple[Kernel, list[Hazard]]:
@@ -98,9 +106,11 @@ def _multiversion(unit: Unit, context: Context) -> Unit:
 
 
 def _adjoint(unit: Unit, context: Context) -> Unit:
-    if context.variant.direction == "standalone":
-        return Unit(unit.standalone[0])
-    return Unit(adjoint_kernel(unit.kernel, unit.adjoints)) if context.variant.direction == "adjoint" else unit
+    direction, _, followed, saved_for = context.variant
+    if direction != "adjoint":
+        return Unit(unit.standalone[0]) if direction == "standalone" else unit
+    stages = [stage if followed == saved_for else stage.narrowed(followed) for stage in unit.adjoints(saved_for)]
+    return Unit(adjoint_kernel(unit.kernel, stages))
 
 
 def _tangent(unit: Unit, context: Context) -> Unit:

@@ -9,7 +9,7 @@ from adcc.compiler.options import Options
 from adcc.compiler.passes import PASSES, STAGING, Context, Pass, Unit, Variant
 from adcc.emit.llvm.module import emit_llvm
 from adcc.emit.llvm.target import Target, host_target
-from adcc.ir.nodes import Kernel
+from adcc.ir.nodes import Buffer, Kernel
 from adcc.offload.cuda.tasks import DeviceKernel
 
 
@@ -45,7 +45,10 @@ class Pipeline:
 
     @property
     def stage_adjoints(self) -> list[StageAdjoint]:
-        return self._staged.adjoints
+        return self.adjoints_following(frozenset())
+
+    def adjoints_following(self, followed: frozenset[Buffer]) -> list[StageAdjoint]:
+        return self._staged.adjoints(followed)
 
     @property
     def adjoint(self) -> Kernel:

@@ -25,6 +25,7 @@ from adcc.parse.values import describe, describe_shape, flatten
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape import context
+from adcc.tape.access import host_read, host_write
 
 MAX_BYTES = 2**39
 MAX_AXES = 12
@@ -146,10 +147,10 @@ class Container(Memory):
         return tuple(located)
 
     def _read(self, index: tuple[int, ...]) -> Any:
-        return context.host_read(self._storage, self._channel, index)
+        return host_read(self._storage, self._channel, index)
 
     def _write(self, index: tuple[int, ...], value: Any) -> None:
-        context.host_write(self._storage, self._channel, index, self._number(value))
+        host_write(self._storage, self._channel, index, self._number(value))
 
     def _number(self, value: Any) -> Any:
         """The value in a form that NumPy can store. A float stays the object it is: a tape may have marked it."""
@@ -207,11 +208,11 @@ class Container(Memory):
             for entry in entries:  # in an array, a tape could no longer tell that it made them
                 tape.note_constant(entry, self._storage.name or "fill")
         value = entries[0] if uniform else np.array(entries, self.dtype.numpy).reshape(self._element_shape)
-        context.host_write(self._storage, self._channel, None, value)
+        host_write(self._storage, self._channel, None, value)
 
     def to_numpy(self, dtype: Any = None) -> np.ndarray:
         """A copy, with the axes of vector and matrix elements last."""
-        values = context.host_read(self._from_python("to_numpy"), self._channel)
+        values = host_read(self._from_python("to_numpy"), self._channel)
         if dtype is None:
             return values
         return values.astype(resolve(dtype).numpy if isinstance(dtype, DType) else dtype, copy=False)
@@ -223,7 +224,7 @@ class Container(Memory):
         if values.shape != shape and not (self._matrix and (*values.shape, 1) in (shape, (*shape, 1, 1))):
             message = f"{self._label(None)} has the shape {shape}, but the array has {values.shape}"
             raise error("shape-mismatch", message, "reshape the array", ArgumentError)
-        context.host_write(storage, self._channel, None, values.reshape(shape))
+        host_write(storage, self._channel, None, values.reshape(shape))
 
     def to_torch(self, device: Any = None) -> Any:
         import torch

@@ -44,6 +44,7 @@ class _PerThread(threading.local):
 
 
 this_thread = _PerThread()
+onlookers: list[Callable[[Program, Sequence[Storage]], None]] = []  # told of launches that no tape intercepts
 
 
 class SameArrays(list[Storage]):
@@ -61,10 +62,13 @@ class PackedArrays(bytes):
 
 
 class Binding:
-    """One variant of a program, bound to the addresses that its fields' channels have now."""
+    """One variant of a program, bound to the addresses that its fields' channels have now.
 
-    def __init__(self, program: Program, variant: Variant) -> None:
-        self.program = program
+    `stand_ins` take the places of storages, to lend them derivatives that they do not declare.
+    """
+
+    def __init__(self, program: Program, variant: Variant, stand_ins: Mapping[Storage, Storage] | None = None) -> None:
+        self.program, self.variant, self._stand_ins = program, variant, stand_ins
         self.executable = program.executable(variant)
         self.call = self.executable.call
         layout = program.layout
@@ -72,12 +76,13 @@ class Binding:
         self._with_duals = variant.duals or frozenset()
         self.header = self._addresses(layout.fields, [program.fields[buffer] for buffer in layout.fields])
         self.pack_plain = partial(self.pack, self.header)
-        self.is_plain = not (layout.arrays or layout.cells or program.kernel.seed)
+        self.is_plain = not (layout.arrays or layout.cells or program.kernel.seed or program.sets_gradients)
 
     def _addresses(self, buffers: Sequence[Buffer], storages: Sequence[Storage]) -> bytes:
         backend, addresses = self.program.backend, list[int]()
-        for buffer, storage in zip(buffers, storages, strict=True):
-            for channel in self.program.channels.get(buffer, ()):
+        for buffer, given in zip(buffers, storages, strict=True):
+            storage = self._stand_ins.get(given, given) if self._stand_ins else given
+            for channel in self.program.channels[buffer] | ({GRAD} if buffer in self.variant.followed else set()):
                 storage.channel(channel)
                 if buffer in self._with_duals:
                     storage.channel(channel | DUAL)
@@ -103,6 +108,8 @@ class Binding:
         return self.pack(header, *inputs), scratch
 
     def run(self, inputs: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
+        if self.program.sets_gradients and not isinstance(arrays, PackedArrays):
+            self.program.note_seeds(arrays)
         block, scratch = self.block(inputs, arrays)
         status = self.call(block)
         if status or deferred:
@@ -121,6 +128,7 @@ class Program:
         self._executables: dict[Variant, Executable] = {}
         self._forward: Binding | None = None
         self._conditions: dict[Stmt, Callable[..., Any]] = {}
+        self._footprints: dict[frozenset[Buffer] | None, Footprint] = {}
         self.seeds = Seeds(kernel.name)
         self.captures: Captures | None = None  # how the front end got the kernel's values from Python
 
@@ -138,6 +146,9 @@ class Program:
         context = this_thread.context
         if context is not None:
             return context.launch(self, scalars, arrays)
+        if onlookers:
+            for onlooker in onlookers[:]:
+                onlooker(self, arrays)
         bound = self._forward
         if bound is None:
             bound = self._forward = Binding(self, Variant())
@@ -155,6 +166,8 @@ class Program:
         with timing("backward", self):
             if context is None:
                 self.run_adjoint(self._standalone, scalars, arrays)
+                for storage in (*self.fields.values(), *arrays):
+                    storage.leftover = True
             else:
                 context.launch_adjoint(self, scalars, arrays)
 
@@ -170,6 +183,19 @@ class Program:
     def storages(self, arrays: Sequence[Storage]) -> dict[Buffer, Storage]:
         """The memory of each field and array in a launch."""
         return self.fields | dict(zip(self.arrays, arrays, strict=True))
+
+    def note_seeds(self, arrays: Sequence[Storage]) -> None:
+        """The gradients that a launch sets are no leftovers."""
+        for buffer, storage in self.storages(arrays).items():
+            if buffer in self.sets_gradients:
+                storage.leftover = False
+
+    def footprint(self, followed: frozenset[Buffer] | None) -> Footprint:
+        """For the adjoint that follows these buffers or, with None, for no adjoint."""
+        if followed not in self._footprints:
+            with timing("compile", self):
+                self._footprints[followed] = self.build.footprint(followed)
+        return self._footprints[followed]
 
     def results(self, scratch: Any) -> Sequence[Any]:
         slots = self.backend.scratch_bytes(scratch) if self._result_readers else b""
@@ -232,6 +258,10 @@ class Program:
         return {stmt.target.root for stmt in self.kernel.walk() if stmt.op in ACCESSES and stmt.target.channel == GRAD}
 
     @cached_property
+    def sets_gradients(self) -> set[Buffer]:
+        return {stmt.target.root for stmt in self.kernel.walk() if stmt.op in WRITES and stmt.target.channel == GRAD}
+
+    @cached_property
     def writes(self) -> dict[Buffer, Span | None]:
         """The fields and arrays whose values the kernel may change, each with the first place that does."""
         writes = [stmt for stmt in self.kernel.walk() if stmt.op in WRITES and not stmt.target.channel]
@@ -262,15 +292,6 @@ class Program:
     @cached_property
     def forward_mode_cuts(self) -> Cuts:
         return find_cuts(self.kernel, self.buffers_with_duals())
-
-    @cached_property
-    def footprint(self) -> Footprint:
-        with timing("compile", self):
-            return self.build.footprint(with_adjoint=True)
-
-    @cached_property
-    def footprint_without_adjoint(self) -> Footprint:
-        return self.build.footprint(with_adjoint=False)
 
     @cached_property
     def uses(self) -> dict[Buffer, list[BoxOf]]:

@@ -31,6 +31,8 @@ class Storage:
         self.foreign = foreign
         self.original: np.ndarray | None = None  # the strided array that this is a copy of
         self.is_gradient = False  # another storage's gradient, passed as an array; no tape restores it
+        self.leftover: bool | np.ndarray = False  # where its gradient is as a backward pass left it, and so no seed
+        self.stops_gradient = False  # it was made with `needs_grad=False`
         self.edits = 0  # for a tensor with a gradient, how often PyTorch has changed it in place
         self.adopt_gradient: Callable[[], None] | None = None  # for a tensor, whose `.grad` can be assigned anew
         self.claimant: threading.Thread | None = None  # see `claims.py`

@@ -114,17 +114,3 @@ def read(storage: Storage, channel: int, index: tuple[int, ...] | None) -> Any:
 
 def write(storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
     storage.channel(channel)[... if index is None else index] = value
-
-
-# `lang` reaches memory through these alone. An `index` is in bounds, from 0, and covers the element's axes too.
-
-
-def host_read(storage: Storage, channel: int, index: tuple[int, ...] | None = None) -> Any:
-    context = current()
-    return (read if context is None else context.host_read)(storage, channel, index)
-
-
-def host_write(storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
-    """Pass the user's number as it is: on a tape, its type tells `x[i] += c` from `x[i] = c`."""
-    context = current()
-    (write if context is None else context.host_write)(storage, channel, index, value)

@@ -25,7 +25,7 @@ class Prepared:
     def __init__(self, bound: Binding, adjoint: Executable | None, *, in_custom: bool) -> None:
         self.bound, self.adjoint, self.in_custom = bound, adjoint, in_custom
         self.program = program = bound.program
-        self.footprint = program.footprint if adjoint else program.footprint_without_adjoint
+        self.footprint = program.footprint(frozenset() if adjoint else None)
         self.buffers = program.build.interface.buffers  # footprints name them by their positions here
         self.array_numbers = [number for number, buffer in enumerate(self.buffers) if buffer.role is Role.ARRAY]
         self.takes_floats = any(param.dtype.is_float for param in program.kernel.params)

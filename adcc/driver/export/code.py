@@ -75,7 +75,7 @@ class _Wrapper:
     def write(self) -> None:
         self._pack()
         if self.function.direction == "adjoint-from-start":
-            for emit in reversed(list(forward_sweep(self.program.footprint.stages, self))):
+            for emit in reversed(list(forward_sweep(self.program.footprint(frozenset()).stages, self))):
                 emit()
         else:
             self._call(_inner_symbol(self.function, *_VARIANTS[self.function.direction]))
@@ -119,7 +119,7 @@ class _Wrapper:
     # A `Sweep`: what a tape does for one launch, but with whole copies of the buffers that each stage writes
 
     def stage(self, number: int) -> list[Callable[[], None]]:
-        count = len(self.program.footprint.stages)
+        count = len(self.program.footprint(frozenset()).stages)
         self._call(stage_symbol(_inner_symbol(self.function, "forward"), number, count))
         return [lambda: self._call(stage_symbol(_inner_symbol(self.function, "adjoint"), count - 1 - number, count))]
 

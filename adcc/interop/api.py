@@ -28,7 +28,7 @@ def to_torch(run: Callable[..., Any], inputs: Any = None, outputs: Any = None) -
 
 
 def to_jax(run: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> Callable[..., Any]:
-    """Like `to_torch`, for JAX's `jit`, `grad` and `vmap`."""
+    """Like `to_torch`, for JAX's `jit`, `grad` and `vmap`. If `run` draws random numbers, pass each call a `key=`."""
     function = make_function(run, inputs, outputs)
     _require("jax")
     from adcc.interop.jax_function import wrap

@@ -1,7 +1,8 @@
 """One call of a bridged function, and its derivatives. None of them leaves a trace in any field.
 
-The function's Python runs only once, and derivatives replay its steps. So they stay right when it draws NumPy's random
-numbers or counts its calls, and when what it read has changed by the time of the backward pass.
+The function's Python runs only once. A first derivative in reverse goes back over the tape of that run, if it was kept,
+and any other replays its steps. So derivatives stay right when the function draws NumPy's random numbers or counts its
+calls, and when what it read has changed by the time of the backward pass.
 
 Derivatives are lists with an array for each input, or for each output, that holds floats.
 """
@@ -9,93 +10,106 @@ Derivatives are lists with an array for each input, or for each output, that hol
 from __future__ import annotations
 
 import copy
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from adcc.interop.functions import Function, Lent, Template
+from adcc.interop.functions import Function, Lent, Template, give_back
+from adcc.interop.isolation import isolated, lock
+from adcc.interop.kept import OBJECT_BYTES, KeptTape, Shelf, make_room
 from adcc.ir.nodes import DUAL, GRAD
-from adcc.lang.ad.operands import refuse_nesting
 from adcc.parse.trace import caller_span, error
 from adcc.runtime import memory
-from adcc.runtime.config import settings
+from adcc.runtime.config import Stream, settings
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.foreign import LatestCopies
 from adcc.tape.observer import Observer
 from adcc.tape.recorder import Recorder
 from adcc.tape.replay import replay
-from adcc.tape.snapshot import RandomState, Snapshot
 from adcc.tape.steps import HostWrite, Launch, Step, launches
 
 Arrays = Sequence[np.ndarray]
 Note = Callable[..., None]
-
-# Any two functions may share fields, and frameworks call from threads of their own.
-lock = threading.RLock()
+Pass = tuple[Recorder, Sequence[Storage], Sequence[Storage]]  # a recorder that has run forward, its inputs and outputs
 
 
 class Call:
-    """Keeps the state that the call started from, and its journal. The inputs are the framework's to keep."""
+    """Keeps the state that the call started from, and its journal. The inputs are the framework's to keep.
 
-    def __init__(self, function: Function, template: Template) -> None:
+    `seed_of` gives the seeds of its launches, as in a `Stream`.
+    """
+
+    def __init__(self, function: Function, template: Template, seed_of: Callable[[int], int]) -> None:
         self._function, self._template = function, template
         self._start = LatestCopies()
         self._journal: Sequence[Step] = ()
         self._inputs: Sequence[Storage] = ()
-        self._random = RandomState()  # as the call left it
+        self._stream = Stream(seed_of)
+        self.shelf = Shelf()
+        self.nbytes = 0  # roughly, less its tape and what it shares with the call before
 
-    def forward(self, inputs: Arrays, note: Note | None = None, *, is_quiet: bool = False) -> list[np.ndarray]:
-        """The outputs. `note` is shown everything that decides them."""
-        function = self._function
+    def forward(
+        self, inputs: Arrays, *, reverses: bool, lends: bool = False, note: Note | None = None, is_quiet: bool = False
+    ) -> list[np.ndarray]:
+        """The outputs. If it `reverses`, it keeps a tape. `note` is shown everything that decides the outputs.
+
+        A caller that `lends` the inputs will not change them before the backward pass, so the tape need not copy them.
+        """
+        function, observer = self._function, _ForwardPass(note, is_quiet)
 
         def keep(storage: Storage) -> None:
+            earlier = function.latest_copies.get(storage)
             self._start[storage] = function.latest_copies.of(storage)
+            self.nbytes += OBJECT_BYTES + (self._start[storage] is not earlier) * storage.values.nbytes
             if note:
                 note(memory.to_host(storage.values))
 
-        with lock:
-            observer = _ForwardPass(note, is_quiet)
+        with lock, settings.drawing_from(self._stream):
             # Unlike on other tapes, a write by the host is never a new input.
-            with _isolated(keep, reverses=False, observer=observer, new_inputs=False) as recorder:
-                observer.recorder = recorder
-                self._inputs, outputs = self._load(recorder, inputs)
+            recorder = observer.recorder = _recorder(reverses=reverses, observer=observer, new_inputs=False)
+            with isolated(recorder, keep):
+                arrays = [array.copy() for array in inputs] if reverses and not lends else inputs
+                self._inputs, outputs = self._load(recorder, arrays)
                 with recorder.opened():
                     function.run(self._template, self._inputs)
-                results, self._random = _contents(outputs, 0), RandomState()
-            self._random.restore()  # the next call gets other random numbers
+                results, drawn = _contents(outputs, 0, is_kept=reverses), self._stream.launches
+                if reverses:
+                    self.shelf.put(KeptTape(recorder, self._start, inputs, self._inputs, outputs))
             self._journal, function.latest_copies = recorder.journal, LatestCopies(self._start)
-        for storage in self._inputs:
-            if isinstance(storage, Lent):
-                storage.give_back()
+            self._stream.launches = drawn  # a backward function that draws goes on from here
+        self.nbytes += observer.nbytes + OBJECT_BYTES * len(self._journal)
+        if not reverses:
+            give_back(self._inputs)
         return results
 
     def push(self, inputs: Arrays, tangents: Arrays) -> list[np.ndarray]:
         """The Jacobian times `tangents`."""
-        with self._again(inputs, tangents, reverses=False) as (_, _, outputs):
-            return _contents(outputs, DUAL)
+        with lock, self._again(inputs, tangents, reverses=False) as (_, _, outputs):
+            return _contents(_floats(outputs), DUAL, is_kept=False)
 
     def pull(self, inputs: Arrays, cotangents: Arrays, tangents: Arrays | None = None) -> list[np.ndarray]:
         """`cotangents` times the Jacobian or, with `tangents`, the derivative of that along them."""
-        with self._again(inputs, tangents, reverses=True) as (recorder, loaded, outputs):
-            seeds: dict[Storage, np.ndarray] = {}
-            for storage, cotangent in zip(outputs, cotangents, strict=True):
-                seeds[storage] = seeds[storage] + cotangent if storage in seeds else cotangent
-                storage.channel(GRAD)[...] = seeds[storage]
-            self._random.restore()
-            recorder.backward()
-            return _contents(loaded, GRAD if tangents is None else GRAD | DUAL)
+        with lock, settings.drawing_from(self._stream):
+            tape = self.shelf.tape
+            tape = tape if tape and tangents is None and tape.fits(inputs) else None
+            with (
+                tape.resumed() if tape else self._again(inputs, tangents, reverses=True) as (recorder, loaded, outputs)
+            ):
+                seeds: dict[Storage, np.ndarray] = {}
+                for storage, cotangent in zip(_floats(outputs), cotangents, strict=True):
+                    seeds[storage] = seeds[storage] + cotangent if storage in seeds else cotangent
+                    storage.channel(GRAD)[...] = seeds[storage]
+                recorder.backward()
+                return _contents(_floats(loaded), GRAD if tangents is None else GRAD | DUAL, is_kept=tape is not None)
 
     @contextmanager
-    def _again(
-        self, inputs: Arrays, tangents: Arrays | None, *, reverses: bool
-    ) -> Iterator[tuple[Recorder, list[Storage], list[Storage]]]:
-        """Gives the recorder, and those of its inputs and outputs that hold floats."""
-        duals, limit = None if tangents is None else Program.buffers_with_duals, settings.options.memory_limit
-        with lock, _isolated(None, tangents=duals, reverses=reverses, memory_limit=limit) as recorder:
+    def _again(self, inputs: Arrays, tangents: Arrays | None, *, reverses: bool) -> Iterator[Pass]:
+        """Replays the journal on a new recorder."""
+        recorder = _recorder(tangents=None if tangents is None else Program.buffers_with_duals, reverses=reverses)
+        with isolated(recorder):
             for storage, saved in self._start.items():
                 recorder.use(storage)
                 saved.restore()
@@ -108,7 +122,7 @@ class Call:
             for storage in {storage for step in writers for storage in step.storages.values()}:
                 if (gradient := storage.channels[GRAD]) is not None:
                     memory.zero(gradient)  # what a kernel writes there is no seed
-            yield recorder, _floats(loaded), _floats(outputs)
+            yield recorder, loaded, outputs
 
     def _load(self, recorder: Recorder, inputs: Arrays) -> tuple[list[Storage], list[Storage]]:
         """Returns the inputs' and the outputs' storages."""
@@ -122,6 +136,7 @@ class _ForwardPass(Observer):
     def __init__(self, note: Note | None, is_quiet: bool) -> None:
         self._note, self.is_quiet = note, is_quiet
         self._foreign = LatestCopies()
+        self.nbytes = 0  # of what the host supplied, at most
 
     def before_launch(self, step: Launch) -> None:
         program, foreign = step.program, [array for array in step.arrays if array.foreign]
@@ -133,6 +148,7 @@ class _ForwardPass(Observer):
         if program.touches_gradients and _reads_gradients(program):
             raise _uses_gradients(program.kernel.name)
         step.given = [self._foreign.of(array) for array in foreign]
+        self.nbytes += sum(array.values.nbytes for array in foreign)
         if self._note:
             self._note(id(program), tuple(step.inputs), *[array.values for array in foreign])
 
@@ -140,6 +156,7 @@ class _ForwardPass(Observer):
         raise _uses_gradients(f"{name}.grad")
 
     def after_write(self, step: HostWrite, number: Any) -> None:
+        self.nbytes += getattr(step.value, "nbytes", 0)
         if self._note:
             self._note(step.index, number, step.slope)
 
@@ -152,25 +169,10 @@ def _moved(step: Step, recorder: Recorder, places: dict[Storage, Storage]) -> St
     return again
 
 
-@contextmanager
-def _isolated(on_first_use: Callable[[Storage], None] | None, **options: Any) -> Iterator[Recorder]:
-    """A recorder, all of whose work is undone afterwards."""
-    refuse_nesting("a function from `to_torch` or `to_jax`")
-
-    def add(storage: Storage) -> None:
-        if not isinstance(storage, Lent):
-            snapshot.isolate(storage)
-            if on_first_use:
-                on_first_use(storage)
-
-    with Snapshot() as snapshot:
-        recorder = Recorder(on_first_use=add, **options)
-        try:
-            yield recorder
-        finally:
-            recorder.observer = None  # without the cycle, the copies are freed at once
-            for storage in recorder.storages:
-                storage.claimant = None  # a framework's thread lives on, but has done with it
+def _recorder(*, reverses: bool, **options: Any) -> Recorder:
+    if reverses:
+        make_room()
+    return Recorder(reverses=reverses, memory_limit=settings.options.memory_limit if reverses else None, **options)
 
 
 def _reads_gradients(program: Program) -> bool:
@@ -186,5 +188,7 @@ def _floats(storages: Sequence[Storage]) -> list[Storage]:
     return [storage for storage in storages if storage.values.dtype.kind == "f"]
 
 
-def _contents(storages: Sequence[Storage], channel: int) -> list[np.ndarray]:
-    return [s.channel(channel) if isinstance(s, Lent) else memory.to_host(s.channel(channel)) for s in storages]
+def _contents(storages: Sequence[Storage], channel: int, *, is_kept: bool) -> list[np.ndarray]:
+    """Copies, but for lent memory that no tape will use again."""
+    pairs = ((storage.channel(channel), isinstance(storage, Lent) and not is_kept) for storage in storages)
+    return [array if is_spare else memory.to_host(array) for array, is_spare in pairs]

@@ -43,6 +43,7 @@ class Function:
 
     signature: str
     field_specs: Sequence[Spec] = ()
+    parameter_names: Sequence[str] = ()
 
     def __init__(self, run: Callable[..., Any]) -> None:
         self.name: str = getattr(run, "__name__", "run")
@@ -139,11 +140,14 @@ class FieldFunction(Function):
 
 
 class Lent(Storage):
-    """An argument of a kernel. It lasts for one pass, so nothing needs to keep or restore it."""
+    """An argument of a kernel. Only one pass and its tape use it, so nothing needs to restore it."""
 
-    def give_back(self) -> None:
-        """Steps still name it, but must not keep its memory."""
-        self.values, self.channels = np.empty(0), [None] * len(self.channels)
+
+def give_back(storages: Sequence[Storage]) -> None:
+    """Steps still name those that were lent, but must not keep their memory."""
+    for storage in storages:
+        if isinstance(storage, Lent):
+            storage.values, storage.channels = np.empty(0), [None] * len(storage.channels)
 
 
 class _LentArray(Ndarray):
@@ -160,7 +164,7 @@ class KernelFunction(Function):
     def __init__(self, kernel: Kernel, outputs: Sequence[Any]) -> None:
         super().__init__(kernel)
         self._kernel = kernel
-        self._names = [parameter.name for parameter in kernel._parameters]
+        self._names = self.parameter_names = [parameter.name for parameter in kernel._parameters]
         arrays = [parameter.name for parameter in kernel._parameters if parameter.kind in ("array", "tuple")]
         for name in outputs:
             if not isinstance(name, str) or name not in arrays:

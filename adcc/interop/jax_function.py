@@ -1,15 +1,8 @@
-"""What `to_jax` returns: host callbacks, under `custom_vjp` rules that reach second order.
-
-JAX may repeat a callback, drop it, or run it late on another thread, so none can hand a record to another. The forward
-one returns a digest of all that decided its result. The backward one looks that up among the latest calls, and failing
-that runs forward again, which must give the same digest.
-"""
+"""What `to_jax` returns: host callbacks, under `custom_vjp` rules that reach second order."""
 
 from __future__ import annotations
 
-import hashlib
 import numbers
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,34 +10,47 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adcc.interop.calls import Arrays, Call, lock
+from adcc.interop.calls import Arrays, Call
 from adcc.interop.functions import FieldFunction, Function, Spec, Template, are_floats
+from adcc.interop.jax_dispatch import callback
+from adcc.interop.jax_records import DIGEST, Operands, Records
 from adcc.ir.types import FROM_NUMPY
 from adcc.lang.dtypes import ArgumentError
 from adcc.lang.trees import map_tree, nest, pick, split, spread
 from adcc.parse.trace import error
-from adcc.runtime.native import ieee_floats
-from adcc.tape.snapshot import RandomState
-
-_KEPT_CALLS = 64
-_DIGEST = Spec((16,), np.dtype(np.uint8))
+from adcc.parse.values import describe
 
 
 def wrap(function: Function) -> Callable[..., Any]:
-    host = _Host(function)
+    records = Records(function)
     convertible = (np.ndarray, numbers.Real) if isinstance(function, FieldFunction) else np.ndarray
 
     def bridged(*args: Any, **kwargs: Any) -> Any:
+        is_the_kernels = "key" in function.parameter_names[len(args) :]
+        key = None if is_the_kernels else _words_of(kwargs.pop("key", None))
         arguments = map_tree(lambda x: jnp.asarray(x) if isinstance(x, convertible) else x, function.bind(args, kwargs))
         template, inputs = split(arguments, jax.Array)
         for spec in function.field_specs:
             _check_type(spec.dtype)
         given = [Spec(array.shape, _check_type(array.dtype)) for array in inputs]
-        outputs = _differentiable(host, template, given, function.results(template, given))(inputs)
+        outputs = _differentiable(records, template, given, function.results(template, given))(Operands(inputs, key))
         return nest(function.result_like(template), outputs)
 
     bridged.__name__ = bridged.__qualname__ = function.name
     return bridged
+
+
+def _words_of(key: Any) -> jax.Array | None:
+    """The same for a typed key and for its raw form."""
+    if key is None:
+        return None
+    is_array = isinstance(key, (jax.Array, np.ndarray))
+    words = jax.random.key_data(key) if is_array and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) else key
+    if is_array and words.dtype == np.uint32 and words.ndim == 1 and words.size:
+        return jnp.asarray(words)
+    found = f"an array of {key.dtype}{list(key.shape)}" if is_array else describe(key)
+    remedy = "pass `jax.random.key(seed)`; for several keys, use `jax.vmap`"
+    raise error("bad-arguments", f"`key` must be one random key, but is {found}", remedy, ArgumentError)
 
 
 def _check_type(dtype: np.dtype) -> np.dtype:
@@ -57,98 +63,51 @@ def _check_type(dtype: np.dtype) -> np.dtype:
     return dtype
 
 
-class _Host:
-    """The side of the callbacks that has NumPy arrays."""
-
-    def __init__(self, function: Function) -> None:
-        self._function = function
-        self._draws = RandomState()  # to be pure, every call draws the same random numbers
-        self._latest: OrderedDict[bytes, Call] = OrderedDict()
-
-    def evaluate(self, template: Template, inputs: Arrays) -> list[np.ndarray]:
-        return self._forward(Call(self._function, template), inputs)
-
-    def record(self, template: Template, inputs: Arrays, *, is_quiet: bool = False) -> list[np.ndarray]:
-        """The digest, and then the outputs."""
-        call, digest = Call(self._function, template), hashlib.sha256()
-
-        def note(*facts: Any) -> None:
-            for fact in facts:
-                digest.update(np.ascontiguousarray(fact).data if isinstance(fact, np.ndarray) else repr(fact).encode())
-
-        note(*inputs)
-        with lock:
-            outputs = self._forward(call, inputs, note=note, is_quiet=is_quiet)
-            key = digest.digest()[: _DIGEST.shape[0]]
-            self._latest[key] = call
-            self._latest.move_to_end(key)
-            if len(self._latest) > _KEPT_CALLS:
-                self._latest.popitem(last=False)
-        return [np.frombuffer(key, np.uint8), *outputs]
-
-    def find(self, template: Template, digest: np.ndarray, inputs: Arrays) -> Call:
-        key = digest.tobytes()
-        with lock:
-            if key not in self._latest and self.record(template, inputs, is_quiet=True)[0].tobytes() != key:
-                message = f"`{self._function.name}`, or a field that it uses, has changed since the forward pass"
-                raise error("impure", message, "make whatever changes one of its inputs")
-            return self._latest[key]
-
-    def _forward(self, call: Call, inputs: Arrays, **options: Any) -> list[np.ndarray]:
-        with lock, self._draws.resumed():
-            return call.forward(inputs, **options)
-
-
 def _differentiable(
-    host: _Host, template: Template, given: Sequence[Spec], results: Sequence[Spec]
-) -> Callable[[list[jax.Array]], list[jax.Array]]:
+    records: Records, template: Template, given: Sequence[Spec], results: Sequence[Spec]
+) -> Callable[[Operands], list[jax.Array]]:
     float_inputs, float_outputs = are_floats(given), are_floats(results)
     like_inputs, like_outputs = pick(float_inputs, given), pick(float_outputs, results)
 
-    def derivative(method: Callable[..., Arrays], like: Sequence[Spec], digest: Any, *lists: Any) -> list[jax.Array]:
-        return _callback(lambda key, *rest: method(host.find(template, key, rest[0]), *rest), like, digest, *lists)
+    def derivative(method: Callable[..., Arrays], like: Sequence[Spec], *arguments: Any) -> list[jax.Array]:
+        def work(digest: np.ndarray, operands: Operands, *rest: Arrays) -> Arrays:
+            return method(records.find(template, digest, operands), operands.inputs, *rest)
+
+        return callback(work, like, *arguments)
+
+    def by_operands(derivatives: Sequence[jax.Array]) -> Operands:
+        return Operands(spread(float_inputs, derivatives), None)
 
     # The forward rule is itself differentiated when derivatives are nested, so it needs a rule too.
     @jax.custom_vjp
-    def recorded(inputs: Any) -> Any:
-        return _callback(lambda arrays: host.record(template, arrays), [_DIGEST, *results], inputs)
+    def recorded(operands: Operands) -> Any:
+        return callback(lambda arrays: records.record(template, arrays), [DIGEST, *results], operands)
 
-    def recorded_forward(inputs: Any) -> Any:
-        outputs = recorded(inputs)
-        return outputs, (outputs[0], inputs)
+    def recorded_forward(operands: Operands) -> Any:
+        outputs = recorded(operands)
+        return outputs, (outputs[0], operands)
 
     @jax.custom_vjp
-    def function(inputs: Any) -> Any:
-        return _callback(lambda arrays: host.evaluate(template, arrays), results, inputs)
+    def function(operands: Operands) -> Any:
+        return callback(lambda arrays: records.evaluate(template, arrays), results, operands)
 
-    def forward(inputs: Any) -> Any:
-        digest, *outputs = recorded(inputs)
-        return outputs, (digest, inputs)
+    def forward(operands: Operands) -> Any:
+        digest, *outputs = recorded(operands)
+        return outputs, (digest, operands)
 
     def backward(saved: Any, cotangents: Any) -> Any:
-        return (spread(float_inputs, pull(*saved, pick(float_outputs, cotangents))),)
+        return (by_operands(pull(*saved, pick(float_outputs, cotangents))),)
 
     @jax.custom_vjp
-    def pull(digest: Any, inputs: Any, cotangents: Any) -> Any:
-        return derivative(Call.pull, like_inputs, digest, inputs, cotangents)
+    def pull(digest: Any, operands: Operands, cotangents: Any) -> Any:
+        return derivative(Call.pull, like_inputs, digest, operands, cotangents)
 
     def pull_backward(saved: Any, tangents: Any) -> Any:
-        digest, inputs, cotangents = saved
-        curved = derivative(Call.pull, like_inputs, digest, inputs, cotangents, tangents)
-        return None, spread(float_inputs, curved), derivative(Call.push, like_outputs, digest, inputs, tangents)
+        digest, operands, cotangents = saved
+        curved = derivative(Call.pull, like_inputs, digest, operands, cotangents, tangents)
+        return None, by_operands(curved), derivative(Call.push, like_outputs, digest, operands, tangents)
 
     recorded.defvjp(recorded_forward, lambda saved, cotangents: backward(saved, cotangents[1:]))
     function.defvjp(forward, backward)
-    pull.defvjp(lambda *operands: (pull(*operands), operands), pull_backward)
+    pull.defvjp(lambda *arguments: (pull(*arguments), arguments), pull_backward)
     return function
-
-
-def _callback(work: Callable[..., Arrays], results: Sequence[Spec], *operands: Any) -> list[jax.Array]:
-    def on_host(*values: Any) -> Arrays:
-        with ieee_floats():
-            return work(*jax.tree.map(np.asarray, values))
-
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(operands)):
-        return [jnp.asarray(array) for array in on_host(*operands)]  # nothing to compile, and errors stay as they are
-    shapes = [jax.ShapeDtypeStruct(*spec) for spec in results]
-    return jax.pure_callback(on_host, shapes, *operands, vmap_method="sequential")

@@ -27,6 +27,10 @@ def spec_of(tensor: torch.Tensor) -> Spec:
     return Spec(tuple(tensor.shape), _NUMPY_TYPES[tensor.dtype])
 
 
+def gradient_may_follow(tensors: Sequence[torch.Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
 def to_arrays(tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
     return [host_view(tensor) for tensor in tensors]
 

@@ -9,11 +9,13 @@ With J the Jacobian at x, c a cotangent and t a tangent, each node's derivatives
     _Curve    d(c J)/dx t                    t: Curve(c, w)
 
 Every node takes a `_Calls` and then tensors. A ticket is a tensor with a position in the `_Calls`, so that under
-`vmap` each sample finds its own call.
+`vmap` each sample finds its own call. A call keeps its tape for as long as its ticket's memory lives, so PyTorch frees
+the tape when it frees the node's saved tensors.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -21,7 +23,8 @@ import torch
 
 from adcc.interop.calls import Call
 from adcc.interop.functions import Function, are_floats
-from adcc.interop.tensors import spec_of, to_arrays, to_tensors
+from adcc.interop.tensors import gradient_may_follow, spec_of, to_arrays, to_tensors
+from adcc.interop.torch_random import Draws
 from adcc.lang.trees import pick, split, spread
 from adcc.parse.trace import error
 
@@ -43,6 +46,8 @@ class _Calls:
         self.float_inputs = are_floats(given)
         self.float_outputs = are_floats(function.results(self.template, given))
         self.made: list[Call] = []
+        self.reverses = gradient_may_follow(inputs)
+        self.batched_tickets: list[torch.Tensor] | None = None  # `vmap` passes on only copies of them
 
     def parts(self, tensors: Tensors) -> tuple[torch.Tensor, Tensors, Tensors]:
         """The ticket, the inputs and the rest."""
@@ -78,10 +83,21 @@ class _Forward(_Node):
 
     @staticmethod
     def forward(calls: _Calls, *inputs: torch.Tensor) -> Tensors:
-        call = Call(calls.function, calls.template)
-        outputs = call.forward(to_arrays(inputs))
+        call, ticket = Call(calls.function, calls.template, Draws()), torch.tensor(len(calls.made), device="cpu")
+        outputs = call.forward(to_arrays(inputs), reverses=calls.reverses, lends=True)
         calls.made.append(call)
-        return torch.tensor(len(calls.made) - 1, device="cpu"), *to_tensors(outputs)
+        if calls.reverses:
+            weakref.finalize(ticket.untyped_storage(), _drop_tape, weakref.ref(call))
+        if calls.batched_tickets is not None:
+            calls.batched_tickets.append(ticket.detach())
+        return ticket, *to_tensors(outputs)
+
+    @classmethod
+    def vmap(cls, info: Any, axes: Sequence[int | None], *operands: Any) -> tuple[Tensors, tuple[int, ...]]:
+        calls, *inputs = operands
+        calls.reverses |= gradient_may_follow(inputs)  # a batched tensor hides that it requires one
+        calls.batched_tickets = calls.batched_tickets or []
+        return super().vmap(info, axes, *operands)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
@@ -171,6 +187,11 @@ def _curve(calls: _Calls, ticket: torch.Tensor, inputs: Tensors, cotangents: Ten
     (zero,) = _Wall.apply(calls, *inputs, *cotangents)
     curved = _Curve.apply(calls, ticket, *[tensor.detach() for tensor in (*inputs, *cotangents)], *tangents)
     return [tensor + zero.to(tensor.dtype) for tensor in curved]
+
+
+def _drop_tape(reference: weakref.ref[Call]) -> None:
+    if call := reference():
+        call.shelf.clear()
 
 
 def _refuse_order() -> NoReturn:

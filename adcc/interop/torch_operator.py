@@ -14,7 +14,8 @@ import torch
 
 from adcc.interop.calls import Call
 from adcc.interop.functions import Function, Spec, Template
-from adcc.interop.tensors import TORCH_TYPES, spec_of, to_arrays, to_tensors
+from adcc.interop.tensors import TORCH_TYPES, gradient_may_follow, spec_of, to_arrays, to_tensors
+from adcc.interop.torch_random import Draws
 from adcc.lang.trees import Slot, leaves, map_tree, pick, spread
 from adcc.parse.trace import error
 
@@ -41,7 +42,9 @@ def accepts(tree: Any) -> bool:
 def apply(key: str, arguments: tuple[Any, ...]) -> Tensors:
     tensors = [leaf for leaf in leaves(arguments) if isinstance(leaf, torch.Tensor)]
     numbers = [leaf for leaf in leaves(arguments) if not isinstance(leaf, torch.Tensor)]
-    return torch.ops.adcc.call(key, _spell(arguments), tensors, numbers)[1:]
+    reverses = gradient_may_follow(tensors)
+    # Under `checkpoint`, PyTorch saves the generator of the device that it finds among the operator's plain arguments.
+    return torch.ops.adcc.call(key, _spell(arguments), tensors, numbers, reverses, torch.empty(0, device="cpu"))[1:]
 
 
 def _spell(tree: Any) -> str:
@@ -60,19 +63,20 @@ def _prepare(key: str, nesting: str, tensors: Tensors, numbers: Sequence[Any]) -
 @torch.library.custom_op(
     "adcc::call",
     mutates_args=(),
-    schema="(str key, str nesting, Tensor[] tensors, Scalar[] numbers) -> Tensor[]",
+    schema="(str key, str nesting, Tensor[] tensors, Scalar[] numbers, bool reverses, Tensor anchor) -> Tensor[]",
     tags=[torch.Tag.nondeterministic_seeded],  # two calls may draw different random numbers
 )
-def _call(key: str, nesting: str, tensors: Tensors, numbers: Sequence[Any]) -> Tensors:
-    call = Call(_functions[key], _prepare(key, nesting, tensors, numbers)[0])
-    outputs, number = call.forward(to_arrays(tensors)), next(_call_numbers)
+def _call(key: str, nesting: str, tensors: Tensors, numbers: Sequence[Any], reverses: bool, anchor: Any) -> Tensors:
+    call = Call(_functions[key], _prepare(key, nesting, tensors, numbers)[0], Draws())
+    # Nothing is lent: a compiled graph may reuse an input's memory, and compute the input again on the way back.
+    outputs, number = call.forward(to_arrays(tensors), reverses=reverses), next(_call_numbers)
     ticket, _calls[number] = torch.tensor(number, device="cpu"), call
     weakref.finalize(ticket.untyped_storage(), _calls.pop, number)
     return [ticket, *to_tensors(outputs)]
 
 
 @_call.register_fake
-def _call_shapes(key: str, nesting: str, tensors: Tensors, numbers: Sequence[Any]) -> Tensors:
+def _call_shapes(key: str, nesting: str, tensors: Tensors, numbers: Sequence[Any], *rest: Any) -> Tensors:
     results = _prepare(key, nesting, tensors, numbers)[1]
     outputs = [torch.empty(spec.shape, dtype=TORCH_TYPES[spec.dtype], device="cpu") for spec in results]
     return [torch.empty((), dtype=torch.int64, device="cpu"), *outputs]
@@ -94,7 +98,7 @@ def _pull_shapes(ticket: torch.Tensor, inputs: Tensors, cotangents: Tensors) -> 
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
-    _, _, tensors, numbers = inputs
+    _, _, tensors, numbers, *_ = inputs
     ctx.save_for_backward(output[0], *tensors)
     ctx.float_outputs = [tensor.is_floating_point() for tensor in output]
     ctx.by_numbers = None if numbers else []  # PyTorch takes an empty list for one of tensors
@@ -103,7 +107,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
 def _backward(ctx: Any, given: Tensors) -> Any:
     ticket, *inputs = ctx.saved_tensors
     gradients = _pull(ticket, inputs, pick(ctx.float_outputs, given))
-    return None, None, spread([tensor.is_floating_point() for tensor in inputs], gradients), ctx.by_numbers
+    return None, None, spread([tensor.is_floating_point() for tensor in inputs], gradients), ctx.by_numbers, None, None
 
 
 _call.register_autograd(_backward, setup_context=_save)

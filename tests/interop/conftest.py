@@ -1,8 +1,15 @@
+import gc
+import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 import adcc as ti
+from adcc.interop.kept import KeptTape
+from adcc.runtime.config import settings
+from adcc.tape.recorder import Recorder
+from adcc.tape.steps import Launch
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +46,54 @@ def pendulum(fresh_start):
 
     model = SimpleNamespace(speed=speed, place=place, pull=pull, steps=6, run=run, twin=twin)
     return model
+
+
+@pytest.fixture
+def jitter(fresh_start):
+    """Multiplies by noise, in two launches. It is linear, so its result at one is its slope."""
+    x = ti.field(float, shape=3, needs_grad=True)
+
+    @ti.kernel
+    def shake():
+        for i in x:
+            x[i] *= 0.5 + ti.random()
+
+    return SimpleNamespace(x=x, shake=shake, run=lambda: (shake(), shake()))
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """For each forward launch of a kernel called `step` or `blend`, first or replayed: whether it has an adjoint."""
+    seen, add = [], Recorder.add
+
+    def counting(recorder, step):
+        if isinstance(step, Launch) and step.program.kernel.name in ("step", "blend"):
+            seen.append(step.prepared.adjoint is not None)
+        return add(recorder, step)
+
+    monkeypatch.setattr(Recorder, "add", counting)
+    return seen
+
+
+@pytest.fixture
+def tapes(monkeypatch):
+    """The recorders of the kept tapes that are alive. The collector is off, so a cycle shows as a leak."""
+    alive, initialise = weakref.WeakSet(), KeptTape.__init__
+
+    def noting(tape, recorder, *rest):
+        alive.add(recorder)
+        initialise(tape, recorder, *rest)
+
+    monkeypatch.setattr(KeptTape, "__init__", noting)
+    gc.collect()
+    gc.disable()
+    yield alive
+    gc.enable()
+
+
+@pytest.fixture
+def limit_memory(monkeypatch):
+    return lambda size: monkeypatch.setattr(settings, "options", replace(settings.options, memory_limit=size))
 
 
 @pytest.fixture

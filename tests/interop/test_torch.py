@@ -210,14 +210,10 @@ def test_custom_gradients_no_grad_and_kernels_that_write_gradients():
             ti.to_torch(lambda reader=reader: reader(), [x], [y])(v)
 
 
-def test_a_memory_limit_changes_no_bit(pendulum, swing, monkeypatch):
-    from dataclasses import replace
-
-    from adcc.runtime.config import settings
-
+def test_a_memory_limit_changes_no_bit(pendulum, swing, limit_memory):
     pendulum.steps, v = 300, tensor()
     unlimited = slope(swing(v), v)
-    monkeypatch.setattr(settings, "options", replace(settings.options, memory_limit=4000))
+    limit_memory(4000)
     assert torch.equal(slope(swing(v), v)[0], unlimited[0])
 
 
@@ -249,8 +245,11 @@ def test_a_kernel_reads_tensors_where_they_lie_and_keeps_none(blend, monkeypatch
     seen, attach = set(), Storage.attach
     monkeypatch.setattr(Storage, "attach", lambda s, c, array: (attach(s, c, array), seen.add(s.addresses[c]))[0])
     x = tensor()
-    y = ti.to_torch(blend, outputs=["out"])(x, torch.arange(3), tensor())
-    assert {x.data_ptr(), y.data_ptr()} <= seen
+    f = ti.to_torch(blend, outputs=["out"])
+    y = f(x, torch.arange(3), tensor())
+    assert x.data_ptr() in seen
+    with torch.no_grad():
+        assert f(x, torch.arange(3), tensor()).data_ptr() in seen
     memory = weakref.ref(x.untyped_storage())
     del x, y
     gc.collect()

@@ -9,13 +9,12 @@ from typing import Any
 from adcc.check.options import CheckOptions
 from adcc.check.replay.history import History
 from adcc.check.report import Check, GradcheckError, Report
-from adcc.check.verify import bounds_finding, verify
+from adcc.check.verify import FINDINGS_THAT_STOP, stopping_finding, verify
 from adcc.driver.failures import is_users_file
 from adcc.driver.inventory import Inventory
 from adcc.driver.script import Script
 from adcc.driver.session import Session
-from adcc.ir.diagnostics import KernelError, display_path
-from adcc.ir.nodes import GRAD
+from adcc.ir.diagnostics import AdccError, display_path
 from adcc.lang.ad.handlers import TapeHandler
 from adcc.lang.ad.operands import differentiable, refuse_nesting, scalar_loss
 from adcc.lang.dtypes import ArgumentError
@@ -25,6 +24,7 @@ from adcc.runtime import native
 from adcc.runtime.config import settings
 from adcc.runtime.storage import Storage
 from adcc.tape.recorder import Recorder
+from adcc.tape.seeds import seed_loss
 from adcc.tape.snapshot import Snapshot
 
 
@@ -80,12 +80,11 @@ def _check_run(
     try:
         with history.recorder.opened():
             run()
-    except KernelError as failure:
-        if failure.diagnostic.code != "out-of-bounds":
+    except AdccError as failure:
+        if failure.diagnostic.code not in FINDINGS_THAT_STOP:
             raise
-        return Check(display_path(place.file) if place else "", target, "fail", [bounds_finding(failure, history)])
-    if not loss.channel(GRAD).any() and loss not in history.recorder.seeded:
-        loss.channel(GRAD).fill(1)
+        return Check(display_path(place.file) if place else "", target, "fail", [stopping_finding(failure, history)])
+    seed_loss(history.recorder, loss)
     history.name_of = _namer()
     return verify(history, loss, wrt, options, target=target, place=place)
 

@@ -13,7 +13,7 @@ import numpy as np
 from adcc.check.options import CheckOptions, Progress
 from adcc.check.replay.history import History
 from adcc.check.report import Check, from_diagnostic
-from adcc.check.verify import bounds_finding, verify
+from adcc.check.verify import FINDINGS_THAT_STOP, stopping_finding, verify
 from adcc.driver.failures import bad_input, nearest
 from adcc.driver.given import Given
 from adcc.driver.inputs import CannotGuess, generate_call, known_names
@@ -82,10 +82,10 @@ class FileChecker(TapeHandler):
             self._deliver(Check("", "script", "inconclusive", notes=[reason]))
             return
         except AdccError as failure:
-            if failure.diagnostic.code != "out-of-bounds":
+            if failure.diagnostic.code not in FINDINGS_THAT_STOP:
                 raise
             history, place = self._open or (None, None)
-            found = bounds_finding(failure, history)
+            found = stopping_finding(failure, history)
             found = replace(found, kernel=found.kernel or self._kernel_at(failure.diagnostic.span))
             self._deliver(Check("", _tape_name(place) if self._open else "script", "fail", [found]))
             return
@@ -209,9 +209,9 @@ class FileChecker(TapeHandler):
             with history.recorder.opened():
                 call.program.launch(call.scalars, call.arrays)
         except KernelError as failure:
-            if failure.diagnostic.code != "out-of-bounds":
+            if failure.diagnostic.code not in FINDINGS_THAT_STOP:
                 raise
-            return Check("", target, "fail", [bounds_finding(failure, history)])
+            return Check("", target, "fail", [stopping_finding(failure, history)])
         storages = call.program.storages(call.arrays)
         generator = np.random.default_rng([self._request.options.seed, zlib.crc32(kernel.name.encode())])
         for storage in (storages[buffer] for buffer in call.program.writes if buffer.needs_grad):

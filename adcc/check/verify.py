@@ -34,6 +34,8 @@ from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.steps import Custom
 
+FINDINGS_THAT_STOP = ("out-of-bounds", "cut-gradient")  # a run raises these
+
 
 def verify(
     history: History,
@@ -58,9 +60,9 @@ def verify(
             finally:
                 _leave_one_gradient(history, reentrancy.first)
     except AdccError as failure:
-        if failure.diagnostic.code != "out-of-bounds":
+        if failure.diagnostic.code not in FINDINGS_THAT_STOP:
             raise
-        check.findings.append(bounds_finding(failure, history))
+        check.findings.append(stopping_finding(failure, history))
     check.findings.sort(key=lambda found: found.level != "error")
     if any(found.level == "error" for found in check.findings):
         check.status = "fail"
@@ -68,7 +70,9 @@ def verify(
     return check
 
 
-def bounds_finding(failure: AdccError, history: History | None) -> Finding:
+def stopping_finding(failure: AdccError, history: History | None) -> Finding:
+    if failure.diagnostic.code == "cut-gradient":
+        return from_diagnostic(failure.diagnostic, None)
     program = history.last_program if history and isinstance(failure, KernelError) else None
     diagnostic = replace(failure.diagnostic, help="guard or clamp the index, or shorten the loop")
     return from_diagnostic(diagnostic, program.kernel.name if program else None)
@@ -159,7 +163,7 @@ class _Verifier:
                 span = failure.diagnostic.span
                 owners = (p for p in self.history.programs if any(stmt.span == span for stmt in p.kernel.walk()))
                 self.history.last_program = next(owners, None)
-                self.check.findings.append(bounds_finding(failure, self.history))
+                self.check.findings.append(stopping_finding(failure, self.history))
 
     def _find_races(self, *, runs_backward: bool) -> RaceDetector:
         detector = RaceDetector()

@@ -1,6 +1,7 @@
 """`adcc run --kernel`: one kernel forward, and perhaps backward, on given or generated inputs."""
 
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,13 +16,12 @@ from adcc.driver.outputs import atomic_file
 from adcc.driver.profile import Profiler, Row
 from adcc.driver.script import Script
 from adcc.driver.selection import Census, Request
-from adcc.emit.abi import SLOT
 from adcc.ir.diagnostics import KernelError
 from adcc.ir.nodes import GRAD
-from adcc.ir.types import FROM_NUMPY
+from adcc.ir.types import F64, FROM_NUMPY
 from adcc.runtime import memory, native
+from adcc.runtime.storage import Storage
 from adcc.tape.recorder import Recorder
-from adcc.tape.steps import launches
 
 RETURNED = "return"
 
@@ -98,7 +98,10 @@ def launch_in_file(path: Path, request: LaunchRequest) -> tuple[Census, Launched
 
 
 def _forward(call: Call) -> list[Any]:
-    numbers = call.program.launch(call.scalars, call.arrays)
+    return _typed(call, call.program.launch(call.scalars, call.arrays))
+
+
+def _typed(call: Call, numbers: Sequence[Any]) -> list[Any]:
     return [cell.dtype.numpy.type(number) for cell, number in zip(call.program.kernel.results, numbers, strict=True)]
 
 
@@ -110,13 +113,17 @@ def _forward_and_backward(call: Call, seeds: dict[str, Any]) -> list[Any]:
     native.watch_interrupts()
     recorder = Recorder()
     with recorder.opened():
-        returned = _forward(call)
-    _seed(call, seeds, next(launches(recorder.journal)).scratch)
+        returned = call.program.launch(call.scalars, call.arrays)
+        results = Storage.allocate(F64, (len(returned),))
+        results.channel(GRAD)
+        for position, number in enumerate(returned):
+            recorder.host_write(results, 0, (position,), number)
+    _seed(call, seeds, results)
     recorder.backward()
-    return returned
+    return _typed(call, returned)
 
 
-def _seed(call: Call, seeds: dict[str, Any], scratch: Any) -> None:
+def _seed(call: Call, seeds: dict[str, Any], results: Storage) -> None:
     kernel = call.program.kernel
     storages = {
         storage for buffer, storage in call.storages.items() if buffer.needs_grad and buffer in call.program.writes
@@ -133,10 +140,7 @@ def _seed(call: Call, seeds: dict[str, Any], scratch: Any) -> None:
         raise bad_input("unknown-name", f"`--seed-grad {name}` names no output of `{kernel.name}`", remedy)
     for name, gradient in outputs.items():
         gradient[...] = fitted(f"{name}.grad", seeds.get(name, 1), FROM_NUMPY[gradient.dtype], gradient.shape)
-    for cell, seed in zip(kernel.results, outputs.get(RETURNED, ()), strict=False):
-        if cell.needs_grad:
-            bits = np.array(seed, cell.dtype.numpy).view(f"u{cell.dtype.numpy.itemsize}")
-            call.program.backend.scratch_array(scratch)[call.program.layout.offset(cell.grad) // SLOT] = bits
+    results.channel(GRAD)[...] = outputs.get(RETURNED, 0)
 
 
 def _contents(call: Call, with_gradients: bool) -> dict[str, np.ndarray]:

@@ -20,16 +20,19 @@ from adcc.interop.functions import Function, Lent, Template, give_back
 from adcc.interop.isolation import isolated, lock
 from adcc.interop.kept import OBJECT_BYTES, KeptTape, Shelf, make_room
 from adcc.ir.nodes import DUAL, GRAD
-from adcc.parse.trace import caller_span, error
+from adcc.lang.arrays import memory_of
+from adcc.parse.trace import error
 from adcc.runtime import memory
 from adcc.runtime.config import Stream, settings
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.tape.agreement import disagreement, modes_agree, random_weights
 from adcc.tape.foreign import LatestCopies
+from adcc.tape.host_graph import Reads
 from adcc.tape.observer import Observer
 from adcc.tape.recorder import Recorder
 from adcc.tape.replay import replay
-from adcc.tape.steps import HostWrite, Launch, Step, launches
+from adcc.tape.steps import Custom, HostWrite, Launch, Step, launches
 
 Arrays = Sequence[np.ndarray]
 Note = Callable[..., None]
@@ -39,11 +42,16 @@ Pass = tuple[Recorder, Sequence[Storage], Sequence[Storage]]  # a recorder that 
 class Call:
     """Keeps the state that the call started from, and its journal. The inputs are the framework's to keep.
 
-    `seed_of` gives the seeds of its launches, as in a `Stream`.
+    `seed_of` gives the seeds of its launches, as in a `Stream`. If it `captures`, the tensors that the function
+    itself uses, and that require gradients, are further inputs after the given ones.
     """
 
-    def __init__(self, function: Function, template: Template, seed_of: Callable[[int], int]) -> None:
+    def __init__(
+        self, function: Function, template: Template, seed_of: Callable[[int], int], *, captures: bool = False
+    ) -> None:
         self._function, self._template = function, template
+        self._captures = captures
+        self.captured: dict[Storage, Any] = {}
         self._start = LatestCopies()
         self._journal: Sequence[Step] = ()
         self._inputs: Sequence[Storage] = ()
@@ -69,12 +77,16 @@ class Call:
 
         with lock, settings.drawing_from(self._stream):
             # Unlike on other tapes, a write by the host is never a new input.
-            recorder = observer.recorder = _recorder(reverses=reverses, observer=observer, new_inputs=False)
+            recorder = _recorder(reverses=reverses, observer=observer, new_inputs=False)
+            recorder.capture = _lend if self._captures else None
             with isolated(recorder, keep):
                 arrays = [array.copy() for array in inputs] if reverses and not lends else inputs
                 self._inputs, outputs = self._load(recorder, arrays)
                 with recorder.opened():
                     function.run(self._template, self._inputs)
+                if self._captures:
+                    leaves = [lent for lent in list[Any](recorder.tensors.values()) if lent.is_leaf]
+                    self.captured = {recorder.use(lent.storage()): lent.tensor for lent in leaves}
                 results, drawn = _contents(outputs, 0, is_kept=reverses), self._stream.launches
                 if reverses:
                     self.shelf.put(KeptTape(recorder, self._start, inputs, self._inputs, outputs))
@@ -87,13 +99,24 @@ class Call:
 
     def push(self, inputs: Arrays, tangents: Arrays) -> list[np.ndarray]:
         """The Jacobian times `tangents`."""
-        with lock, self._again(inputs, tangents, reverses=False) as (_, _, outputs):
-            return _contents(_floats(outputs), DUAL, is_kept=False)
+        with lock, self._again(inputs[: len(self._inputs)], tangents, reverses=False) as (_, _, outputs):
+            pushed, weights = _contents(_floats(outputs), DUAL, is_kept=False), random_weights(_floats(outputs))
+        if self._has_customs:
+            reverse = zip(self.pull(inputs, weights), tangents, strict=True)
+            if not modes_agree([*self._start, *outputs], zip(weights, pushed, strict=True), reverse):
+                raise disagreement(self._journal)
+        return pushed
+
+    @property
+    def _has_customs(self) -> bool:
+        return any(isinstance(step, Custom) for step in self._journal)
 
     def pull(self, inputs: Arrays, cotangents: Arrays, tangents: Arrays | None = None) -> list[np.ndarray]:
         """`cotangents` times the Jacobian or, with `tangents`, the derivative of that along them."""
+        if tangents is not None and self._has_customs:
+            self.push(inputs, tangents)  # which refuses tangents that are wrong
         with lock, settings.drawing_from(self._stream):
-            tape = self.shelf.tape
+            tape, inputs = self.shelf.tape, inputs[: len(self._inputs)]
             tape = tape if tape and tangents is None and tape.fits(inputs) else None
             with (
                 tape.resumed() if tape else self._again(inputs, tangents, reverses=True) as (recorder, loaded, outputs)
@@ -103,7 +126,8 @@ class Call:
                     seeds[storage] = seeds[storage] + cotangent if storage in seeds else cotangent
                     storage.channel(GRAD)[...] = seeds[storage]
                 recorder.backward()
-                return _contents(_floats(loaded), GRAD if tangents is None else GRAD | DUAL, is_kept=tape is not None)
+                channel = GRAD if tangents is None else GRAD | DUAL
+                return _contents([*_floats(loaded), *self.captured], channel, is_kept=tape is not None)
 
     @contextmanager
     def _again(self, inputs: Arrays, tangents: Arrays | None, *, reverses: bool) -> Iterator[Pass]:
@@ -114,7 +138,9 @@ class Call:
                 recorder.use(storage)
                 saved.restore()
             loaded, outputs = self._load(recorder, inputs)
-            for storage, tangent in zip(_floats(loaded), tangents or (), strict=tangents is not None):
+            for storage, tangent in zip(
+                [*_floats(loaded), *self.captured], tangents or (), strict=tangents is not None
+            ):
                 storage.channel(DUAL)[...] = tangent
             places = dict(zip(self._inputs, loaded, strict=True))
             replay((_moved(step, recorder, places) for step in self._journal), recorder.add)
@@ -131,8 +157,6 @@ class Call:
 
 
 class _ForwardPass(Observer):
-    recorder: Recorder
-
     def __init__(self, note: Note | None, is_quiet: bool) -> None:
         self._note, self.is_quiet = note, is_quiet
         self._foreign = LatestCopies()
@@ -140,11 +164,6 @@ class _ForwardPass(Observer):
 
     def before_launch(self, step: Launch) -> None:
         program, foreign = step.program, [array for array in step.arrays if array.foreign]
-        for array in foreign:
-            if array.channels[GRAD] is not None and self.recorder.needs_backward:
-                message = f"the tensor `{array.name}` requires a gradient, but only the function's inputs get one"
-                remedy = "list an ndarray for it in `inputs`, or pass it detached"
-                self.recorder.cut_finder.report(message, caller_span(), remedy)
         if program.touches_gradients and _reads_gradients(program):
             raise _uses_gradients(program.kernel.name)
         step.given = [self._foreign.of(array) for array in foreign]
@@ -158,15 +177,21 @@ class _ForwardPass(Observer):
     def after_write(self, step: HostWrite, number: Any) -> None:
         self.nbytes += getattr(step.value, "nbytes", 0)
         if self._note:
-            self._note(step.index, number, step.slope)
+            self._note(step.index, number, step.old)
 
 
 def _moved(step: Step, recorder: Recorder, places: dict[Storage, Storage]) -> Step:
+    if isinstance(step, Reads):
+        return step
     if not isinstance(step, Launch):
         return copy.copy(step)
     again = recorder.bind(step, step.program, [places.get(array, array) for array in step.arrays])
     again.given = step.given
     return again
+
+
+def _lend(tensor: Any) -> Any:
+    return memory_of(tensor, "a parameter").tensor
 
 
 def _recorder(*, reverses: bool, **options: Any) -> Recorder:

@@ -1,6 +1,7 @@
 """Between PyTorch's tensors and NumPy's arrays, without copies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -37,3 +38,14 @@ def to_arrays(tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
 
 def to_tensors(arrays: Sequence[np.ndarray]) -> tuple[torch.Tensor, ...]:
     return tuple(map(torch.from_numpy, arrays))
+
+
+@contextmanager
+def recording_operations() -> Iterator[None]:
+    """PyTorch turns autograd off within a node or an operator, but a simulation's own tensors need it."""
+    if torch.is_inference_mode_enabled():
+        yield
+        return
+    keys, included = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with torch.enable_grad(), included(keys.AutogradFunctionality, False), included(keys.ADInplaceOrView, False):
+        yield

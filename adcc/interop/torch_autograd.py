@@ -23,7 +23,7 @@ import torch
 
 from adcc.interop.calls import Call
 from adcc.interop.functions import Function, are_floats
-from adcc.interop.tensors import gradient_may_follow, spec_of, to_arrays, to_tensors
+from adcc.interop.tensors import gradient_may_follow, recording_operations, spec_of, to_arrays, to_tensors
 from adcc.interop.torch_random import Draws
 from adcc.lang.trees import pick, split, spread
 from adcc.parse.trace import error
@@ -33,7 +33,12 @@ Tensors = Sequence[torch.Tensor]
 
 def apply(function: Function, arguments: tuple[Any, ...]) -> Tensors:
     calls = _Calls(function, arguments)
-    return _Forward.apply(calls, *split(arguments, torch.Tensor)[1])[1:]
+    inputs = split(arguments, torch.Tensor)[1]
+    results = _Forward.apply(calls, *inputs)
+    if captured := calls.join_captured():  # only now are they known, so the node is made again
+        results = _Forward.apply(calls, *inputs, *captured)
+    calls.results.clear()
+    return results[1:]
 
 
 class _Calls:
@@ -46,8 +51,19 @@ class _Calls:
         self.float_inputs = are_floats(given)
         self.float_outputs = are_floats(function.results(self.template, given))
         self.made: list[Call] = []
+        self.results: list[Tensors] = []  # of those, until the node is final
+        self.is_done, self.captures = False, torch.is_grad_enabled()
         self.reverses = gradient_may_follow(inputs)
         self.batched_tickets: list[torch.Tensor] | None = None  # `vmap` passes on only copies of them
+
+    def join_captured(self) -> Tensors:
+        """Makes inputs of the tensors that the function itself used, such as a network's parameters."""
+        captured = [list(call.captured.values()) for call in self.made]
+        if any(list(map(id, other)) != list(map(id, captured[0])) for other in captured):
+            message = f"`{self.function.name}` uses other parameters from one sample to the next"
+            raise error("unsupported", message, "call it in a loop instead of `vmap`")
+        self.float_inputs, self.is_done = self.float_inputs + [True] * len(captured[0]), True
+        return [tensor.clone() for tensor in captured[0]]  # a later call may write to them
 
     def parts(self, tensors: Tensors) -> tuple[torch.Tensor, Tensors, Tensors]:
         """The ticket, the inputs and the rest."""
@@ -83,14 +99,19 @@ class _Forward(_Node):
 
     @staticmethod
     def forward(calls: _Calls, *inputs: torch.Tensor) -> Tensors:
-        call, ticket = Call(calls.function, calls.template, Draws()), torch.tensor(len(calls.made), device="cpu")
-        outputs = call.forward(to_arrays(inputs), reverses=calls.reverses, lends=True)
+        if calls.is_done:
+            return tuple([tensor.detach() for tensor in calls.results.pop(0)])
+        call = Call(calls.function, calls.template, Draws(), captures=calls.captures)
+        ticket = torch.tensor(len(calls.made), device="cpu")
+        with recording_operations():
+            outputs = call.forward(to_arrays(inputs), reverses=calls.reverses, lends=True)
         calls.made.append(call)
         if calls.reverses:
             weakref.finalize(ticket.untyped_storage(), _drop_tape, weakref.ref(call))
         if calls.batched_tickets is not None:
             calls.batched_tickets.append(ticket.detach())
-        return ticket, *to_tensors(outputs)
+        calls.results.append((ticket, *to_tensors(outputs)))
+        return calls.results[-1]
 
     @classmethod
     def vmap(cls, info: Any, axes: Sequence[int | None], *operands: Any) -> tuple[Tensors, tuple[int, ...]]:

@@ -14,7 +14,7 @@ import torch
 
 from adcc.interop.calls import Call
 from adcc.interop.functions import Function, Spec, Template
-from adcc.interop.tensors import TORCH_TYPES, gradient_may_follow, spec_of, to_arrays, to_tensors
+from adcc.interop.tensors import TORCH_TYPES, gradient_may_follow, recording_operations, spec_of, to_arrays, to_tensors
 from adcc.interop.torch_random import Draws
 from adcc.lang.trees import Slot, leaves, map_tree, pick, spread
 from adcc.parse.trace import error
@@ -42,9 +42,9 @@ def accepts(tree: Any) -> bool:
 def apply(key: str, arguments: tuple[Any, ...]) -> Tensors:
     tensors = [leaf for leaf in leaves(arguments) if isinstance(leaf, torch.Tensor)]
     numbers = [leaf for leaf in leaves(arguments) if not isinstance(leaf, torch.Tensor)]
-    reverses = gradient_may_follow(tensors)
+    modes = [gradient_may_follow(tensors), torch.is_grad_enabled()]
     # Under `checkpoint`, PyTorch saves the generator of the device that it finds among the operator's plain arguments.
-    return torch.ops.adcc.call(key, _spell(arguments), tensors, numbers, reverses, torch.empty(0, device="cpu"))[1:]
+    return torch.ops.adcc.call(key, _spell(arguments), tensors, numbers, modes, torch.empty(0, device="cpu"))[1:]
 
 
 def _spell(tree: Any) -> str:
@@ -63,13 +63,18 @@ def _prepare(key: str, nesting: str, tensors: Tensors, numbers: Sequence[Any]) -
 @torch.library.custom_op(
     "adcc::call",
     mutates_args=(),
-    schema="(str key, str nesting, Tensor[] tensors, Scalar[] numbers, bool reverses, Tensor anchor) -> Tensor[]",
+    schema="(str key, str nesting, Tensor[] tensors, Scalar[] numbers, bool[] modes, Tensor anchor) -> Tensor[]",
     tags=[torch.Tag.nondeterministic_seeded],  # two calls may draw different random numbers
 )
-def _call(key: str, nesting: str, tensors: Tensors, numbers: Sequence[Any], reverses: bool, anchor: Any) -> Tensors:
-    call = Call(_functions[key], _prepare(key, nesting, tensors, numbers)[0], Draws())
+def _call(key: str, nesting: str, tensors: Tensors, numbers: Sequence[Any], modes: list[bool], anchor: Any) -> Tensors:
+    reverses, captures = modes
+    call = Call(_functions[key], _prepare(key, nesting, tensors, numbers)[0], Draws(), captures=captures)
     # Nothing is lent: a compiled graph may reuse an input's memory, and compute the input again on the way back.
-    outputs, number = call.forward(to_arrays(tensors), reverses=reverses), next(_call_numbers)
+    with recording_operations():
+        outputs, number = call.forward(to_arrays(tensors), reverses=reverses), next(_call_numbers)
+    if call.captured:
+        message = f"`{_functions[key].name}` uses tensors that require gradients, which a compiled graph cannot see"
+        raise error("cut-gradient", message, "wrap the function in `torch.compiler.disable`, or detach them")
     ticket, _calls[number] = torch.tensor(number, device="cpu"), call
     weakref.finalize(ticket.untyped_storage(), _calls.pop, number)
     return [ticket, *to_tensors(outputs)]

@@ -10,7 +10,7 @@ from adcc.ir.nodes import MAX_EXTENT
 from adcc.ir.types import FROM_NUMPY
 from adcc.lang.container import Container
 from adcc.lang.dtypes import ArgumentError
-from adcc.lang.tensors import LentTensor, host_view, is_tensor
+from adcc.lang.tensors import LentTensor, host_view, is_tensor, released, unwatched
 from adcc.parse.memory import Memory
 from adcc.parse.trace import error
 from adcc.parse.values import describe
@@ -36,7 +36,7 @@ def is_array(value: Any) -> bool:
 
 
 def as_storage(obj: Any) -> Storage:
-    """The memory of a field, an ndarray, or a C-contiguous NumPy array or tensor."""
+    """The memory of a field, an ndarray, a tensor, or a C-contiguous NumPy array."""
     if isinstance(obj, Container):
         return obj._storage
     if isinstance(obj, Memory):
@@ -46,13 +46,12 @@ def as_storage(obj: Any) -> Storage:
         message = f"expected a field or an array, but this is {describe(obj)}"
         raise error("type-mismatch", message, "pass a field, an ndarray, a NumPy array or a tensor", ArgumentError)
     values, grad, tensor = memory_of(obj, "the array")
-    if not is_direct(values):
+    if tensor is None and not is_direct(values):
         message = "the array is not contiguous in C order with the machine's byte order"
         raise error("bad-array", message, "pass a copy made by `np.ascontiguousarray`", ArgumentError)
-    storage = foreign_storage(values, grad)
     if tensor is not None:
-        tensor.backing(storage).show_gradient()
-    return storage
+        tensor.show_gradient()
+    return foreign_storage(values, grad, tensor)
 
 
 def is_direct(values: np.ndarray) -> bool:
@@ -61,11 +60,13 @@ def is_direct(values: np.ndarray) -> bool:
     return flags.c_contiguous and flags.aligned and values.dtype.isnative
 
 
-def foreign_storage(values: np.ndarray, grad: np.ndarray | None) -> Storage:
-    key = (address(values), values.shape, values.dtype, values.flags.writeable, grad is None or address(grad))
-    storage = _foreign.get(key)
+def foreign_storage(values: np.ndarray, grad: np.ndarray | None, tensor: LentTensor | None = None) -> Storage:
+    flags, is_plain = values.flags, grad is None
+    key: Any = (address(values), values.shape, flags.c_contiguous or values.strides, values.dtype, flags.writeable)
+    storage = _foreign.get(key := (*key, is_plain or address(grad)))
     if storage is None or storage.has_moved:
         storage = _foreign[key] = Storage(values, grad, foreign=True)
+    storage.tensor = tensor or storage.tensor
     return storage
 
 
@@ -73,8 +74,12 @@ def memory_of(array: Any, label: str) -> Foreign:
     """The values of a NumPy array or a tensor, and its gradient if it has one, without a copy."""
     if isinstance(array, np.ndarray):
         found = Foreign(np.asarray(array))
+    elif is_tensor(array):
+        array = released(array)
+        with unwatched():
+            found = _tensor_memory(array, label)
     else:
-        found = _tensor_memory(array, label) if is_tensor(array) else Foreign(_borrowed(array, label))
+        found = Foreign(_borrowed(array, label))
     values = found.values
     if values.dtype not in FROM_NUMPY and values.dtype.newbyteorder("=") not in FROM_NUMPY:
         message = f"{label} holds {values.dtype}, which kernels cannot use"
@@ -113,8 +118,11 @@ def _tensor_memory(tensor: Any, label: str) -> Foreign:
     except (KeyError, TypeError, RuntimeError) as failure:
         message = f"{label} is a tensor ({tensor.dtype}, on {tensor.device}) that kernels cannot use: {failure}"
         raise error("bad-array", message, "pass a dense tensor of a type that NumPy has", ArgumentError) from None
-    if tensor.requires_grad and not tensor.is_contiguous():
-        message = f"{label} is a tensor that requires a gradient but is not contiguous"
-        raise error("bad-array", message, "pass `tensor.contiguous()`, and read the `.grad` of that", ArgumentError)
-    lent = LentTensor.of(tensor)
+    lent = LentTensor.of(tensor, _place)
     return Foreign(values, None if lent.gradient is None else _view(lent.gradient, label), lent)
+
+
+def _place(lent: LentTensor) -> Storage:
+    grad = None if lent.gradient is None else _view(lent.gradient, "the tensor")
+    with unwatched():
+        return foreign_storage(_view(lent.tensor, "the tensor"), grad, lent)

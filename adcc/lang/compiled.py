@@ -13,7 +13,7 @@ from adcc.ir.types import BOOL
 from adcc.lang.dtypes import ArgumentError
 from adcc.lang.guards import compile_guard
 from adcc.lang.parameters import Arguments, ScalarParameter
-from adcc.lang.tensors import backward_may_follow
+from adcc.lang.tensors import backward_may_follow, unwatched
 from adcc.offload.vectorise import static_trips
 from adcc.parse.functions import Translation
 from adcc.parse.trace import error
@@ -70,6 +70,15 @@ class Compiled:
         reachable = self._differentiated if in_custom else self._reachable
         for position, tensor in arguments.tensors:
             buffer = self.arrays[position]
+            is_copy = tensor.gradient is not None and arguments.arrays[position].original is not None
+            if is_copy and (is_adjoint or in_custom or buffer in self.program.touches_gradients):
+                message = f"`{buffer.name}` is not contiguous, so only a tape's own adjoints can reach its gradient"
+                raise error(
+                    "bad-array", message, "pass `tensor.contiguous()`, and read the `.grad` of that", ArgumentError
+                )
+            if context is not None and tensor.gradient is not None:
+                with unwatched():
+                    tensor.join_graph()
             if position in self.written and not is_adjoint:
                 tensor.note_write()
             if tensor.gradient is not None and (
@@ -82,7 +91,7 @@ class Compiled:
     def _reachable(self) -> set[Buffer]:
         """The arrays whose gradients the adjoint reads or adds to."""
         flow = ActivityGraph(self.program.kernel.stages[0], through=lambda buffer: buffer.role is Role.SCRATCH)
-        useful = flow.useful(lambda buffer: buffer.needs_grad and buffer.role is not Role.SCRATCH)
+        useful = flow.useful(lambda buffer: True)  # a tape follows undeclared memory and results too
         used = [*(load for load in flow.loads if load.result in useful), *flow.writes]
         return {access.target for access in used if access.target in self._differentiated}
 

@@ -15,17 +15,18 @@ from adcc.ir.builder import Builder
 from adcc.ir.nodes import GRAD, MAX_EXTENT, Kernel, Value, const
 from adcc.ir.types import DType
 from adcc.lang.dtypes import ArgumentError, BoundsError, resolve
-from adcc.lang.tensors import host_view, is_tensor
+from adcc.lang.tensors import host_view, is_tensor, released, unwatched
 from adcc.parse.annotations import Template
 from adcc.parse.cells import assign, load
 from adcc.parse.functions import Function
 from adcc.parse.memory import IndexSpace, Memory, element_at, index_list, wrong_index_count
 from adcc.parse.trace import active, caller_span, current, error
-from adcc.parse.values import describe, describe_shape, flatten
+from adcc.parse.values import Tensor, describe, describe_shape, flatten, leaves
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape import context
 from adcc.tape.access import host_read, host_write
+from adcc.tape.taped_numbers import TapedArray, TapedFloat, node_of, plain, stacked
 
 MAX_BYTES = 2**39
 MAX_AXES = 12
@@ -57,11 +58,36 @@ def allocate(dtype: DType, shape: tuple[int, ...], element_shape: tuple[int, ...
 
 
 def as_numpy(data: Any) -> np.ndarray:
-    array = host_view(data.cpu()) if is_tensor(data) else np.asarray(data)
+    """With any derivative that it has on this thread's tape."""
+    if is_tensor(data):
+        array = _from_tensor(released(data))
+    elif isinstance(data, list | tuple | Tensor | TapedFloat) and any(map(node_of, leaves(data))):
+        shape, numbers = flatten(data)
+        array = stacked(numbers, np.array(numbers).reshape(shape))
+    else:
+        array = data if type(data) is TapedArray else np.asarray(data)
     if array.dtype.kind not in "biuf":
         message = f"expected an array of real numbers, but this holds {array.dtype}"
         raise error("bad-type", message, "convert it with `.astype(...)`", ArgumentError)
     return array
+
+
+def _from_tensor(tensor: Any) -> np.ndarray:
+    tape = context.current()
+    if tape is None or not tape.follows_host:
+        return host_view(tensor.cpu())
+    if hasattr(tensor, "_access"):  # a launch wrote it, so only a copy has its derivative
+        tensor = tensor.clone()
+    with unwatched():
+        values = host_view(tensor if tensor.is_cpu else tensor.cpu())
+        return tape.from_tensor(tensor, values) if tensor.requires_grad else values
+
+
+def taped_number(value: Any) -> TapedFloat | None:
+    """If the value is one number with a derivative on this thread's tape."""
+    if (type(value) is TapedArray or (is_tensor(value) and context.current())) and math.prod(value.shape) == 1:
+        value = as_numpy(value).reshape(())[()]
+    return value if type(value) is TapedFloat and value.is_taped else None
 
 
 @Function
@@ -156,6 +182,8 @@ class Container(Memory):
         """The value in a form that NumPy can store. A float stays the object it is: a tape may have marked it."""
         if isinstance(value, float) and self.dtype.is_float:
             return value
+        if self.dtype.is_float and (taped := taped_number(value)) is not None:
+            return taped
         try:
             number = value.item() if hasattr(value, "item") else value
             if isinstance(number, (str, bytes)):
@@ -204,10 +232,11 @@ class Container(Memory):
             return
         entries = [self._number(entry) for entry in self._entries_of(val)]
         uniform = all(entry is entries[0] for entry in entries)
-        if not uniform and has_grad(self._storage) and not self._channel and (tape := context.current()):
-            for entry in entries:  # in an array, a tape could no longer tell that it made them
-                tape.note_constant(entry, self._storage.name or "fill")
-        value = entries[0] if uniform else np.array(entries, self.dtype.numpy).reshape(self._element_shape)
+        value = (
+            entries[0]
+            if uniform
+            else stacked(entries, np.array(entries, self.dtype.numpy).reshape(self._element_shape))
+        )
         host_write(self._storage, self._channel, None, value)
 
     def to_numpy(self, dtype: Any = None) -> np.ndarray:
@@ -224,12 +253,14 @@ class Container(Memory):
         if values.shape != shape and not (self._matrix and (*values.shape, 1) in (shape, (*shape, 1, 1))):
             message = f"{self._label(None)} has the shape {shape}, but the array has {values.shape}"
             raise error("shape-mismatch", message, "reshape the array", ArgumentError)
-        host_write(storage, self._channel, None, values.reshape(shape))
+        host_write(storage, self._channel, None, values if values.shape == shape else values.reshape(shape))
 
     def to_torch(self, device: Any = None) -> Any:
         import torch
 
-        return torch.from_numpy(self.to_numpy()).to(device)
+        values: Any = self.to_numpy()
+        tensor = values.owner.to_tensor(values) if node_of(values) else torch.from_numpy(plain(values))
+        return tensor if device is None else tensor.to(device)
 
     def from_torch(self, arr: Any) -> None:
         self.from_numpy(arr)
@@ -247,8 +278,6 @@ class Container(Memory):
         program = self._copiers.get(other)
         if program is None or any(b.needs_grad != has_grad(s) for b, s in program.fields.items()):
             program = self._copiers[other] = _copier(other, self)
-        if self._channel == GRAD and other._storage is not storage:
-            self.fill(0)  # tells a tape that Python has set a seed
         program.launch(())
 
 

@@ -12,7 +12,7 @@ from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import CHANNEL_SUFFIXES, DUAL, GRAD, Buffer, Value
 from adcc.ir.types import DType
 from adcc.lang import registry
-from adcc.lang.container import Container, MakeMatrix, allocate, has_grad, integers
+from adcc.lang.container import Container, MakeMatrix, allocate, as_numpy, has_grad, integers
 from adcc.lang.dtypes import ArgumentError, resolve
 from adcc.lang.layout import SNode, root
 from adcc.parse.annotations import CompoundType
@@ -30,7 +30,7 @@ class _Home:
         self.node: SNode | None = None
         self.bounds: list[tuple[int, int]] = []
         self.channels: set[int] = set()
-        self.is_released = False
+        self.is_released = self.stops_gradient = False
 
     def add_channel(self, channel: int) -> None:
         self.channels.add(channel)
@@ -56,7 +56,8 @@ class DenseField(Field, Container):
         self._span: Span | None = caller_span()
         registry.add_field(self)
 
-    def _declare(self, shape: Any, offset: Any, needs_grad: bool, needs_dual: bool) -> Any:
+    def _declare(self, shape: Any, offset: Any, needs_grad: bool | None, needs_dual: bool) -> Any:
+        self._home.stops_gradient = needs_grad is not None and not needs_grad
         for channel, wanted in ((GRAD, needs_grad), (DUAL, needs_dual)):
             if wanted and not self.dtype.is_float:
                 message = f"a field of {self.dtype} cannot have a derivative"
@@ -82,7 +83,7 @@ class DenseField(Field, Container):
         home.node, home.bounds = node, [(start, start + n) for start, n in zip(offset, node.shape, strict=True)]
         for channel in home.channels:
             home.storage.channel(channel)
-        home.storage.name = home.name
+        home.storage.name, home.storage.stops_gradient = home.name, home.stops_gradient
 
     def _release(self) -> None:
         self._home.storage, self._home.is_released = None, True
@@ -192,7 +193,8 @@ class MatrixField(DenseField):
     def to_numpy(self, keep_dims: bool = False, dtype: Any = None) -> np.ndarray:  # type: ignore[override]
         """A copy. An element with one column takes one axis, or two with `keep_dims`."""
         element = (self.n,) if self.m == 1 and not keep_dims else (self.n, self.m)
-        return super().to_numpy(dtype).reshape(*self.shape, *element)
+        values = super().to_numpy(dtype)
+        return values if element == self._element_shape else values.reshape(*self.shape, *element)
 
     def to_torch(self, device: Any = None, keep_dims: bool = False) -> Any:
         tensor = super().to_torch(device)
@@ -250,8 +252,9 @@ class Component(Field):
         return Container.to_numpy(self._whole, dtype)[where].copy()
 
     def from_numpy(self, arr: Any) -> None:
+        values = np.broadcast_to(as_numpy(arr), self.shape)
         for index in np.ndindex(self.shape):
-            self._whole._write((*index, *self._component), np.broadcast_to(arr, self.shape)[index])
+            self._whole._write((*index, *self._component), values[index])
 
     fill = from_numpy
 
@@ -271,11 +274,14 @@ def field(
     order: str | None = None,
     name: str = "",
     offset: Any = None,
-    needs_grad: bool = False,
+    needs_grad: bool | None = None,
     needs_dual: bool = False,
     layout: Any = None,
 ) -> Any:
-    """A field of zeros. Without a `shape` it must be placed before use. `order` and `layout` change nothing."""
+    """A field of zeros. Without a `shape` it must be placed before use. `order` and `layout` change nothing.
+
+    With `needs_grad` it has a `grad`. Gradients pass through it unless `needs_grad` is False.
+    """
     if isinstance(dtype, CompoundType):
         options = {"name": name, "offset": offset, "needs_grad": needs_grad, "needs_dual": needs_dual}
         return dtype.field(shape=shape, **options)  # type: ignore[attr-defined]

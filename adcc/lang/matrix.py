@@ -16,6 +16,7 @@ from adcc.lang.ndarrays import MatrixNdarray, VectorNdarray
 from adcc.parse.cells import Cell, assign, pick, unify
 from adcc.parse.trace import active, error
 from adcc.parse.values import Scalar, Tensor, apply, as_tensor, convert, describe, describe_shape, flatten
+from adcc.tape.taped_numbers import stacked
 
 MAX_ENTRIES = 2**16
 _LARGEST_INVERSE = 8
@@ -127,7 +128,7 @@ class Matrix(Tensor):
         return list(self._entries) if self.ndim == 1 else self._rows()
 
     def to_numpy(self) -> np.ndarray:
-        return np.array(self, self._numpy_type)
+        return stacked(list(self._entries), np.array(self, self._numpy_type))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         numbers = [(float if e.dtype.is_float else int)(e) if isinstance(e, Scalar) else e for e in self._entries]
@@ -422,7 +423,7 @@ class Matrix(Tensor):
         order: str | None = None,
         name: str = "",
         offset: Any = None,
-        needs_grad: bool = False,
+        needs_grad: bool | None = None,
         needs_dual: bool = False,
         layout: Any = None,
     ) -> Any:
@@ -431,7 +432,7 @@ class Matrix(Tensor):
         return made._declare(shape, offset, needs_grad, needs_dual)
 
     @classmethod
-    def ndarray(cls, n: int, m: int | None, dtype: Any, shape: Any, needs_grad: bool = False) -> Any:
+    def ndarray(cls, n: int, m: int | None, dtype: Any, shape: Any, needs_grad: bool | None = None) -> Any:
         kind = VectorNdarray if m is None else MatrixNdarray
         return kind(resolve(dtype), shape, element_shape(n, m), make_matrix, needs_grad)
 
@@ -445,7 +446,7 @@ class Vector(Matrix):
         return Matrix.field(n, None, dtype, *args, **kwargs)
 
     @classmethod
-    def ndarray(cls, n: int, dtype: Any, shape: Any, needs_grad: bool = False) -> Any:  # type: ignore[override]
+    def ndarray(cls, n: int, dtype: Any, shape: Any, needs_grad: bool | None = None) -> Any:  # type: ignore[override]
         return Matrix.ndarray(n, None, dtype, shape, needs_grad)
 
 

@@ -67,7 +67,7 @@ class MatrixType(CompoundType):
         n, m = (*self.get_shape(), None)[:2]
         return Matrix.field(n, m, self.dtype, shape, **options)  # type: ignore[arg-type]
 
-    def ndarray(self, shape: Any, needs_grad: bool = False) -> Any:
+    def ndarray(self, shape: Any, needs_grad: bool | None = None) -> Any:
         n, m = (*self.get_shape(), None)[:2]
         return Matrix.ndarray(n, m, self.dtype, shape, needs_grad)  # type: ignore[arg-type]
 

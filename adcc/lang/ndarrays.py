@@ -24,7 +24,7 @@ class Ndarray(Container):
         shape: Any,
         element_shape: tuple[int, ...] = (),
         matrix: MakeMatrix | None = None,
-        needs_grad: bool = False,
+        needs_grad: bool | None = None,
     ) -> None:
         super().__init__(dtype, element_shape, matrix, 0)
         if needs_grad and not dtype.is_float:
@@ -36,6 +36,7 @@ class Ndarray(Container):
         self._span = caller_span()
         self._ends = [(0, extent) for extent in extents]
         self._memory = allocate(dtype, extents, element_shape, planar=False)
+        self._memory.stops_gradient = needs_grad is not None and not needs_grad
         if needs_grad:
             self._memory.channel(GRAD)
             self.grad = copy.copy(self)
@@ -49,7 +50,8 @@ class Ndarray(Container):
         return "<ti.ndarray>"
 
     def __deepcopy__(self, memo: Any) -> Ndarray:
-        twin = type(self)(self.dtype, self.shape, self.element_shape, self._matrix, self.grad is not None)
+        needs_grad = False if self._memory.stops_gradient else self.grad is not None or None
+        twin = type(self)(self.dtype, self.shape, self.element_shape, self._matrix, needs_grad)
         twin.from_numpy(self.to_numpy())
         return twin
 
@@ -76,7 +78,7 @@ class MatrixNdarray(Ndarray):
     pass
 
 
-def ndarray(dtype: Any, shape: Any, needs_grad: bool = False) -> Any:
+def ndarray(dtype: Any, shape: Any, needs_grad: bool | None = None) -> Any:
     """An array of zeros, of a scalar, vector or matrix type."""
     if not isinstance(dtype, CompoundType):
         return ScalarNdarray(resolve(dtype), shape, needs_grad=needs_grad)

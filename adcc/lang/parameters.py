@@ -12,8 +12,8 @@ import numpy as np
 
 from adcc.ir.nodes import Buffer, Role, Value, const
 from adcc.ir.types import BOOL, F32, F64, FROM_NUMPY, I32, DType
-from adcc.lang.arrays import foreign_storage, is_array, is_direct, memory_of
-from adcc.lang.container import has_grad
+from adcc.lang.arrays import Foreign, foreign_storage, is_array, is_direct, memory_of
+from adcc.lang.container import has_grad, taped_number
 from adcc.lang.dtypes import ArgumentError, defaults, resolve
 from adcc.lang.matrix_types import MatrixType
 from adcc.lang.ndarrays import Ndarray
@@ -27,6 +27,7 @@ from adcc.parse.trace import Trace, error
 from adcc.parse.values import Record, Tensor, describe, describe_shape, flatten, layout, leaves, map_leaves
 from adcc.runtime.storage import Storage
 from adcc.tape.context import current
+from adcc.tape.taped_numbers import TapedArray, node_of
 
 ANNOTATION_HELP = "use a scalar, vector or struct type, `ti.types.ndarray()`, `ti.template()` or a `tuple[...]` of them"
 
@@ -69,15 +70,19 @@ class Arguments:
         self.tensors: list[tuple[int, LentTensor]] = []
         self.has_foreign = False
 
-    def storage_for(self, values: np.ndarray, grad: np.ndarray | None) -> Storage:
-        self.has_foreign = True
+    def storage_for(self, given: Foreign) -> Storage:
+        """Kernels get a copy of what is not contiguous."""
+        self.has_foreign, values = True, given.values
         if is_direct(values):
-            return foreign_storage(values, grad)
+            return foreign_storage(*given)
         for known in self.arrays:
             if known.original is not None and known.original.__array_interface__ == values.__array_interface__:
                 return known
-        copy = Storage(np.array(values, values.dtype.newbyteorder("="), order="C"), foreign=True)
+        contents = np.array(values, values.dtype.newbyteorder("="), order="C")
+        copy = Storage(contents, None if given.grad is None else np.zeros_like(contents), foreign=True)
         copy.original = values
+        if values.dtype.isnative and values.flags.aligned and current() is not None:
+            copy.source = foreign_storage(*given)
         return copy
 
     def position(self, storage: Storage, rank: int) -> int:
@@ -147,6 +152,8 @@ class ScalarParameter(Parameter):
         dtype = self.dtype
         if dtype is F32 and type(argument) is float:
             return c_float(argument).value
+        if dtype.is_float and type(argument) is not float and (taped := taped_number(argument)) is not None:
+            return taped.rounded(dtype.convert(float(taped)))
         if not isinstance(argument, (int, float)):
             if not isinstance(argument, (numbers.Real, np.bool_)) and not (is_array(argument) and not argument.ndim):
                 raise self._refuse(f"a number ({dtype})", describe(argument))
@@ -157,8 +164,7 @@ class ScalarParameter(Parameter):
             return bool(argument)
         if dtype.is_float:
             is_vast = isinstance(argument, int) and abs(argument) > sys.float_info.max
-            number = (math.inf if argument > 0 else -math.inf) if is_vast else dtype.convert(argument)
-            return argument.derive(number) if hasattr(argument, "derive") else number  # a tape has marked it
+            return (math.inf if argument > 0 else -math.inf) if is_vast else dtype.convert(argument)
         if not isinstance(argument, int):
             raise self._refuse(f"an integer ({dtype})", f"the float {argument}", "convert it with `int(...)`")
         if not dtype.limits[0] <= argument <= dtype.limits[1]:
@@ -215,8 +221,9 @@ class TemplateParameter(Parameter):
     kind = "template"
 
     def collect(self, argument: Any, into: Arguments) -> Hashable:
-        if isinstance(argument, float) and (context := current()):
-            context.note_constant(argument, self.name)
+        if (context := current()) and context.follows_host and any(map(node_of, leaves(argument))):
+            message = f"the gradient cannot follow this value into `{self.name}`, since a template is compiled in"
+            raise error("cut-gradient", message, "annotate it with its type; for a constant, pass `float(...)`")
         return _template_key(argument)
 
     def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
@@ -263,9 +270,12 @@ class ArrayParameter(Parameter):
                 storage = foreign_storage(storage.channel(argument._channel), None)
                 storage.is_gradient = True
         elif is_array(argument):
-            values, grad, tensor = memory_of(argument, f"`{self.name}`")
-            storage, element_rank = into.storage_for(values, grad), len(self.element_shape)
-            storage.name = storage.name or self.name
+            given = memory_of(argument, f"`{self.name}`")
+            storage, element_rank, tensor = into.storage_for(given), len(self.element_shape), given.tensor
+            for named in (storage, storage.source or storage):
+                named.name = named.name or self.name
+            if type(argument) is TapedArray and (context := current()):
+                context.lend(storage, argument)
         elif isinstance(argument, Memory):
             self._check_field(argument)
             return argument
@@ -279,7 +289,7 @@ class ArrayParameter(Parameter):
             self._accepted.add(kind)
         position = into.position(storage, rank)
         if tensor is not None:
-            into.tensors.append((position, tensor.backing(storage)))
+            into.tensors.append((position, tensor))
         return position, kind
 
     def _check_field(self, field: Any) -> None:

@@ -173,7 +173,7 @@ class StructType(CompoundType):
         shape: Any = None,
         name: str = "",
         offset: Any = None,
-        needs_grad: bool = False,
+        needs_grad: bool | None = None,
         needs_dual: bool = False,
         layout: Any = None,
     ) -> StructField:

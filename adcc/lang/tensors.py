@@ -5,10 +5,12 @@ from __future__ import annotations
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary, ref
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -16,7 +18,6 @@ from adcc.runtime.memory import Borrowed
 from adcc.runtime.storage import Storage
 from adcc.tape.context import current
 
-_lent: WeakValueDictionary[int, LentTensor] = WeakValueDictionary()  # by the tensor's `id`; storages keep them alive
 _own_writes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # by PyTorch's storage, whose views share a version
 
 
@@ -25,66 +26,155 @@ def is_tensor(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def released(tensor: Any) -> Any:
+    """Without any derivative that it had on a tape that has ended."""
+    module = sys.modules.get("adcc.tape.taped_tensors")
+    return tensor if module is None else module.released(tensor)
+
+
 def host_view(tensor: Any) -> np.ndarray:
     """Raises TypeError or RuntimeError for a tensor that NumPy cannot view."""
-    tensor = tensor.detach().resolve_conj().resolve_neg()
+    with unwatched():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
     if not tensor.is_cpu:
         raise TypeError("it is not in the host's memory")
     return np.asarray(Borrowed(tensor))
 
 
 class LentTensor:
-    """Kernels add to `gradient`. It becomes the tensor's `.grad` only once a gradient can reach it."""
+    """Kernels add to `gradient`. It becomes the tensor's `.grad` only once a gradient can reach it.
 
-    def __init__(self, tensor: Any) -> None:
-        self._tensor = ref(tensor)
-        self._storage: ref[Storage] | None = None
+    On a tape, a view's gradient is part of its `base`'s. `place` gives the storage for a tensor's values and gradient.
+    """
+
+    def __init__(self, tensor: Any, place: Callable[[LentTensor], Storage]) -> None:
+        self.tensor, self._place = tensor, place
         self.gradient: Any = _grad_of(tensor) if tensor.requires_grad else None
         self._is_shown = self.gradient is not None
-        if self.gradient is None:
-            self.gradient = tensor.new_zeros(tensor.shape) if tensor.requires_grad else None
-        elif not self.gradient.is_contiguous() or _is_autograds(self.gradient):
-            self.gradient = tensor.grad = tensor.new_empty(tensor.shape).copy_(self.gradient.detach())
+        self._history: Any = None  # the node of PyTorch's graph that a tape knows to have made it
+        self.base = LentTensor.of(tensor._base, place) if _shares_gradient(tensor) else None
+        if self.base is not None:
+            offset = tensor.storage_offset() - tensor._base.storage_offset() + self.base.gradient.storage_offset()
+            self.gradient, self._is_shown = self.base.gradient.as_strided(tensor.shape, tensor.stride(), offset), False
+        elif self.gradient is None:
+            self.gradient = _zeros_laid_out_as(tensor) if tensor.requires_grad else None
+        elif not _has_layout_of(self.gradient, tensor) or _is_autograds(self.gradient):
+            self.gradient = tensor.grad = _zeros_laid_out_as(tensor).copy_(self.gradient.detach())
 
     @classmethod
-    def of(cls, tensor: Any) -> LentTensor:
+    def of(cls, tensor: Any, place: Callable[[LentTensor], Storage]) -> LentTensor:
         """An open tape keeps using the gradient that it started with."""
-        known, context = _lent.get(id(tensor)), current()
-        storage = known._storage() if known and known._storage and known._tensor() is tensor else None
-        is_in_use = context is not None and storage in context.storages and tensor.requires_grad
-        if known is None or not is_in_use or known.gradient.shape != tensor.shape:
-            return cls(tensor)
-        known.adopt_gradient()
+        known: Any = context.tensors.get(id(tensor)) if (context := current()) and tensor.requires_grad else None
+        if known is None or known.gradient.shape != tensor.shape:
+            known = cls(tensor, place)
+            known.enter(context.tensors if context else {})
+        else:
+            known.adopt_gradient()
         return known
 
-    def backing(self, storage: Storage) -> LentTensor:
-        """Lets a tape notice what PyTorch does to a tensor that has a gradient."""
-        tensor: Any = self._tensor()
+    def enter(self, tensors: dict[int, Any]) -> None:
         if self.gradient is not None:
-            storage.edits = tensor._version - _own_writes.get(tensor.untyped_storage(), 0)
-            storage.adopt_gradient, self._storage = self.adopt_gradient, ref(storage)
-            _lent[id(tensor)] = self
-        return self
+            tensors[id(self.tensor)] = self
+            if self.base is not None:
+                self.base.enter(tensors)
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.base is None and self.tensor.grad_fn is None
+
+    def storage(self) -> Storage:
+        return self._place(self)
+
+    @property
+    def edits(self) -> int:
+        with unwatched():
+            return self.tensor._version - _own_writes.get(self.tensor.untyped_storage(), 0)
+
+    def join_graph(self) -> None:
+        """Lets a tape's gradient go on into the operations that made the tensor."""
+        context, made_by = current(), self.tensor.grad_fn
+        if self.base is not None:
+            self.base.join_graph()
+        elif context is not None and context.follows_host and made_by is not None and made_by is not self._history:
+            self._history, storage = made_by, self.storage()
+            context.lend(storage, context.from_tensor(self.tensor, storage.values))
 
     def adopt_gradient(self) -> None:
-        """Takes over what Python has assigned to `.grad`."""
-        tensor = self._tensor()
-        if tensor is None or (assigned := _grad_of(tensor)) is self.gradient or tensor.shape != self.gradient.shape:
-            return
-        if assigned is not None or self._is_shown:
-            self.gradient.zero_() if assigned is None else self.gradient.copy_(assigned.detach())
-            tensor.grad, self._is_shown = self.gradient, True
+        with unwatched():
+            tensor = self.tensor
+            if (assigned := _grad_of(tensor)) is self.gradient or tensor.shape != self.gradient.shape:
+                return
+            if assigned is not None or self._is_shown:
+                self.gradient.zero_() if assigned is None else self.gradient.copy_(assigned.detach())
+                tensor.grad, self._is_shown = self.gradient, True
 
     def show_gradient(self) -> None:
-        if self.gradient is not None and not self._is_shown and (tensor := self._tensor()) is not None:
-            tensor.grad, self._is_shown = self.gradient, True
+        if self.gradient is None or self._is_shown:
+            return
+        with unwatched():
+            self.tensor.grad, self._is_shown = self.gradient, True
+            if self.base is not None:
+                self.base.show_gradient()
+                if self.tensor.grad_fn is not None:
+                    self.tensor.register_hook(partial(_unless_counted, self.gradient))
+
+    def keep_leftover(self) -> None:
+        gradient = (self.base or self).gradient
+        gradient._adcc_leftover = _fingerprint(gradient)
+
+    def has_leftover(self) -> bool:
+        gradient = (self.base or self).gradient
+        return hasattr(gradient, "_adcc_leftover") and gradient._adcc_leftover == _fingerprint(gradient)
 
     def note_write(self) -> None:
         """So that PyTorch refuses a backward pass that had saved the old values."""
-        tensor: Any = self._tensor()
-        if not tensor.is_inference():
-            sys.modules["torch"].autograd.graph.increment_version(tensor)
-            _own_writes[tensor.untyped_storage()] = _own_writes.get(tensor.untyped_storage(), 0) + 1
+        with unwatched():
+            tensor = self.tensor
+            if not tensor.is_inference():
+                sys.modules["torch"].autograd.graph.increment_version(tensor)
+                _own_writes[tensor.untyped_storage()] = _own_writes.get(tensor.untyped_storage(), 0) + 1
+
+    def watch(self) -> None:
+        from adcc.tape.taped_tensors import Outputs  # it needs PyTorch
+
+        def access(tensor: Any) -> tuple[Storage, Callable[[], None]]:
+            lent = LentTensor.of(tensor, self._place)
+            lent.show_gradient()
+            return lent.storage(), lent.note_write
+
+        Outputs(current(), access).watch(self.tensor)
+
+
+def unwatched() -> AbstractContextManager[Any]:
+    """Around adcc's own use of a tensor, in which the tape takes no part."""
+    return sys.modules["torch"]._C.DisableTorchFunctionSubclass()
+
+
+def _shares_gradient(tensor: Any) -> bool:
+    """An argument of an `autograd.Function` does not: the function returns its gradient, for PyTorch to pass on."""
+    base, torch = tensor._base, sys.modules["torch"]
+    if base is None or current() is None or not (tensor.requires_grad and base.requires_grad):
+        return False
+    return base.dtype == tensor.dtype and (torch.is_grad_enabled() or tensor.grad_fn is None)
+
+
+def _unless_counted(own: Any, gradient: Any) -> Any:
+    """For `view.backward(view.grad)`, which the base has had already."""
+    return gradient.new_zeros(gradient.shape) if gradient is not None and gradient.is_set_to(own) else None
+
+
+def _zeros_laid_out_as(tensor: Any) -> Any:
+    strides = tensor.stride()
+    return tensor.new_zeros(tensor.shape) if 0 in strides else tensor.new_empty_strided(tensor.shape, strides).zero_()
+
+
+def _has_layout_of(gradient: Any, tensor: Any) -> bool:
+    return gradient.is_contiguous() if tensor.is_contiguous() else gradient.stride() == tensor.stride()
+
+
+def _fingerprint(gradient: Any) -> tuple[int, str]:
+    """Changes through `.data` or NumPy leave the version alone."""
+    return gradient._version, float(gradient.sum()).hex()
 
 
 def backward_may_follow() -> bool:

@@ -21,9 +21,9 @@ import numpy as np
 from adcc.ir.nodes import Value
 from adcc.ir.types import DType
 from adcc.parse.helpers import Place, dependencies
-from adcc.parse.snapshots import FLOATS, INTEGERS, has_attributes, is_array_like, is_container, snapshot
+from adcc.parse.snapshots import FLOATS, INTEGERS, has_attributes, holds_taped, is_array_like, is_container, snapshot
 from adcc.parse.source import MISSING
-from adcc.parse.trace import Dialect
+from adcc.parse.trace import Dialect, error
 from adcc.parse.values import Late, Record, Scalar, Tensor, leaves, map_leaves
 
 _CHANGES_OF_AN_INTEGER = 2  # before it is late; as a constant it gives much better code
@@ -153,6 +153,7 @@ class Captures:
         if thing.taken is MISSING:
             is_steady = snapshot(thing.again()) == snapshot(thing.value)  # a property may make something new each time
             changes = self._history.changes(thing) if is_steady else _CHANGES_OF_AN_INTEGER
+            changes = changes or holds_taped(snapshot(thing.value))  # only a parameter can have a derivative
             integers = changes >= _CHANGES_OF_AN_INTEGER
             if changes and thing.site not in self._history.refused and self._can_be_late(thing.value, integers):
                 self.candidates.add(thing.site)
@@ -167,6 +168,9 @@ class Captures:
     def pin(self, read: Read) -> Any:
         if read.pinned is MISSING:
             read.pinned = snapshot(read.value, read.kept)
+            if holds_taped(read.pinned):
+                message = f"the gradient cannot follow `{read.name}`, which the kernel needs as a constant here"
+                raise error("cut-gradient", message, "pass it as an argument; for a constant, make it a `float(...)`")
         return read.value
 
     def _can_be_late(self, value: Any, integers: bool) -> bool:
@@ -262,7 +266,7 @@ def _is_number(value: Any) -> bool:
 
 def _entries(container: Any) -> list[Any]:
     if isinstance(container, np.ndarray):
-        return list(container.flat)
+        return list(container.reshape(-1))
     return list(leaves(container.tolist() if is_array_like(container) else container))
 
 

@@ -16,8 +16,23 @@ _OPAQUE = (*_IMMUTABLE, float, tuple, slice, set, frozenset, FunctionType, Metho
 _LIBRARIES = sys.stdlib_module_names | {"adcc", "numpy", "scipy", "torch", "jax", "cupy"}
 
 
+TAPED = "a value with a derivative"
+
+
+def is_taped(value: Any) -> bool:
+    """Whether this is a float or an array whose derivative an open tape is following."""
+    return hasattr(type(value), "is_taped") and value.is_taped
+
+
+def holds_taped(shot: Any) -> bool:
+    """For a snapshot."""
+    return shot is TAPED or (type(shot) is tuple and any(map(holds_taped, shot)))
+
+
 def snapshot(value: Any, keep: list[Any] | None = None) -> Any:
     """Data counts by its contents, and anything else by its `id`. Those objects are added to `keep`."""
+    if is_taped(value):
+        return TAPED, value.hex() if isinstance(value, float) else snapshot(np.asarray(value))
     if isinstance(value, FLOATS):
         return float(value).hex()  # tells the zeros apart, and makes NaN equal to itself
     if isinstance(value, _IMMUTABLE):

@@ -153,10 +153,10 @@ def _is_marked(number: Any) -> bool:
 
 
 def _in_place(op: str, marked: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    """`v += w` makes a new vector, but by `+=` on each marked entry: only that keeps its gradient."""
+    """`v += w` makes a new vector, but by `+=` on each marked entry: under `no_grad` only that keeps its gradient."""
 
     def entry(a: Any, b: Any) -> Any:
-        return marked(a, b) if _is_marked(a) and isinstance(b, NUMBERS) and (b or op != "div") else apply(op, a, b)
+        return marked(a, b) if _is_marked(a) and isinstance(b, NUMBERS) else apply(op, a, b)
 
     return lambda self, other: elementwise(entry, self, other)
 
@@ -167,7 +167,6 @@ class Tensor(Operand):
     _shape: tuple[int, ...]
     _entries: Any
     __iadd__, __isub__ = _in_place("add", operator.iadd), _in_place("sub", operator.isub)
-    __imul__, __itruediv__ = _in_place("mul", operator.imul), _in_place("div", operator.itruediv)
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -319,7 +318,7 @@ def elementwise(function: Callable[..., Any], *operands: Any) -> Any:
     return model._like(model._shape, list(map(function, *columns)))
 
 
-_STEPS = ("floor", "ceil", "round", "floordiv")  # no derivative is lost through these
+_KEEP_THEIR_MARKS = ("floor", "ceil", "round", "floordiv", "select", "min", "max")  # or have no derivative
 
 
 def apply(op: str, *operands: Any) -> Any:
@@ -343,8 +342,8 @@ def apply(op: str, *operands: Any) -> Any:
 
 def _compute(op: str, *operands: Any) -> Any:
     result = compute(op, list(operands))
-    if type(result) is float and op not in _STEPS:
-        return next((operand.derive(result) for operand in operands if hasattr(operand, "derive")), result)
+    if type(result) is float and op not in _KEEP_THEIR_MARKS:
+        return next((x.derive(op, operands, result) for x in operands if hasattr(x, "derive")), result)
     return result
 
 

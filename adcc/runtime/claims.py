@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterable
 
+from adcc.ir.nodes import GRAD
 from adcc.runtime import memory
 from adcc.runtime.storage import Storage
 
@@ -25,6 +26,7 @@ def clear_unclaimed(storages: Iterable[Storage], channel: int) -> dict[Storage, 
                 continue
             if storage.claimant is None or storage.claimant is me or not storage.claimant.is_alive():
                 memory.zero(array)
+                storage.leftover = storage.leftover if channel != GRAD else False
             else:
                 spared[storage] = channel
     return spared

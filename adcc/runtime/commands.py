@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import cached_property, partial
@@ -71,12 +70,28 @@ class Commands:
         other._for_python = [len(self.functions) - 1 - position for position in reversed(self._for_python)]
         return other
 
-    def run(self, do: Callable[[Any], object] = operator.call) -> None:
-        """`do` is given the work for Python."""
+    def expanded(self, expand: Callable[[Any], Iterable[Command]]) -> Commands:
+        """With other commands in place of each piece of work for Python."""
+        other, start = Commands(), 0
+        for stop in [*self._for_python, None]:
+            other.functions += self.functions[start:stop]
+            other.blocks += self.blocks[start:stop]
+            other.subjects += self.subjects[start:stop]
+            if stop is not None:
+                other.extend(expand(self.subjects[stop]))
+                start = stop + 1
+        return other
+
+    def run(self) -> None:
+        for work in self.running():
+            work()
+
+    def running(self) -> Iterator[Any]:
+        """Runs the commands, and yields the work for Python in its turn."""
         run_natively, start = self._run_timed if monitors else self._run, 0
         for stop in self._for_python:
             run_natively(start, stop)
-            do(self.subjects[stop])
+            yield self.subjects[stop]
             start = stop + 1
         run_natively(start, len(self.functions))
 

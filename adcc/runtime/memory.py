@@ -5,9 +5,12 @@ by slicing, assignment, `item`, `fill`, `any` and `copy`, which stays on the dev
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
 
 from adcc.runtime import native
 
@@ -47,6 +50,20 @@ def address(array: Array) -> int:
     return native.address(array) if isinstance(array, np.ndarray) else array.address
 
 
+def allocation(array: np.ndarray) -> tuple[int, int]:
+    """The address and the size of the block of memory that the array views."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    owner: Any = array.base
+    tensor = owner.tensor if isinstance(owner, Borrowed) else owner
+    if hasattr(tensor, "untyped_storage"):
+        return tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
+    if isinstance(getattr(owner, "base", None), np.ndarray):  # as `as_strided` leaves it
+        return allocation(owner.base)
+    start, stop = byte_bounds(array)
+    return start, stop - start
+
+
 def reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
     """The bytes from the start of the first element to the end of the last."""
     return itemsize + sum(max(extent - 1, 0) * stride for extent, stride in zip(shape, strides, strict=True))
@@ -84,6 +101,19 @@ def zero(array: Array) -> None:
         native.zero(array)
     else:
         array.fill(0)
+
+
+def add(array: np.ndarray, amount: np.ndarray) -> None:
+    """Elements may share memory, as those of a broadcast array do."""
+    axes = sorted(
+        (abs(stride), extent) for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1
+    )
+    if array.flags.c_contiguous or (axes[0][0] and all(a * n <= b for (a, n), (b, _) in pairwise(axes))):
+        array += amount
+        return
+    steps = [stride // array.itemsize for stride in array.strides]
+    places = np.tensordot(steps, np.indices(array.shape), 1)
+    np.add.at(as_strided(array, (reach(array.shape, steps, 1),), (array.itemsize,)), places, amount)
 
 
 def known_equal(a: Array, b: Array) -> bool:

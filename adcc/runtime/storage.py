@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -16,6 +17,33 @@ from adcc.runtime.arch import backend_for
 from adcc.runtime.config import settings
 
 _CACHE_LINE, _PAGE = memory.CACHE_LINE, 4096
+
+
+class Tensor(Protocol):
+    """What a tape needs of the PyTorch tensor that a storage views."""
+
+    @property
+    def edits(self) -> int:
+        """How often PyTorch has changed it in place."""
+
+    def storage(self) -> Storage: ...
+
+    def enter(self, tensors: dict[int, Tensor]) -> None:
+        """If it has a gradient, lists it, and the tensor that it is a view of."""
+
+    def show_gradient(self) -> None:
+        """Makes the gradient that kernels add to its `.grad`."""
+
+    def adopt_gradient(self) -> None:
+        """Takes over what Python has assigned to its `.grad`."""
+
+    def keep_leftover(self) -> None:
+        """After a backward pass: what is in its `.grad` now is no seed."""
+
+    def has_leftover(self) -> bool: ...
+
+    def watch(self) -> None:
+        """After a launch wrote values with a derivative: PyTorch's operations on it are the tape's business."""
 
 
 class Storage:
@@ -30,11 +58,11 @@ class Storage:
         self.values = values
         self.foreign = foreign
         self.original: np.ndarray | None = None  # the strided array that this is a copy of
+        self.source: Storage | None = None  # that array's own storage, on a tape
         self.is_gradient = False  # another storage's gradient, passed as an array; no tape restores it
-        self.leftover: bool | np.ndarray = False  # where its gradient is as a backward pass left it, and so no seed
+        self.leftover: bool | set[tuple[int, ...]] = False  # its gradient is as a backward pass left it, but for these
         self.stops_gradient = False  # it was made with `needs_grad=False`
-        self.edits = 0  # for a tensor with a gradient, how often PyTorch has changed it in place
-        self.adopt_gradient: Callable[[], None] | None = None  # for a tensor, whose `.grad` can be assigned anew
+        self.tensor: Tensor | None = None
         self.claimant: threading.Thread | None = None  # see `claims.py`
         self.on_device = memory.on_device(values)
         self.channels: list[np.ndarray | None] = [None] * 4
@@ -63,6 +91,15 @@ class Storage:
     def has_moved(self) -> bool:
         """Whether its owner has freed the memory, as PyTorch does when it resizes a tensor."""
         return self.foreign and any(map(memory.has_moved, self.channels))
+
+    def note_seed(self, index: tuple[int, ...] | None) -> None:
+        """The program has set this element of a leftover gradient or, with no index, all."""
+        if index is None:
+            self.leftover = False
+        elif isinstance(self.leftover, set):
+            self.leftover.add(index)
+        else:
+            self.leftover = {index}
 
     def attach(self, channel: int, array: np.ndarray | None) -> None:
         """`array` must have the layout of `values`."""

@@ -18,14 +18,27 @@ class Budget:
     def __init__(self, limit: int | None) -> None:
         self.is_strict = limit is not None
         self.limit = limit or 0
-        self.meter = Meter(_NEGLIGIBLE) if limit is None else Meter(limit // PLAIN_SHARE, limit)
+        self._mark: float = _NEGLIGIBLE if limit is None else limit // PLAIN_SHARE
+        self._review = math.inf
+        self.meter = Meter(self._mark, math.inf if limit is None else limit)
+
+    def review_at(self, size: float) -> None:
+        """The meter will also be high past this size, unless there is a limit."""
+        self._review = math.inf if self.is_strict or self._mark == math.inf else size
+        self.meter.set_mark(min(self._mark, self._review))
+
+    def close(self) -> None:
+        """The meter will never be high again."""
+        self._mark = math.inf
+        self.review_at(math.inf)
 
     def calls_for_checkpoints(self) -> bool:
         """Ask when the meter is high."""
         if not (self.is_strict or self.limit):
             self.limit = (backend_for(settings.options.arch).available_memory() + self.meter.bytes) // 2
-            self.meter.set_mark(self.limit // 2)
-        return self.meter.is_high
+            self._mark = self.limit // 2
+            self.review_at(self._review)
+        return self.meter.bytes > self._mark
 
     def too_small(self, least: int) -> AdccError:
         message = f"memory_limit is {self.limit} bytes, but this tape needs at least {least} bytes"

@@ -5,26 +5,34 @@ each run is recomputed from the nearest checkpoint, recorded by a new undo log, 
 same values in the same order, so the gradient has the same bits as without a limit.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from adcc.runtime.storage import refuse_moved
 from adcc.tape.budget import Budget
 from adcc.tape.cost import CheckpointCost
 from adcc.tape.replay import replay
-from adcc.tape.reverse import CallBackward, Runner, UndoLog
+from adcc.tape.reverse import Runner, UndoLog, Work
 from adcc.tape.schedule import Schedule
 from adcc.tape.snapshot import Saved
+from adcc.tape.speculation import Narrowing
 from adcc.tape.steps import Custom, HostWrite, Launch, Step
 
 _State = dict[int, Saved]
 
 
 class Checkpoints(Runner):
-    """Takes over from `earlier`, which has recorded the journal so far. Each step it is given is the journal's last."""
+    """Takes over from `earlier`, which has recorded the journal so far. Each step it is given is the journal's last.
 
-    def __init__(self, earlier: UndoLog, journal: Sequence[Step], budget: Budget, cost: CheckpointCost) -> None:
-        super().__init__(earlier.duals)
+    If it `narrows`, it recomputes only what the gradient turns out to depend on.
+    """
+
+    def __init__(
+        self, earlier: UndoLog, journal: Sequence[Step], budget: Budget, cost: CheckpointCost, *, narrows: bool
+    ) -> None:
+        super().__init__(earlier.activity)
+        self._narrows = narrows
+        self._narrowing: Narrowing | None = None
         self._earlier, self._journal, self._budget, self._cost = earlier, journal, budget, cost
         self._starts = [len(journal)]  # of the runs
         self._run_weight = self._heaviest_run = 0
@@ -92,20 +100,21 @@ class Checkpoints(Runner):
 
     # Backward
 
-    def rewind(self, call_backward: CallBackward) -> None:
+    def rewind(self) -> Generator[Work, None, None]:
+        self._narrowing = Narrowing(self._journal, self.activity) if self._narrows else None
         cost, lent = self._cost, self._cost.foreign.latest
         final = [array for key, array in cost.state.items() if key not in cost.gradients]
         kept = Saved([*final, *(array.values for array, latest in lent.items() if not latest.is_current())])
         try:
             for number in reversed(range(len(self._starts))):
-                undo = UndoLog(self.duals)
+                undo = UndoLog(self.activity)
                 with self._recomputing():
                     self._advance_to(number)
                     replay(self._run(number), undo.add)
-                undo.rewind_only(call_backward)
+                yield from undo.rewind_only()
             with self._recomputing():
                 self._advance_to(0)
-            self._earlier.rewind(call_backward)
+            yield from self._earlier.rewind()
         finally:
             kept.restore()
 
@@ -122,10 +131,11 @@ class Checkpoints(Runner):
         for saved in reversed(snapshot.values()):
             saved.restore()
         for passed in range(start, number):
-            replay(self._run(passed), Runner(self.duals).add)
+            replay(self._run(passed), Runner(self.activity).add)
             if passed + 1 < number:
                 self._schedule.reach(passed + 1, self._slots(), self._capture)
 
-    def _run(self, number: int) -> Sequence[Step]:
+    def _run(self, number: int) -> Iterable[Step]:
         is_last = number + 1 == len(self._starts)
-        return self._journal[self._starts[number] : None if is_last else self._starts[number + 1]]
+        steps = self._journal[self._starts[number] : None if is_last else self._starts[number + 1]]
+        return self._narrowing.of(steps) if self._narrowing else steps

@@ -1,14 +1,16 @@
 """What a thread's launches and host accesses go through while a tape or forward mode is open."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
+import numpy as np
+
 from adcc.compiler.passes import Variant
-from adcc.ir.nodes import Buffer
+from adcc.ir.nodes import GRAD, Buffer
 from adcc.runtime import claims, memory
 from adcc.runtime.program import Binding, Program, this_thread
-from adcc.runtime.storage import Storage
+from adcc.runtime.storage import Storage, Tensor
 
 Tangents = Callable[[Program], frozenset[Buffer]]  # which of its buffers have one
 
@@ -27,18 +29,23 @@ class Context:
         self._tangents, self.duals = tangents, tangents is not None
         self.on_first_use = on_first_use
         self.storages: dict[Storage, None] = {}
+        self.tensors: dict[int, Tensor] = {}  # those with gradients, by the identity of PyTorch's
         self.still_to_clear: dict[Storage, int] = {}  # a channel to zero at first use
+        self.stand_ins: dict[Storage, Storage] = {}  # see `Activity`
         self.is_detached = False
         self.in_custom = False
-        self._bindings: dict[tuple[Program, str], Binding] = {}
+        self._bindings: dict[tuple[Program, Variant], Binding] = {}
 
     @contextmanager
-    def opened(self) -> Iterator[None]:
+    def intercepting(self) -> Iterator[None]:
         outer, this_thread.context = this_thread.context, self
         try:
             yield
         finally:
             this_thread.context = outer
+
+    def opened(self) -> AbstractContextManager[None]:
+        return self.intercepting()
 
     @contextmanager
     def detached(self) -> Iterator[None]:
@@ -54,6 +61,8 @@ class Context:
         if storage not in self.storages:
             self.storages[storage] = None
             claims.claim(storage)
+            if storage.tensor:
+                storage.tensor.enter(self.tensors)
             if storage in self.still_to_clear:
                 memory.zero(storage.channel(self.still_to_clear[storage]))
             if self.on_first_use:
@@ -62,24 +71,24 @@ class Context:
 
     def adopt_gradients(self) -> None:
         """Takes over what Python has assigned to the `.grad` of tensors in use."""
-        for storage in self.storages:
-            if storage.adopt_gradient:
-                storage.adopt_gradient()
+        for tensor in self.tensors.values():
+            tensor.adopt_gradient()
 
     @property
     def needs_backward(self) -> bool:
         """Whether what is launched now will be differentiated in reverse."""
         return False
 
-    def variant(self, program: Program, direction: str) -> Variant:
-        return Variant(direction, self._tangents(program) if self._tangents else None)
+    def variant(self, program: Program, direction: str, followed: frozenset[Buffer] = frozenset()) -> Variant:
+        return Variant(direction, self._tangents(program) | followed if self._tangents else None)
 
-    def binding(self, program: Program, direction: str) -> Binding:
-        if (program, direction) not in self._bindings:
+    def binding(self, program: Program, direction: str, followed: frozenset[Buffer] = frozenset()) -> Binding:
+        key = program, self.variant(program, direction, followed)
+        if key not in self._bindings:
             for storage in program.fields.values():
                 self.use(storage)
-            self._bindings[program, direction] = Binding(program, self.variant(program, direction))
-        return self._bindings[program, direction]
+            self._bindings[key] = Binding(*key, self.stand_ins if self.duals else None)
+        return self._bindings[key]
 
     def launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
         program = program.detached if self.is_detached else program
@@ -88,8 +97,17 @@ class Context:
     def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
         program.run_adjoint(self.binding(program, "standalone"), scalars, [self.use(array) for array in arrays])
 
-    def note_constant(self, value: float, name: str) -> None:
-        """The value is about to become a constant of `name`, which is a template parameter or a field."""
+    @property
+    def follows_host(self) -> bool:
+        """Whether derivatives pass through what Python does now."""
+        return False
+
+    def from_tensor(self, tensor: Any, values: np.ndarray) -> Any:
+        """The `values` of a tensor that requires a gradient, with that derivative."""
+        return values
+
+    def lend(self, storage: Storage, values: Any) -> None:
+        """Before a launch on foreign memory, whose `values` may have a derivative."""
 
     def call_custom(self, forward: Callable[[], Any], backward: Callable[[], object]) -> Any:
         """Runs a function that has a hand-written backward pass."""
@@ -114,3 +132,13 @@ def read(storage: Storage, channel: int, index: tuple[int, ...] | None) -> Any:
 
 def write(storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
     storage.channel(channel)[... if index is None else index] = value
+    if channel == GRAD and storage.leftover is not False:
+        storage.note_seed(index)
+
+
+def add_to(storage: Storage, channel: int, index: tuple[int, ...] | None, amount: Any) -> None:
+    array = storage.channel(channel)
+    if index is None and not storage.on_device:
+        memory.add(array, amount)
+    else:
+        array[... if index is None else index] = read(storage, channel, index) + amount

@@ -9,8 +9,10 @@ import numpy as np
 from adcc.ir.nodes import GRAD
 from adcc.runtime.memory import Array
 from adcc.runtime.storage import Storage
+from adcc.tape.activity import Activity
 from adcc.tape.budget import PLAIN_SHARE
 from adcc.tape.foreign import ForeignArrays
+from adcc.tape.host_graph import Reads
 from adcc.tape.snapshot import Saved
 from adcc.tape.steps import Custom, HostWrite, Launch, Step
 from adcc.tape.watch import state_of
@@ -21,13 +23,13 @@ _FEWEST_STATES = 4  # the first, the last, and two that keep the recomputation f
 class CheckpointCost:
     """`state` holds, by identity, every array that a step may change; a checkpoint copies them whole."""
 
-    def __init__(self, duals: bool) -> None:
+    def __init__(self, activity: Activity) -> None:
         self.state: dict[int, Array] = {}
         self.state_bytes = 0
         self.largest_step = 0
         self.gradients: dict[int, Array] = {}  # those in `state`, because kernels use them as data
         self.foreign = ForeignArrays()
-        self._duals = duals
+        self._activity = activity
         self._written_bytes = 0
         self._weights: dict[object, int] = {}
 
@@ -43,11 +45,13 @@ class CheckpointCost:
 
     def weight(self, step: Step) -> int:
         """A bound on what an undo log saves for the step. Notes what the step may change."""
+        if isinstance(step, Reads):
+            return 0
         if isinstance(step, Custom):
             return sum(array.values.nbytes for array in step.arrays)
         if isinstance(step, HostWrite):
             self._add_state(step.storage)
-            arrays = state_of(step.storage, self._duals)
+            arrays = self._state_of(step.storage)
             return self._add_step(sum(array.nbytes if step.index is None else array.itemsize for array in arrays))
         key = (step.prepared, *step.arrays)
         if key not in self._weights:
@@ -81,7 +85,10 @@ class CheckpointCost:
     def _add_state(self, storage: Storage) -> int:
         if storage.foreign:
             self.foreign.changing[storage] = None
-        return sum(map(self._add_array, state_of(storage, self._duals)))
+        return sum(map(self._add_array, self._state_of(storage)))
+
+    def _state_of(self, storage: Storage) -> list[Array]:
+        return state_of(self._activity.carrier(storage), self._activity.duals)
 
     def _add_array(self, array: Array) -> int:
         if id(array) not in self.state:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from adcc.runtime.storage import Storage
+from adcc.tape.host_graph import Reads
 from adcc.tape.steps import Custom, HostWrite, Launch
 
 
@@ -24,6 +25,9 @@ class Observer:
     def after_custom(self, step: Custom) -> None: ...
 
     def before_read(self, storage: Storage, channel: int) -> None: ...
+
+    def after_reads(self, step: Reads) -> None:
+        """For the first of them. The step lists those that matter when the recorder is closed."""
 
     def after_write(self, step: HostWrite, number: Any) -> None:
         """`number` is what the user assigned."""

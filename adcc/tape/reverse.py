@@ -9,7 +9,7 @@
 it is taken.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -23,26 +23,31 @@ from adcc.runtime import commands, native
 from adcc.runtime.commands import Command, Commands
 from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.storage import Storage
+from adcc.tape.activity import Activity
 from adcc.tape.context import write
+from adcc.tape.host_graph import Reads
+from adcc.tape.late import LateAdjoint, LateAdjoints
 from adcc.tape.snapshot import Saved
 from adcc.tape.spares import Loan
 from adcc.tape.steps import Custom, HostWrite, Launch, Prepared, Step
 from adcc.tape.watch import Meter, Watch, state_of
 
-CallBackward = Callable[[Custom], object]
+Work = Custom | Reads | Callable[[], object]  # what the backward pass needs Python for
 
 
 class Runner:
     """Takes steps, and keeps nothing. Subclasses make the way back possible."""
 
-    def __init__(self, duals: bool) -> None:
-        self.duals = duals
+    def __init__(self, activity: Activity) -> None:
+        self.activity, self.duals = activity, activity.duals
 
     def add(self, step: Step) -> None:
         if isinstance(step, Launch):
             self.launch(step)
         elif isinstance(step, HostWrite):
             self.write(step)
+        elif isinstance(step, Reads):
+            self.reads(step)
         else:
             self.custom(step)
 
@@ -52,52 +57,94 @@ class Runner:
             raise_failure(status, step.block)
 
     def write(self, step: HostWrite) -> None:
-        write(step.storage, 0, step.index, step.value)
-        if self.duals and _scales(step) and len(state_of(step.storage, duals=True)) > 1:
-            _scale(step, DUAL)
+        if step.value is not None:
+            write(step.storage, 0, step.index, step.value)
+        carrier = self.activity.carrier(step.storage)
+        if self.duals and len(state_of(carrier, duals=True)) > 1:
+            if step.hides is not None:
+                _hide(carrier, DUAL, step.hides)
+            if step.source is not None and step.mask is None:
+                write(carrier, DUAL, step.index, self.activity.graph.evaluate(step.source).dot)
+
+    def reads(self, step: Reads) -> None:
+        self.activity.graph.take(step.used)
 
     def custom(self, step: Custom) -> None:
         """Its backward function may read any field, and the step's arrays, as they are now."""
 
-    def rewind(self, call_backward: CallBackward) -> None:
-        """Runs the way back, and leaves all values as it found them."""
+    def rewind(self) -> Generator[Work, None, None]:
+        """Runs the way back, and leaves all values as it found them. The activity must be settled."""
+        yield from ()
 
 
 class UndoLog(Runner):
-    """`commands` run last first."""
+    """`commands` run last first. A step among them stands for commands that depend on what turns out to be useful."""
 
-    def __init__(self, duals: bool, meter: Meter | None = None) -> None:
-        super().__init__(duals)
+    def __init__(self, activity: Activity, meter: Meter | None = None) -> None:
+        super().__init__(activity)
         self.meter = meter or Meter()
         self.commands = Commands()
+        self.watches: dict[Storage, Watch] = {}
         self._loan = Loan()
-        self._watches: dict[Storage, Watch] = {}
         self._of_fields: dict[Prepared, tuple[list[Watch | None], list[Any]]] = {}
         self._needs_everything = False
 
-    def rewind(self, call_backward: CallBackward) -> None:
-        final = Saved([view for watch in self._watches.values() for view in watch.disturbed()])
+    def rewind(self) -> Generator[Work, None, None]:
+        final = Saved([view for watch in self.watches.values() for view in watch.disturbed()])
         try:
-            self.rewind_only(call_backward)
+            yield from self.rewind_only()
         finally:
             final.restore()
 
-    def rewind_only(self, call_backward: CallBackward) -> None:
+    def rewind_only(self) -> Iterator[Work]:
         """Leaves whatever was written in no particular state."""
-        self.commands.reversed().run(lambda work: call_backward(work) if isinstance(work, Custom) else work())
+        return self.commands.reversed().expanded(partial(self._settled, LateAdjoints(self.activity))).running()
+
+    def _settled(self, adjoints: LateAdjoints, work: Any) -> list[Command]:
+        """In the order in which they run."""
+        activity = self.activity
+        if type(work) is LateAdjoint:
+            return adjoints.commands(work)
+        if type(work) is Reads:
+            return [commands.python(work)] if work.used else []
+        if type(work) is Custom:
+            cuts = [(activity.carrier(storage), mask) for storage, mask in work.cuts if activity.is_useful(storage)]
+            return [*(command for cut in cuts for command in self._hiding(*cut)), commands.python(work)]
+        if type(work) is not HostWrite:
+            return [commands.python(work)]
+        if not activity.is_useful(work.storage):
+            return []
+        carrier = activity.carrier(work.storage)
+        pulls = [commands.python(partial(activity.graph.pull, work.source, carrier, work.index))] if work.source else []
+        return pulls + self._hiding(carrier, work.hides)
+
+    def _hiding(self, storage: Storage, where: Any) -> list[Command]:
+        channels = () if where is None else self.activity.graph.channels
+        if isinstance(where, np.ndarray):
+            return [commands.python(partial(_hide, storage, channel, where)) for channel in channels]
+        element = tuple([slice(i, i + 1) for i in where]) if where and where is not ... else ...
+        return [commands.zero(storage.channel(channel)[element]) for channel in channels]
 
     @property
     def peak_bytes(self) -> int:
         """Those saved, and those that `rewind` will hold besides."""
-        return self.meter.bytes + sum(view.nbytes for watch in self._watches.values() for view in watch.disturbed())
+        return self.meter.bytes + sum(view.nbytes for watch in self.watches.values() for view in watch.disturbed())
 
     def write(self, step: HostWrite) -> None:
         watch = self._watch(step.storage)
         self.commands.extend(_restoring(watch.before_write([i for i in step.index or () for _ in "lh"] or watch.whole)))
         super().write(step)
         # A custom gradient replaces adjoints, but not tangents.
-        if _scales(step) and not step.in_custom and step.storage.channels[GRAD] is not None:
-            self.commands.extend(_scaling(step, channel) for channel in (GRAD, GRAD | DUAL)[: 1 + self.duals])
+        if step.in_custom or (step.source is None and step.hides is None):
+            return
+        if step.source is None and step.storage.channels[GRAD] is not None:
+            self.commands.extend(self._hiding(step.storage, step.hides))
+        elif self.activity.is_varied(step.storage):
+            self.commands.extend([commands.python(step)])
+
+    def reads(self, step: Reads) -> None:
+        super().reads(step)
+        self.commands.extend([commands.python(step)])
 
     def custom(self, step: Custom) -> None:
         self.commands.extend([commands.python(step)])
@@ -107,7 +154,7 @@ class UndoLog(Runner):
 
     def need_everything(self) -> None:
         self._needs_everything = True
-        for watch in self._watches.values():
+        for watch in self.watches.values():
             watch.need(watch.whole)
 
     def launch(self, step: Launch) -> None:
@@ -131,16 +178,21 @@ class UndoLog(Runner):
             added.functions.append(prepared.adjoint.address)
             added.blocks.append(block)
             added.subjects.append(prepared.program)
+        elif prepared.reverses:
+            self.commands.extend([commands.python(LateAdjoint(step, None))])
 
     def _watch(self, storage: Storage) -> Watch:
-        if storage not in self._watches:
-            arrays = state_of(storage, self.duals)
-            watch = self._watches[storage] = Watch(arrays, self.meter, self._loan, foreign=storage.foreign)
+        watch = self.watches.get(storage)
+        if watch is None:
+            arrays = state_of(self.activity.carrier(storage), self.duals)
+            watch = self.watches[storage] = Watch(arrays, self.meter, self._loan, foreign=storage.foreign)
             if storage.is_gradient:
                 watch.save_nothing()
             elif self._needs_everything:
                 watch.need(watch.whole)
-        return self._watches[storage]
+        elif self.duals and len(watch.arrays) == 1 and storage in self.activity.stand_ins:
+            watch.add(self.activity.carrier(storage).channel(DUAL))
+        return watch
 
     def _watch_fields(self, prepared: Prepared) -> tuple[list[Watch | None], list[Any]]:
         fields = prepared.program.fields
@@ -174,7 +226,7 @@ class _ByStages:
         if status or deferred:
             raise_failure(status, block)
         if adjoint is None:
-            return []
+            return [commands.python(LateAdjoint(self._step, number if last else None))] * self._prepared.reverses
         return [
             Command(adjoint.stage_address(last - number) if last else adjoint.address, block, self._prepared.program)
         ]
@@ -200,17 +252,5 @@ def _restoring(saved: Saved | None) -> list[Command]:
     return [commands.restore(*pair) for pair in saved.pairs] if saved else []
 
 
-def _scales(step: HostWrite) -> bool:
-    return step.hides is not None and step.slope != 1
-
-
-def _scale(step: HostWrite, channel: int) -> None:
-    array = step.storage.channel(channel)
-    array[step.hides] = array[step.hides] * step.slope if step.slope else 0
-
-
-def _scaling(step: HostWrite, channel: int) -> Command:
-    if step.slope or isinstance(step.hides, np.ndarray):
-        return commands.python(partial(_scale, step, channel))
-    array = step.storage.channel(channel)
-    return commands.zero(array[tuple(slice(i, i + 1) for i in step.index)] if step.index else array)
+def _hide(storage: Storage, channel: int, where: Any) -> None:
+    storage.channel(channel)[where] = 0

@@ -13,23 +13,27 @@ import numpy as np
 
 from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import Buffer, Role
-from adcc.runtime.jit import Executable
 from adcc.runtime.program import Binding, Program
 from adcc.runtime.storage import Storage
+from adcc.tape.host_graph import HostGraph, Node, Reads
 from adcc.tape.snapshot import RandomState, Saved
 
 
 class Prepared:
-    """What one recorder's launches of a program share. In a custom gradient or forward mode, `adjoint` is None."""
+    """What one recorder's launches of a program share. In a custom gradient or forward mode, none `reverses`.
 
-    def __init__(self, bound: Binding, adjoint: Executable | None, *, in_custom: bool) -> None:
-        self.bound, self.adjoint, self.in_custom = bound, adjoint, in_custom
+    If gradients may pass through `followed` buffers, which declare none, the `adjoint` is chosen only at the end.
+    """
+
+    def __init__(self, bound: Binding, followed: frozenset[Buffer], *, reverses: bool, in_custom: bool) -> None:
+        self.bound, self.followed, self.reverses, self.in_custom = bound, followed, reverses, in_custom
         self.program = program = bound.program
-        self.footprint = program.footprint(frozenset() if adjoint else None)
+        is_known = reverses and not followed
+        self.adjoint = program.executable(bound.variant._replace(direction="adjoint")) if is_known else None
+        self.footprint = program.footprint(followed if reverses else None)
         self.buffers = program.build.interface.buffers  # footprints name them by their positions here
         self.array_numbers = [number for number, buffer in enumerate(self.buffers) if buffer.role is Role.ARRAY]
         self.takes_floats = any(param.dtype.is_float for param in program.kernel.params)
-        self.cuts_version = -1
 
 
 @dataclass(eq=False, slots=True)
@@ -59,20 +63,21 @@ class Launch:
 
 @dataclass(eq=False, slots=True)
 class HostWrite:
-    """Python set the element at `index` or, with none, those in `mask` or all. There are three kinds.
+    """Python set the element at `index` or, with none, those in `mask` or all. With no `value`, they are set already.
 
-    - An update, such as `x[i] *= c` of what held `old`, has a `slope`, by which it scales derivatives.
-    - An overwrite `hides` old values that earlier launches used (an index or a mask), so their derivatives end here.
-    - A new input does neither: its gradient is what later launches make it.
+    - An overwrite `hides` old values that earlier steps used (an index or a mask), so their derivatives end here.
+    - A new input does not: its gradient is what later launches make it.
+    - An addition of a constant to what held `old` leaves all derivatives alone.
 
-    An `unseen` write went straight to the memory of a NumPy array or a tensor.
+    The value may have a `source`, which gets its gradient. An `unseen` write went straight to the memory of a NumPy
+    array or a tensor.
     """
 
     storage: Storage
     index: tuple[int, ...] | None
     value: Any
     hides: Any
-    slope: float | None = None
+    source: Node | None = None
     old: Any = None
     in_custom: bool = False
     mask: np.ndarray | None = None
@@ -85,10 +90,13 @@ class HostWrite:
         """The elements that it sets, as a subscript."""
         return self.index if self.index is not None else ... if self.mask is None else self.mask
 
-    def outcome(self, values: np.ndarray) -> Any:
-        """What to store at the index in a storage that now holds other values than it did."""
-        now = values if self.index is None else values[self.index]
-        value = self.value if self.slope is None else self.value + self.slope * (now - self.old)
+    def outcome(self, values: np.ndarray, graph: HostGraph) -> Any:
+        """What to store at the index in a replay whose inputs have moved."""
+        now, value = values if self.index is None else values[self.index], self.value
+        if self.old is not None:
+            value = value + (now - self.old)
+        elif self.source is not None and (state := graph.evaluate(self.source)) and graph.has_moved([self.source]):
+            value = state.value
         return value if self.mask is None else np.where(self.mask, value, now)
 
 
@@ -96,7 +104,8 @@ class HostWrite:
 class Custom:
     """A call under `grad_replaced`. In a journal it follows its `steps`, whose adjoints `backward` stands in for.
 
-    `arrays` are the foreign ones that they used. If it `is_live`, Python takes part in its result.
+    `arrays` are the foreign ones that they used. If it `is_live`, Python takes part in its result. `cuts` marks what
+    it changed in undeclared memory, where gradients therefore end.
     """
 
     forward: Callable[[], Any]
@@ -105,6 +114,7 @@ class Custom:
     steps: Sequence[Step] = ()
     arrays: Sequence[Storage] = ()
     is_live: bool = False
+    cuts: Sequence[tuple[Storage, np.ndarray]] = ()
     given: Sequence[Saved] = ()
     caller: Span | None = None
 
@@ -126,7 +136,7 @@ class Custom:
         return _definition(self.forward)
 
 
-Step = Launch | HostWrite | Custom
+Step = Launch | HostWrite | Reads | Custom
 
 
 def launches(steps: Iterable[Step]) -> Iterator[Launch]:

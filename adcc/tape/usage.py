@@ -17,8 +17,8 @@ class Usage:
         self._steps_seen = 0
         self._boxes_seen: set[tuple[int, ...]] = set()
 
-    def add(self, index: tuple[int, ...]) -> None:
-        self._used[index] = True
+    def add(self, where: Any) -> None:
+        self._used.reshape(self._storage.values.shape)[where] = True
 
     def hidden_by_write(self, journal: Sequence[Step], index: tuple[int, ...] | None) -> Any:
         """The used elements among those written, as a subscript, or None."""

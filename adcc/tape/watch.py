@@ -62,11 +62,17 @@ class Watch:
         self.foreign = foreign
         self.whole = tuple(whole_box(self.arrays[0].shape))
         self.needed = empty_box(self.arrays[0].ndim)
+        self.saved_bytes = 0
         self._saved = empty_box(self.arrays[0].ndim)
         self._meter, self._loan = meter, loan
         self._last_box: Box = ()
         self._last_views: list[memory.Array] = []
         self._latest = LatestCopies()
+
+    def add(self, array: memory.Array) -> None:
+        """Saves it along with the others from now on."""
+        self.arrays.append(array if array.ndim else array[None])
+        self._last_box = ()
 
     def save_nothing(self) -> None:
         self.whole = tuple(empty_box(self.arrays[0].ndim))
@@ -95,6 +101,7 @@ class Watch:
 
     def _copy(self) -> Saved:
         views = self._last_views
+        self.saved_bytes += views[0].nbytes * len(views)
         return Saved(views if self._meter.admit(views[0].nbytes * len(views)) else (), self._loan)
 
     def _views(self, box: Box) -> list[memory.Array]:

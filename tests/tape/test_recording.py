@@ -70,10 +70,10 @@ def test_the_kinds_of_host_write(new_inputs):
         x[1] *= 3
         x.fill(2)
 
-    unused, used, scaled, filled = recorded(run, new_inputs=new_inputs).journal[1:]
-    assert (unused.hides, unused.slope) == (None if new_inputs else (5,), None)
-    assert (used.hides, used.slope) == ((0,), None)
-    assert (scaled.hides, scaled.slope, scaled.old) == ((1,), 3, noise(6)[1])
+    unused, used, reads, scaled, filled = recorded(run, new_inputs=new_inputs).journal[1:]
+    assert (unused.hides, unused.source) == (None if new_inputs else (5,), None)
+    assert (used.hides, used.source) == ((0,), None)
+    assert (scaled.hides, scaled.source.parents[0].step) == ((1,), reads)
     assert list(np.arange(6)[filled.hides]) == list(range(4 if new_inputs else 6))
 
 

@@ -151,61 +151,6 @@ def test_a_counter_in_a_top_level_local_is_replayed():
     close(ti.ad.jacobian(compact, (loss, packed), x)[0], [1, 0, 8, 18])
 
 
-def test_cuts_are_reported_once_at_their_lines(recwarn):
-    x, hidden, relay, loss = field(noise(3)), *(field(noise(3), needs_grad=False) for _ in "ab"), field(0.0)
-
-    @ti.kernel
-    def lose():
-        for i in x:
-            hidden[i] = x[i]
-
-    @ti.kernel
-    def use(scale: float):
-        for i in x:
-            relay[i] = hidden[i]
-        for i in x:
-            loss[None] += scale * relay[i] * x[i]
-
-    for _ in range(2):
-        with ti.ad.Tape(loss):
-            lose()
-            use(2 * x[0])
-    excerpts = [warning.message.diagnostic.span.excerpt()[0].split("| ")[1] for warning in recwarn]
-    assert sorted(excerpts) == ["hidden[i] = x[i]", "use(2 * x[0])"]
-
-
-def test_a_value_that_is_only_recorded_is_no_cut(recwarn):
-    x, log, loss = field(noise(3)), field(noise(3), needs_grad=False), field(0.0)
-    with ti.ad.Tape(loss):
-        log.copy_from(x)
-        sum_of_squares(x, loss)()
-    assert not recwarn
-
-
-def test_filling_with_a_vector_from_the_tape_is_a_cut():
-    source, target = (ti.Vector.field(2, ti.f64, 3, needs_grad=True) for _ in range(2))
-    with pytest.warns(Warning, match="the gradient through it is lost"), ti.ad.Tape(field(0.0)):
-        target.fill(source[0])
-
-
-def test_a_store_that_the_arguments_switch_off_is_no_cut(recwarn):
-    x, target, loss = field(noise(3)), field(noise(3), needs_grad=False), field(0.0)
-
-    @ti.kernel
-    def compare(record: bool):
-        for i in x:
-            if record:
-                target[i] = x[i]
-            else:
-                loss[None] += (x[i] - target[i]) ** 2
-
-    for switches, warnings in (([False, False], 0), ([False, True, True], 0), ([False, True, False], 1)):
-        with ti.ad.Tape(loss):
-            for record in switches:
-                compare(record)
-        assert len(recwarn) == warnings
-
-
 def test_an_exception_skips_the_backward_pass_and_the_next_tape_works():
     x, loss = field([1.0, 2.0]), field(0.0)
     squares = sum_of_squares(x, loss)

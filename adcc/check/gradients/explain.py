@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from adcc.adjoint.flows import flows
 from adcc.check.faults.nonfinite import forward_origin
 from adcc.check.gradients.coverage import Coverage
 from adcc.check.gradients.differences import sharpest, window_at
@@ -21,7 +22,7 @@ from adcc.ir.nodes import Buffer, Stmt
 from adcc.ir.ops import COMPARISONS
 from adcc.lang import registry
 from adcc.runtime.storage import Storage
-from adcc.tape.steps import Custom, Launch, Step
+from adcc.tape.steps import Custom, HostWrite, Launch, Step, launches
 
 _MOST_SUSPECTS = 32
 
@@ -69,15 +70,13 @@ def wrong_gradient(coverage: Coverage, progress: Progress) -> Finding:
         remedy = "correct the backward function, or remove `grad_replaced` and let adcc derive it"
         if details["order"] == 2:
             message = f"`{step.backward_name}` is right to first order only{when}: {symptom}"
-            remedy = "compute it in kernels, from fields that have needs_grad=True, so that tangents can follow it"
+            remedy = "compute it in kernels, so that tangents can follow it"
         related = [("the forward function", step.forward_span), ("it is called here", step.caller)]
         return finding("wrong-gradient", step.span, message, remedy, kernel=step.name, related=related, **details)
     if not isinstance(step, Launch):
         message = f"the gradient goes wrong across this write by Python: {symptom}"
         return finding("wrong-gradient", step.caller, message, "make the change in a kernel", **details)
     kernel = step.program.kernel
-    for store in step.program.cuts.stores[:1]:
-        return _cut_finding(history, step.storages[store.target], store, kernel.name, None, symptom)
     message = f"the adjoint of `{kernel.name}` is wrong{when}: {symptom}"
     remedy = "adcc derived this adjoint, so unless the kernel builds floats with `bit_cast`, please report a bug"
     related = [("it is launched here", step.caller)]
@@ -112,12 +111,16 @@ def _which_call(steps: list[Step], position: int) -> str:
 
 
 def lossy_buffers(history: History) -> dict[Buffer, Storage]:
-    """Those without a gradient that the tape writes and that a launch outside any custom gradient uses."""
+    """Those that the tape writes but cannot follow, and that a launch outside any custom gradient uses."""
+    inside = [step for custom in history.customs for step in custom.steps]
+    unfollowed = {step.storage for step in inside if isinstance(step, HostWrite)}
+    unfollowed.update(step.storages[buffer] for step in launches(inside) for buffer in step.program.writes)
     return {
         buffer: storage
         for launch in history.distinct_launches
         for buffer, storage in launch.storages.items()
         if not launch.in_custom and is_lossy(buffer) and storage in history.written
+        if storage.stops_gradient or storage in unfollowed
     }
 
 
@@ -150,7 +153,7 @@ def lost_gradients(verdict: Verdict, held: Objective, coverage: Coverage) -> lis
 
 def _varied_store(history: History, storage: Storage) -> tuple[Stmt, str] | None:
     for launch in history.distinct_launches:
-        for store in launch.program.cuts.stores:
+        for store in (write for writes in flows(launch.program.kernel).values() for write in writes):
             if launch.storages.get(store.target) is storage:
                 return store, launch.program.kernel.name
     return None
@@ -177,6 +180,7 @@ def _cut_finding(
         store.span if store else declared,
         f"`{name}` has no gradient, so the gradient through this value is lost: {symptom}",
         f"declare `{name}` with needs_grad=True, or compute it under `ti.ad.no_grad` if the cut is meant",
+        level="warning" if storage.stops_gradient else "error",
         kernel=kernel,
         related=[("the tape reads it back here", read), (f"`{name}` comes from here", declared)],
         field=name,

@@ -8,7 +8,7 @@ are, it is the analytic slope. So it changes across a step that is at fault, and
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -19,6 +19,24 @@ from adcc.check.options import Progress
 from adcc.check.replay.inputs import FIRST_TOUCH, FirstTouches
 from adcc.check.replay.replayer import Replayer, replay_tape
 from adcc.ir.nodes import DUAL, GRAD
+from adcc.tape.host_graph import Node, Read, Reads
+from adcc.tape.steps import Custom, HostWrite, Launch, Step
+
+
+def _points(steps: Sequence[Step]) -> list[int]:
+    """The places between steps where Python holds no value that it will hand back, so memory is all the state."""
+    positions = {step: k for k, step in enumerate(steps) if isinstance(step, Reads)}
+    points, seen, earliest = [len(steps)], set[Node](), len(steps)
+    for position, step in reversed(list(enumerate(steps))):
+        pending = [step.source] if isinstance(step, HostWrite) and step.source else []
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += node.parents
+                earliest = min(earliest, positions.get(node.step, earliest)) if isinstance(node, Read) else earliest
+        if position <= earliest:
+            points.append(position)
+    return points[::-1]
 
 
 class Localiser:
@@ -27,7 +45,7 @@ class Localiser:
         self._objective, self._replica = verdict.objective, verdict.objective.replica
         self._history = history = self._replica.history
         self._replayer = Replayer(self._replica)
-        self._carriers = [storage for storage in history.storages if storage.channels[GRAD] is not None]
+        self._carriers = [storage for storage in history.storages if history.recorder.activity.is_useful(storage)]
         plain = [launch for launch in history.distinct_launches if not launch.in_custom]
         written = {launch.storages[buffer] for launch in plain for buffer in launch.program.writes}
         self._touches = FirstTouches(history, [s for s in self._carriers if s in history.written and s not in written])
@@ -35,9 +53,11 @@ class Localiser:
         self._probes = 0
 
     def faulty_step(self) -> int:
-        count = len(self._history.steps)
+        steps, points = self._history.steps, _points(self._history.steps)
         is_past_fault = self._has_changed if self._objective.probe is None else self._is_right_from
-        return bisect.bisect_left(range(1, count), True, key=self._counted(is_past_fault))
+        found = bisect.bisect_left(points[1:-1], True, key=self._counted(is_past_fault))
+        suspects = range(points[found], points[found + 1])
+        return min(suspects, key=lambda k: (not isinstance(steps[k], Custom), not isinstance(steps[k], Launch)))
 
     def _counted(self, test: Callable[[int], bool]) -> Callable[[int], bool]:
         def counted(point: int) -> bool:
@@ -97,9 +117,16 @@ class Localiser:
     def _rewind(self, replayer: Replayer, point: int, *, duals: bool) -> Arrays:
         tape, found = replay_tape(duals=duals), Arrays()
         replayer.record(tape, 0, point)
-        tape.call_custom(
-            lambda: None, lambda: found.update(self._replica.gradients(self._carriers, GRAD | DUAL * duals))
-        )
+
+        def collect() -> None:
+            for storage in self._carriers:
+                carrier = tape.activity.carrier(self._replica.twin(storage))
+                is_there = carrier.channels[GRAD] is not None
+                found[storage] = (
+                    carrier.channel(GRAD | DUAL * duals).astype(float) if is_there else np.zeros(carrier.values.shape)
+                )
+
+        tape.call_custom(lambda: None, collect)
         replayer.record(tape, point)
         replayer.backward(tape)
         return found

@@ -12,11 +12,12 @@ from adcc.parse.trace import caller_span
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.foreign import LatestCopies
+from adcc.tape.host_graph import Reads
 from adcc.tape.observer import Observer
 from adcc.tape.recorder import Recorder
 from adcc.tape.snapshot import RandomState, Snapshot
 from adcc.tape.steps import Custom, HostWrite, Launch, Step, flattened, launches
-from adcc.tape.taped_float import TapedFloat
+from adcc.tape.taped_numbers import TapedFloat
 
 
 class History(Observer):
@@ -29,14 +30,14 @@ class History(Observer):
     def __init__(
         self, on_first_use: Callable[[Storage], None] = lambda storage: None, memory_limit: int | None = None
     ) -> None:
-        # A check measures whether a cut matters, and then reports it as a finding.
-        self.recorder = Recorder(memory_limit=memory_limit, on_first_use=self._first_use, observer=self, warns=False)
+        self.recorder = Recorder(memory_limit=memory_limit, on_first_use=self._first_use, observer=self)
         self.storages = self.recorder.storages
         self.steps: list[Step] = []
         self.initial: dict[Storage, np.ndarray] = {}
         self.seeds: dict[Storage, np.ndarray] = {}
         self.written: dict[Storage, None] = {}
         self.read_by_python: set[Storage] = set()
+        self.followed: set[Storage] = set()  # those that hold what Python computed from the tape
         self.buffers: dict[Storage, Buffer] = {}
         self.leftovers: dict[Storage, np.ndarray] = {}
         self.name_of: Callable[[Storage], str] = lambda storage: storage.name
@@ -45,6 +46,7 @@ class History(Observer):
         self._tell_of_first_use = on_first_use
         self._custom: Custom | None = None
         self._adding_to = self.steps
+        self._reads = 0  # among the steps
         self._programs_seen: set[Program] = set()
         self._foreign = LatestCopies()
         self._updates: dict[Storage, dict[Any, list[HostWrite]]] = {}  # by index
@@ -52,6 +54,8 @@ class History(Observer):
     def finish(self, loss: Storage | None) -> None:
         """The gradients that are set now become the seeds. Leftovers in those of mere inputs do not count."""
         self._notice_unseen_writes(self._foreign)
+        self.steps[:] = [step for step in self.steps if not isinstance(step, Reads) or step.used]
+        self.read_by_python.update(read.storage for step in self.steps if isinstance(step, Reads) for read in step.used)
         self.final = Snapshot(of_host=any(self.customs))
         for storage in self.storages:
             self.final.add(storage, (0, DUAL) if storage in self.written else (DUAL,))
@@ -114,7 +118,8 @@ class History(Observer):
         if self._custom:
             self._custom.is_live |= bool(results or foreign)
         elif not self.recorder.is_detached:
-            self.round_trips.note_launch(step, any(type(result) is TapedFloat for result in results))
+            is_followed = TapedFloat in map(type, step.inputs) or not self.followed.isdisjoint(step.arrays)
+            self.round_trips.note_launch(step, is_followed, any(type(result) is float for result in results))
 
     def before_custom(self, step: Custom) -> None:
         self._notice_unseen_writes(self._foreign)
@@ -131,26 +136,37 @@ class History(Observer):
         if self._custom:
             self._custom.is_live = True
             self.read_by_python.add(storage)
-        elif not (channel or self.recorder.is_detached) and storage.channels[GRAD] is not None:
+        elif not (channel or self.recorder.is_detached) and self.recorder.activity.is_varied(storage):
             self.round_trips.note_read(caller_span())
 
+    def after_reads(self, step: Reads) -> None:
+        self.steps.append(step)
+        self._reads += 1
+
     def after_write(self, step: HostWrite, number: Any) -> None:
-        self.written[step.storage] = None
-        step.value, step.caller = np.array(step.storage.values[step.where]), caller_span()
-        if not (step.in_custom or self.recorder.is_detached) and (step.slope is None or number.is_partial):
-            self.round_trips.note_write(step, len(self.steps))
-        if step.in_custom or step.slope is not None or self._fold_new_input(step):
+        storage = step.storage
+        if storage.foreign:
+            self._notice_unseen_writes([storage] if storage.channels[GRAD] is None else [])
+            self._foreign.of(storage)
+        self.written[storage] = None
+        step.value, step.caller = np.array(storage.values[... if step.index is None else step.index]), caller_span()
+        is_constant = step.source is None and step.old is None
+        if step.source is not None:
+            self.followed.add(storage)
+        elif is_constant and self.recorder.follows_host:
+            self.round_trips.note_write(step, len(self.steps) - self._reads)
+        if step.in_custom or not is_constant or self._fold_new_input(step):
             self._adding_to.append(step)
-        if step.slope is not None:
-            self._updates.setdefault(step.storage, {}).setdefault(step.index, []).append(step)
+        if step.old is not None:
+            self._updates.setdefault(storage, {}).setdefault(step.index, []).append(step)
 
     def _fold_new_input(self, step: HostWrite) -> bool:
         """Returns whether anything is left of the write."""
         storage, has_gradient = step.storage, step.storage.channels[GRAD] is not None
-        if storage in self.read_by_python or (self.steps and not has_gradient):
+        if storage in self.read_by_python or (len(self.steps) > self._reads and not has_gradient):
             return True
         if step.hides is None or not has_gradient:
-            self.initial[storage][step.where] = step.value
+            self.initial[storage][step.where] = step.value if step.mask is None else step.value[step.mask]
             self._cancel_updates(step)
             return False
         if isinstance(step.hides, np.ndarray):
@@ -172,8 +188,8 @@ class History(Observer):
             if latest is not earlier:
                 before, now = (saved.pairs[0][1].copy() for saved in (earlier, latest))
                 # The tape cannot see the write, so it lets the gradient through as it would for `+=`.
-                slope = None if storage.channels[GRAD] is None else 1.0
-                write = HostWrite(storage, None, now, None, slope, before, mask=now != before, unseen=True)
+                old = None if storage.channels[GRAD] is None else before
+                write = HostWrite(storage, None, now, None, old=old, mask=now != before, unseen=True)
                 write.caller, self.written[storage] = caller_span(), None
                 self._adding_to.append(write)
 

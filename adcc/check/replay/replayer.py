@@ -15,6 +15,7 @@ from adcc.runtime.commands import Command, Commands, python
 from adcc.runtime.program import Binding, Program
 from adcc.runtime.storage import Storage
 from adcc.tape.context import Context, current
+from adcc.tape.host_graph import HostGraph, Reads
 from adcc.tape.recorder import Recorder
 from adcc.tape.replay import replay
 from adcc.tape.steps import Custom, HostWrite, Launch, Step
@@ -48,7 +49,7 @@ def replay_tape(*, duals: bool = False, reverses: bool = True, everywhere: bool 
         if everywhere and storage.values.dtype.kind == "f":
             storage.channel(DUAL)
 
-    return Recorder(tangents=tangents if duals else None, reverses=reverses, on_first_use=give_tangent, warns=False)
+    return Recorder(tangents=tangents if duals else None, reverses=reverses, on_first_use=give_tangent)
 
 
 class Replayer:
@@ -59,6 +60,11 @@ class Replayer:
         self._instrumented: dict[tuple[Program, Scope | None], _Instrumented] = {}
         self._bindings: dict[Program, Binding] = {}
         self._plans: dict[tuple[int, int | None], Commands] = {}
+        self._graph = self._moving(HostGraph())
+
+    def _moving(self, graph: HostGraph) -> HostGraph:
+        graph.place, graph.may_move = self.replica.twin, True
+        return graph
 
     def instrumented(self, program: Program, scope: Scope | None) -> _Instrumented:
         """With no scope, the instrument is left out."""
@@ -77,6 +83,7 @@ class Replayer:
     def reset(self) -> None:
         self.replica.load(self.history.initial)
         self.instrument.start()
+        self._graph.states.clear()
 
     # Forward only: launches that follow one another make one native call
 
@@ -90,6 +97,8 @@ class Replayer:
         self._plans[start, stop].run()
 
     def _command(self, step: Step) -> Command:
+        if isinstance(step, Reads):
+            return python(partial(self._read, step))
         if not isinstance(step, Launch):
             return python(
                 partial(self._write, step) if isinstance(step, HostWrite) else partial(self._call_again, step)
@@ -104,10 +113,15 @@ class Replayer:
         instrumented = self.instrumented(launch.program, _scope(launch))
         return instrumented.program, instrumented.arrays(launch.arrays)
 
+    def _read(self, step: Reads) -> None:
+        self._graph.take(step.used)
+        for read in step.used:
+            self.instrument.host_access(read.storage, ... if read.index is None else read.index, "load")
+
     def _write(self, step: HostWrite) -> None:
         values = self.replica.values(step.storage)
-        values[... if step.index is None else step.index] = step.outcome(values)
-        self.instrument.host_access(step.storage, step.where, "store" if step.slope is None else "accumulate")
+        values[... if step.index is None else step.index] = step.outcome(values, self._graph)
+        self.instrument.host_access(step.storage, step.where, "store" if step.old is None else "accumulate")
 
     def _call_again(self, custom: Custom, inner: Context | None = None) -> None:
         custom.random.restore()
@@ -131,23 +145,26 @@ class Replayer:
 
     def _moved(self, tape: Recorder, steps: Iterable[Step]) -> Iterator[Step]:
         """The steps on this replica. Each must be taken before the next is asked for."""
-        twin = self.replica.twin
+        twin, graph = self.replica.twin, self._moving(tape.activity.graph)
         for step in steps:
             if isinstance(step, Launch):
                 yield tape.bind(step, *self._place(step))
+            elif isinstance(step, Reads):
+                yield step
             elif isinstance(step, HostWrite):
                 storage = twin(step.storage)
                 if step.unseen:
                     self._write(step)
                 else:
-                    yield replace(step, storage=storage, value=step.outcome(storage.values))
-                if tape.duals and step.slope is None and storage.channels[DUAL] is not None:
+                    yield replace(step, storage=storage, value=step.outcome(storage.values, graph))
+                if tape.duals and step.old is None and step.source is None and storage.channels[DUAL] is not None:
                     storage.channel(DUAL)[step.where] = 0
             elif step.is_live:
                 tape.call_custom(partial(self._call_again, step, tape), partial(self.call_backward, step))
             else:
                 yield from self._moved(tape, step.steps)
-                yield replace(step, backward=partial(self.call_backward, step))
+                cuts = [(twin(storage), mask) for storage, mask in step.cuts]
+                yield replace(step, backward=partial(self.call_backward, step), cuts=cuts)
 
     def clear_tangents(self) -> None:
         for storage in self.history.storages:

@@ -41,7 +41,9 @@ class Replica:
         if twin is not None:
             return twin
         values = storage.values
-        widens = self.wide and values.dtype.kind == "f" and values.itemsize < 8
+        # PyTorch's graph may have saved a tensor that it computed, so moved values must not go there.
+        is_saved = storage.foreign and storage in self.history.followed
+        widens = self.wide and values.dtype.kind == "f" and (values.itemsize < 8 or is_saved)
         if not widens and (values.flags.writeable or storage not in self.history.written):
             return storage
         if behind := self.history.gradient_behind(storage):
@@ -135,10 +137,11 @@ class _Guard(Rewriter):
 
 def _copy_of(storage: Storage, dtype: np.dtype) -> Storage:
     values = storage.values
-    copy = host_zeros(dtype, values.shape, [stride // values.itemsize * dtype.itemsize for stride in values.strides])
+    strides = [stride // values.itemsize * dtype.itemsize for stride in values.strides]
+    copy = np.zeros(values.shape, dtype) if storage.foreign else host_zeros(dtype, values.shape, strides)
     copy[...] = values
     twin = Storage(copy, foreign=storage.foreign)
-    twin.name = storage.name
+    twin.name, twin.stops_gradient = storage.name, storage.stops_gradient
     if storage.channels[GRAD] is not None:
         twin.channel(GRAD)[...] = storage.channel(GRAD)
     return twin

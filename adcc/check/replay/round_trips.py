@@ -1,6 +1,6 @@
-"""Finds values that Python reads from the tape and hands back to it, which no gradient can follow.
+"""Finds values that Python reads from the tape and hands back to it as plain numbers, which cuts the gradient.
 
-NumPy and `math` strip any mark from a value, so the value is followed through the names in the user's source.
+`float` and `math` strip any mark from a value, so the value is followed through the names in the user's source.
 """
 
 import ast
@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from adcc.check.report import Finding, finding
 from adcc.ir.diagnostics import Span
 from adcc.runtime.storage import Storage
+from adcc.tape.host_graph import Reads
 from adcc.tape.steps import HostWrite, Launch, Step, flattened
 
 _COLLECTS = frozenset({"append", "extend", "insert", "add", "update"})
-_REMEDY = "keep the computation in a kernel, or put it under `ti.ad.no_grad` if the cut is meant"
+_REMEDY = "use `ti`'s functions in place of `math` and `float`, or `ti.ad.no_grad` if the cut is meant"
 
 
 class RoundTrips:
@@ -27,12 +28,12 @@ class RoundTrips:
         if span:
             self._reads[span] = None
 
-    def note_launch(self, launch: Launch, returns_taped_value: bool) -> None:
-        if self._reads and launch.caller and launch.caller not in self._launches:
+    def note_launch(self, launch: Launch, is_followed: bool, returns_floats: bool) -> None:
+        if self._reads and not is_followed and launch.caller and launch.caller not in self._launches:
             takes_floats = any(param.dtype.is_float for param in launch.program.kernel.params)
             if takes_floats or any(array.foreign and array.values.dtype.kind == "f" for array in launch.arrays):
                 self._launches[launch.caller] = launch
-        if returns_taped_value:
+        if returns_floats:
             self.note_read(launch.caller)
 
     def note_write(self, write: HostWrite, position: int) -> None:
@@ -40,6 +41,7 @@ class RoundTrips:
             self._writes.setdefault((write.caller, write.storage), position)
 
     def findings(self, steps: Sequence[Step], results: set[Storage], name: Callable[[Storage], str]) -> list[Finding]:
+        steps = [step for step in steps if not isinstance(step, Reads)]
         sinks: dict[Span, tuple[str, str | None]] = {}
         for span, launch in self._launches.items():
             sinks[span] = f"is passed to `{launch.program.kernel.name}`", launch.program.kernel.name

@@ -13,6 +13,7 @@ from adcc.parse.trace import error
 from adcc.runtime import memory
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.tape.agreement import Agreement
 from adcc.tape.recorder import Recorder
 
 
@@ -52,8 +53,10 @@ class FwdMode:
         param.channel(DUAL)[...] = seed
         if param not in outputs:
             self._open.callback(param.channel(DUAL).fill, 0)
+        agreement = Agreement(recorder)
+        self._open.push(lambda kind, *_: agreement.check(outputs, corrects=False) if kind is None else None)
         self._open.enter_context(recorder.opened())
         return self
 
-    def __exit__(self, *details: object) -> None:
-        self._open.close()
+    def __exit__(self, *details: Any) -> None:
+        self._open.__exit__(*details)

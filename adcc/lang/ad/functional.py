@@ -20,8 +20,11 @@ from adcc.parse.trace import error
 from adcc.runtime import memory
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.tape.agreement import Agreement, disagreement, modes_agree
 from adcc.tape.recorder import Recorder
+from adcc.tape.seeds import seed_loss
 from adcc.tape.snapshot import Snapshot
+from adcc.tape.steps import Custom
 
 Run = Callable[[], object]
 
@@ -31,7 +34,9 @@ def jvp(run: Run, outputs: Any, wrt: Any, direction: Any) -> Any:
     results = _storages(outputs, "output", forward=True)
     with _trial(results, duals=True, reverses=False) as tape:
         _seed(tape, DUAL, wrt, direction, "input", forward=True)
+        agreement = Agreement(tape)
         _record(tape, run)
+        agreement.check(results, corrects=True)
         return nest(outputs, _contents(results, DUAL))
 
 
@@ -86,10 +91,15 @@ def _hessian_times(run: Run, loss: Any, inputs: list[Storage], seed: Callable[[R
     with _trial([total, *inputs], duals=True) as tape:
         total.values.fill(0)
         seed(tape)
+        directions = _contents(inputs, DUAL)
         _record(tape, run)
-        if total not in tape.seeded:
-            total.channel(GRAD).fill(1)
+        seed_loss(tape, total)
+        seeded = list({total, *tape.seeded})
+        forward = zip(_contents(seeded, GRAD), _contents(seeded, DUAL), strict=True)
         tape.backward()
+        reverse = zip(_contents(inputs, GRAD), directions, strict=True)
+        if any(isinstance(step, Custom) for step in tape.journal) and not modes_agree(tape.storages, forward, reverse):
+            raise disagreement(tape.journal)
         return _contents(inputs, GRAD | DUAL)
 
 

@@ -8,7 +8,9 @@ from adcc.ir.nodes import DUAL, GRAD
 from adcc.lang.arrays import as_storage
 from adcc.lang.container import as_numpy
 from adcc.lang.dtypes import ArgumentError
+from adcc.lang.tensors import is_tensor
 from adcc.parse.trace import error
+from adcc.parse.values import describe
 from adcc.runtime.storage import Storage
 from adcc.tape.context import current
 
@@ -38,6 +40,21 @@ def shaped_like(numbers: Any, storage: Storage, role: str) -> np.ndarray:
         message = f"the {role} has the shape {array.shape}, but it must have {shape}"
         raise error("shape-mismatch", message, "give one number for each element", ArgumentError)
     return array.reshape(shape)
+
+
+def torch_parameters(given: Any) -> list[Any]:
+    """Those of the tensors that are not frozen."""
+    tensors = [given] if is_tensor(given) or not np.iterable(given) else list(given)
+    if not tensors:
+        remedy = "pass `net.parameters()` anew for each tape, or keep them in a list"
+        raise error(
+            "bad-arguments", "`parameters` is empty, as an iterator is once it has been used", remedy, ArgumentError
+        )
+    for tensor in tensors:
+        if not (is_tensor(tensor) and tensor.is_leaf):
+            message = f"`parameters` holds {'a computed tensor' if is_tensor(tensor) else describe(tensor)}"
+            raise error("bad-arguments", message, "pass leaf tensors, as `net.parameters()` gives", ArgumentError)
+    return [tensor for tensor in tensors if tensor.requires_grad]
 
 
 def refuse_nesting(what: str) -> None:

@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from adcc.lang.container import as_numpy
 from adcc.lang.dtypes import ArgumentError, BoundsError, resolve
 from adcc.lang.fields import MatrixField
 from adcc.lang.ndarrays import MatrixNdarray, VectorNdarray
+from adcc.lang.tensors import is_tensor
 from adcc.parse.cells import Cell, assign, pick, unify
 from adcc.parse.trace import active, error
 from adcc.parse.values import Scalar, Tensor, apply, as_tensor, convert, describe, describe_shape, flatten
@@ -217,7 +219,7 @@ class Matrix(Tensor):
             self._set(self._positions(axes), value)
 
     def _set(self, positions: Sequence[int], value: Any) -> None:
-        shape, entries = flatten(value)
+        shape, entries = flatten(as_numpy(value) if is_tensor(value) else value)
         if shape and len(entries) != len(positions):
             raise _misfit(f"cannot assign {describe_shape(shape)} to {len(positions)} entries")
         for position, entry in zip(positions, entries if shape else entries * len(positions), strict=True):

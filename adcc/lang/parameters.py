@@ -13,12 +13,12 @@ import numpy as np
 from adcc.ir.nodes import Buffer, Role, Value, const
 from adcc.ir.types import BOOL, F32, F64, FROM_NUMPY, I32, DType
 from adcc.lang.arrays import Foreign, foreign_storage, is_array, is_direct, memory_of
-from adcc.lang.container import has_grad, taped_number
+from adcc.lang.container import as_numpy, has_grad, taped_number
 from adcc.lang.dtypes import ArgumentError, defaults, resolve
 from adcc.lang.matrix_types import MatrixType
 from adcc.lang.ndarrays import Ndarray
 from adcc.lang.structs import StructType
-from adcc.lang.tensors import LentTensor
+from adcc.lang.tensors import LentTensor, is_tensor
 from adcc.parse.annotations import is_template, scalar_type, tuple_items
 from adcc.parse.cells import Local
 from adcc.parse.memory import Annotated, ArrayView, Memory
@@ -202,8 +202,8 @@ class CompoundParameter(Parameter):
             if not isinstance(argument, (Record, dict)) or set(members) != set(self.annotation.members):
                 raise self._refuse(f"a struct ({', '.join(self.annotation.members)})", describe(argument))
             return [members[key] for key in self.annotation.members]
-        if isinstance(argument, (Tensor, list, tuple, np.ndarray)):
-            shape, entries = flatten(argument)
+        if isinstance(argument, (Tensor, list, tuple, np.ndarray)) or is_tensor(argument):
+            shape, entries = flatten(as_numpy(argument) if is_tensor(argument) else argument)
             if shape == self._shape or [n for n in shape if n != 1] == [n for n in self._shape if n != 1]:
                 return entries
         raise self._refuse(describe_shape(self._shape), describe(argument))

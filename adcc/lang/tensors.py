@@ -52,9 +52,10 @@ class LentTensor:
         self.gradient: Any = _grad_of(tensor) if tensor.requires_grad else None
         self._is_shown = self.gradient is not None
         self._history: Any = None  # the node of PyTorch's graph that a tape knows to have made it
-        self.base = LentTensor.of(tensor._base, place) if _shares_gradient(tensor) else None
+        base = _base_for_gradient(tensor)
+        self.base = None if base is None else LentTensor.of(base, place)
         if self.base is not None:
-            offset = tensor.storage_offset() - tensor._base.storage_offset() + self.base.gradient.storage_offset()
+            offset = tensor.storage_offset() - base.storage_offset() + self.base.gradient.storage_offset()
             self.gradient, self._is_shown = self.base.gradient.as_strided(tensor.shape, tensor.stride(), offset), False
         elif self.gradient is None:
             self.gradient = _zeros_laid_out_as(tensor) if tensor.requires_grad else None
@@ -150,12 +151,18 @@ def unwatched() -> AbstractContextManager[Any]:
     return sys.modules["torch"]._C.DisableTorchFunctionSubclass()
 
 
-def _shares_gradient(tensor: Any) -> bool:
-    """An argument of an `autograd.Function` does not: the function returns its gradient, for PyTorch to pass on."""
-    base, torch = tensor._base, sys.modules["torch"]
-    if base is None or current() is None or not (tensor.requires_grad and base.requires_grad):
-        return False
-    return base.dtype == tensor.dtype and (torch.is_grad_enabled() or tensor.grad_fn is None)
+def _base_for_gradient(view: Any) -> Any:
+    """None for an argument of an `autograd.Function`, which returns the gradient for PyTorch to pass on."""
+    base, node = view._base, view.grad_fn
+    if base is None or current() is None or not view.requires_grad or base.dtype != view.dtype:
+        return None
+    if node is not None and not sys.modules["torch"].is_grad_enabled():
+        return None
+    if base.requires_grad:
+        return base
+    while node is not None and node.next_functions:  # to a leaf that is itself a view, as `reshape` may give
+        node = node.next_functions[0][0]
+    return getattr(node, "variable", None)
 
 
 def _unless_counted(own: Any, gradient: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from adcc.parse.trace import caller_span
 from adcc.parse.values import leaves, map_leaves
 from adcc.runtime import memory
+from adcc.tape.context import current
 from adcc.tape.host_graph import Lost, Node, Operation, Selection, Stack
 from adcc.tape.host_rules import SLOPES, STEPS
 
@@ -59,6 +60,8 @@ def _result(function: Any, operands: Sequence[Any], result: Any) -> Any:
     if not parents or function in STEPS:
         return result
     owner = operands[next(iter(parents))].owner
+    if (context := current()) is not None and not context.follows_host:
+        return result
     is_followed = function in SLOPES and all(type(operands[place]) is TapedFloat for place in parents)
 
     def marked(part: Any) -> Any:
@@ -122,6 +125,11 @@ def _call_function(self: Any, func: Any, types: Any, args: Any, kwargs: Any) -> 
     return result if func in _NO_DERIVATIVE else _result(None, operands, result)
 
 
+def _as_function(name: str) -> Callable[..., Any]:
+    """For a method of arrays whose own code would make a plain number."""
+    return lambda self, *args, **options: getattr(np, name)(self, *args, **options)
+
+
 def _spoil(array: Any) -> None:
     if type(array) is TapedArray and array.origin is not None and array.origin.owner.is_open:
         array.origin.node = _lost(())
@@ -148,6 +156,9 @@ class TapedFloat(float):
 
     def __str__(self) -> str:
         return str(plain(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(plain(self), spec)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or self.scalar is None:
@@ -290,6 +301,14 @@ class TapedArray(np.ndarray):
             return plain(self).tolist()
         return [part.tolist() if self.ndim > 1 else part.item() for part in self] if self.ndim else self[()].item()
 
+    def item(self, *index: Any) -> Any:
+        number = plain(self).item(*index)
+        if self.node() is None:
+            return number
+        return (
+            self.reshape(-1)[index[0] if index else 0] if np.size(index) <= 1 else self[tuple(np.ravel(index))]
+        ).item()
+
     def __iter__(self) -> Any:
         return map(self.__getitem__, range(len(self)))
 
@@ -324,12 +343,6 @@ class TapedArray(np.ndarray):
     def ravel(self, order: Any = "C") -> Any:
         return self.reshape(-1, order=order) if order in "CF" else _result(None, [self], plain(self).ravel(order))
 
-    def dot(self, *args: Any, **options: Any) -> Any:
-        return np.dot(self, *args, **options)
-
-    def trace(self, *args: Any, **options: Any) -> Any:
-        return np.trace(self, *args, **options)
-
     def round(self, *args: Any, **options: Any) -> Any:
         return plain(self).round(*args, **options)
 
@@ -353,5 +366,6 @@ class TapedArray(np.ndarray):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return plain(self).__reduce_ex__(protocol)
 
+    mean, var, std, dot, trace, take = map(_as_function, ["mean", "var", "std", "dot", "trace", "take"])
     __deepcopy__ = __copy__
     __array_ufunc__, __array_function__ = _call_ufunc, _call_function

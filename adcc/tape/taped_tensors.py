@@ -79,6 +79,9 @@ class TapedTensor(Tensor):
                 elif (owner := tensor._owner).is_open is False:
                     args, kwargs = _mapped(released, (args, kwargs))
                     break
+                elif (context := current()) is not None and not context.follows_host and name != "__get__":
+                    args, kwargs = _mapped(lambda x: x.detach() if type(x) is cls else x, (args, kwargs))
+                    return func(*args, **kwargs)
             else:
                 result = _SPECIAL[name](func, *args, **kwargs) if name in _SPECIAL else _call(func, args, kwargs)
                 is_made = _is_view_of(result, args[0]) if name == "__get__" else name != "requires_grad_"

@@ -21,6 +21,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from adcc.adjoint.activity import ActivityGraph, Node
+from adcc.adjoint.refusals import checked
 from adcc.adjoint.replay import Logged, Replayer, with_log_positions
 from adcc.adjoint.rules import RULES, Chain
 from adcc.adjoint.spectral.turns import add_turns
@@ -200,9 +201,9 @@ class _Sweeper(Rewriter):
         inner = _Sweeper(self.b, self.copies, ActivityGraph(rule).downstream(dots), {}, ())
         params = (*self.all(stmt.results), *(const(0, dot.dtype) for dot in dots))
         inner.sweep(rule, params, list(zip(rule.yields, map(self.bar, stmt.results), strict=True)))
-        Rewriter(self.b, self.copies).block(Block(stmts=[check for check in rule.stmts if check.op == "check"]))
-        for value, dot in zip(stmt.args[count:], dots, strict=True):
-            self.contribute(value, inner.bar(dot))
+        amounts = checked(self, stmt, list(map(self.bar, stmt.results)), list(map(inner.bar, dots)))
+        for value, amount in zip(stmt.args[count:], amounts, strict=True):
+            self.contribute(value, amount)
 
 
 def _grad_name(value: Value) -> str:

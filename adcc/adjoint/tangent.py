@@ -23,7 +23,7 @@ def tangent(kernel: Kernel, has_dual: Callable[[Buffer], bool]) -> Kernel:
         return has_dual(buffer.root)
 
     def differentiate(stage: Block) -> Block:
-        stage = add_turns(expand_atomics(stage, carries))
+        stage = add_turns(expand_atomics(stage, carries), forward=True)
         return prune(Tangent(ActivityGraph(stage).varied(carries), carries).run(stage))
 
     return replace(map_stages(kernel, differentiate), name=f"{kernel.name}.tangent")

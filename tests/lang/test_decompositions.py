@@ -245,7 +245,7 @@ def test_both_modes_are_right_at_and_near_ties(n, energy, twin):
     ("n", "energy", "twin"), [*((2, *pair) for pair in SMOOTH[:6]), *((3, *SMOOTH[k]) for k in (0, 1, 4, 5))]
 )
 def test_second_order_is_right_at_ties(n, energy, twin):
-    if energy is with_control_flow:  # the values pass through a loop's stack, where the pass loses them and warns
+    if energy is with_control_flow:  # the values pass through a loop's stack, where the pass loses them and refuses
         points, w = near_ties(n)[[1, 2, 6, 7]], weights(n)
     else:
         points, w = near_ties(n)[:8], weights(n)
@@ -293,44 +293,32 @@ def uneven_scaling(a, w):
         (uneven_scaling, lambda a, w: (w * spectral(a, lambda s: s * [2, 1, 1])).sum(), [1, 2]),
     ],
 )
-def test_separate_factors_warn_only_at_ties(energy, twin, chosen):
+def test_separate_factors_are_refused_only_at_ties(energy, twin, chosen):
     points = near_ties(3)[chosen]
     problem = Problem(energy, points)
     np.testing.assert_allclose(problem.gradient(), [gradient(twin, a, weights(3)) for a in points], atol=1e-7)
     problem.a[0] = np.eye(3)
-    with pytest.warns(ti.AdccWarning, match="ti.svd") as caught:
-        assert np.isfinite(problem.gradient()).all()
-    assert caught[0].message.diagnostic.code == "tied-values"
-    with pytest.warns(ti.AdccWarning, match="tie"):
+    with pytest.raises(ti.AdccError, match="ti.svd") as caught:
+        problem.gradient()
+    assert caught.value.diagnostic.code == "tied-values"
+    with pytest.raises(ti.AdccError, match="tie"):
         ti.ad.jvp(problem.run, problem.each, problem.a, np.ones_like(points))
-
-
-def test_stored_factors_warn_at_a_tie_and_still_give_the_rotations_gradient():
-    ti.init(default_fp=ti.f64)
-    a, u, v = (ti.Matrix.field(2, 2, float, (), needs_grad=True) for _ in range(3))
-    loss = ti.field(float, (), needs_grad=True)
-
-    @ti.kernel
-    def split():
-        u[None], _, v[None] = ti.svd(a[None])
-
-    @ti.kernel
-    def join():
-        loss[None] = (u[None] @ v[None].transpose())[0, 1]
-
-    a[None] = np.eye(2)
-    split()
-    with pytest.warns(ti.AdccWarning, match="tie"), ti.ad.Tape(loss):
-        split()
-        join()
-    np.testing.assert_allclose(a.grad.to_numpy(), [[0, 0.5], [-0.5, 0]])
 
 
 @pytest.mark.parametrize("point", [np.zeros((2, 2)), np.diag([1.0, 1, -1]), np.diag([1.0, 0, 0])])
 @pytest.mark.parametrize("energy", [polar, corotated])
-def test_a_matrix_without_a_nearest_rotation_warns(energy, point):
-    with pytest.warns(ti.AdccWarning, match="tied-values"):
-        assert np.isfinite(Problem(energy, point[None]).gradient()).all()
+def test_a_matrix_without_a_nearest_rotation_refuses_any_derivative_but_zero(energy, point):
+    n = len(point)
+    points = np.array([point, near_ties(n)[2]])
+    problem, twin = Problem(energy, points), dict(SMOOTH)[energy]
+    with pytest.raises(ti.AdccError, match="tied-values"):
+        problem.gradient()
+    with pytest.raises(ti.AdccError, match="tied-values"):
+        ti.ad.jvp(problem.run, problem.each, problem.a, np.array([weights(n)] * 2))
+    wanted = gradient(twin, points[1], weights(n))
+    np.testing.assert_allclose(ti.ad.vjp(problem.run, problem.each, problem.a, [0, 1]), [0 * point, wanted], atol=1e-7)
+    tangents = ti.ad.jvp(problem.run, problem.each, problem.a, np.array([0 * point, weights(n)]))
+    np.testing.assert_allclose(tangents, [0, (wanted * weights(n)).sum()], atol=1e-7)
 
 
 @pytest.mark.parametrize("n", [2, 3, 4])
@@ -361,7 +349,7 @@ def test_eig_gives_real_and_complex_pairs():
     np.testing.assert_allclose(run([[4, -2], [-3, 1]])[1][::2, :], [[0.82456, -0.41597], [-0.56577, -0.90938]], 1e-4)
 
 
-def test_eig_has_the_right_gradient_or_warns():
+def test_eig_has_the_right_gradient_or_refuses():
     @ti.func
     def parts(a, w):
         return (w * ti.eig(a)[0]).sum()
@@ -374,7 +362,19 @@ def test_eig_has_the_right_gradient_or_warns():
     problem = Problem(parts, points)
     np.testing.assert_allclose(problem.gradient(), [gradient(twin, a, weights(2)) for a in points], atol=1e-8)
     problem.a[0] = [[1, 1], [0, 1]]
-    with pytest.warns(ti.AdccWarning, match="equal"):
+    with pytest.raises(ti.AdccError, match="equal"):
+        problem.gradient()
+
+
+def test_a_symmetric_function_of_repeated_eigenvalues_is_right_or_refused():
+    @ti.func
+    def squares(a, w):
+        return ti.eig(a)[0][:, 0].norm_sqr()
+
+    problem = Problem(squares, np.eye(2)[None] * 3)
+    np.testing.assert_allclose(problem.gradient()[0], 6 * np.eye(2))  # the trace of A @ A
+    problem.a[0] = [[1, 1], [0, 1]]
+    with pytest.raises(ti.AdccError, match="equal"):
         problem.gradient()
 
 

@@ -8,6 +8,6 @@ result. This pass follows the vectors to the first values that no longer depend 
     shear * (dx/dturn) / gap      or, where the gap is too small to divide by, its limit      shear * d2x/dturn dgap
 
 to the tangent of each. For U f(S) V^T, these are the divided differences of Daleckii and Krein. A value that does
-depend on the choice gets the same term, and a warning at a tie. Both modes run the pass first; running it again on
-an adjoint gives second order.
+depend on the choice, a loose end, gets the same term away from ties; at one, a derivative that needs it is an error.
+Both modes run the pass first; running it again on an adjoint gives second order.
 """

@@ -16,6 +16,7 @@ from adcc.ir.effects import REPORTS, SERIAL_LOOPS
 from adcc.ir.nodes import Block, Const, Stmt, Value
 from adcc.ir.ops import OPS, evaluate
 from adcc.ir.rewrite import loop_initials
+from adcc.ir.spectrum import Spectrum
 from adcc.ir.types import F64
 
 _POLYNOMIAL = frozenset({"add", "sub", "neg", "mul", "scale", "select", "cast", "div"})
@@ -25,10 +26,27 @@ _MOST_LOOSE_ENDS = 9  # beyond this many, following the vectors to each end cost
 Probe = tuple[float, float]
 
 
+def _zeros_between(block: Block, onward: set[Node], spectrum: Spectrum) -> dict[Stmt, int]:
+    """The stores of the zeros in a diagonal matrix that is made from the values, each with the number of its pair."""
+    entries = {
+        stmt: tuple(sorted(index.value for index in stmt.indices[-2:] if isinstance(index, Const)))
+        for stmt in block.walk()
+        if stmt.op == "store"
+    }
+    diagonal = {stmt.target for stmt, entry in entries.items() if entry == (0, 0) and stmt.args[-1] in onward}
+    return {
+        stmt: spectrum.pairs.index(entry)
+        for stmt, entry in entries.items()
+        if stmt.target in diagonal and entry in spectrum.pairs and isinstance(stmt.args[-1], Const)
+    }
+
+
 class Region:
     """`members` are polynomials in the vectors' entries, and `settled` are the last of them, free of the choice.
 
-    `exits` are the members that other code uses. `moved` are the values between the spectrum and a member.
+    `exits` are the members that other code uses, and `loose` are those of them that still depend on the choice, through
+    the vectors numbered `loose_columns`. `moved` are the values between the spectrum and a member.
+    `self_contained` are the settled values that no loose end comes back into.
     """
 
     def __init__(self, home: Block, source: Stmt, useful: set[Node]) -> None:
@@ -44,8 +62,16 @@ class Region:
         flow = ActivityGraph(after)
         if len(self._loose_ends(after)) > _MOST_LOOSE_ENDS:
             self.members &= vectors | flow.upstream(self.settled)
-        self.exits = self.settled | self._loose_ends(after)
-        self.moved = flow.downstream(values) & flow.upstream(self.members)
+        ends = self._loose_ends(after)
+        self.exits = self.settled | ends
+        self.loose = [value for stmt in (source, *after.walk()) for value in stmt.results if value in ends]
+        behind = flow.upstream(ends)
+        self.loose_columns = {column for row in rows for column, entry in enumerate(row) if entry in behind}
+        self.self_contained = self.settled - flow.downstream(flow.downstream(ends) - self.members)
+        onward = flow.downstream(values)
+        self.moved = onward & flow.upstream(self.members)
+        self.uses_values = not useful.isdisjoint(values)
+        self.zeros = _zeros_between(after, onward, source.spectrum)
 
     def is_open(self, value: Value) -> bool:
         return value in self.members and value not in self.settled

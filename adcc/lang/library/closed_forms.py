@@ -6,13 +6,14 @@ from adcc.ir.nodes import Message
 from adcc.lang.dtypes import ArgumentError
 from adcc.lang.library.reals import (
     direction,
+    epsilon,
     from_columns,
     from_rows,
     like,
+    refuse_derivative,
     square_matrix,
     unit_scale,
     vector,
-    warn_going_back,
 )
 from adcc.lang.matrix import Matrix, make_matrix
 from adcc.lang.ops import select, sqrt
@@ -20,9 +21,9 @@ from adcc.parse.trace import error
 from adcc.parse.values import as_tensor, convert, describe
 
 _REPEATED_ROOT = Message(
-    "warning",
+    "error",
     "tied-values",
-    "the two eigenvalues are equal here, so their derivative is undefined and the gradient may be wrong",
+    "the two eigenvalues are equal here, or nearly, so neither they nor the eigenvectors have a derivative",
     "use `ti.sym_eig` for a symmetric matrix, or write the formula in terms of the trace and the determinant",
 )
 
@@ -61,15 +62,19 @@ def eig(A: Any, dt: Any = None) -> tuple[Any, Any]:
     square = half * half + b * c
     is_real, repeats = square >= 0, square == 0
     root = select(repeats, 0, sqrt(select(repeats, 1, abs(square))))
-    (root,) = warn_going_back(vector(root), repeats, _REPEATED_ROOT)
+    uneven, near = vector(half, b, c), like(a, epsilon(a) ** 0.5)
+    (root,) = refuse_derivative(vector(root), uneven, repeats, _REPEATED_ROOT)
     real, imaginary = select(is_real, root, 0), select(is_real, 0, root)
     values = from_rows([[mean + real, imaginary], [mean - real, -imaginary]]) * power
+    # With only one eigenvector the root's slope is infinite, so even a symmetric function of the values loses a term.
+    values = refuse_derivative(values, uneven, root < near * abs(uneven).max(), _REPEATED_ROOT)
     length = sqrt(select(is_real, 1, half * half + root * root + c * c))
     vectors = []
     for sign in (1, -1):
         x, y = _real_eigenvector(half, b, c, root, sign)
         vectors.append(list(select(is_real, vector(x, zero, y, zero), vector(half, sign * root, c, zero) / length)))
-    return convert(values, dtype), convert(from_columns(vectors), dtype)
+    columns = refuse_derivative(from_columns(vectors), uneven, root <= near, _REPEATED_ROOT)
+    return convert(values, dtype), convert(columns, dtype)
 
 
 def _real_eigenvector(half: Any, b: Any, c: Any, root: Any, sign: int) -> tuple[Any, Any]:

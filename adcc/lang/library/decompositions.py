@@ -11,10 +11,10 @@ from adcc.lang.library.reals import (
     epsilon,
     from_rows,
     like,
+    refuse_derivative,
     square_matrix,
     unit_scale,
     vector,
-    warn_going_back,
     with_rule,
 )
 from adcc.lang.matrix import make_matrix
@@ -22,7 +22,7 @@ from adcc.lang.ops import select
 from adcc.parse.values import apply, convert
 
 _NO_NEAREST_ROTATION = Message(
-    "warning",
+    "error",
     "tied-values",
     "this matrix has no single nearest rotation, so the derivative of its polar decomposition is undefined",
     "keep the sum of its two smallest singular values, with their signs, away from zero",
@@ -60,7 +60,7 @@ def polar_decompose(A: Any, dt: Any = None) -> tuple[Any, Any]:
     a, dtype = square_matrix("polar_decompose", A, dt, (2, 3))
     scaled = unit_scale(a)[0]
     turn, is_singular = jacobi.polar_2x2(scaled) if a.n == 2 else _polar_3x3(scaled)
-    turn = warn_going_back(turn, is_singular, _NO_NEAREST_ROTATION)
+    turn = refuse_derivative(turn, a, is_singular, _NO_NEAREST_ROTATION)
     return convert(turn, dtype), convert(_symmetric_part(turn.transpose() @ a), dtype)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -100,11 +101,13 @@ def with_rule(
     return list(map(Scalar, current().builder.custom([value.value for value in values], inputs, on_values, mark)))
 
 
-def warn_going_back(matrix: Any, is_singular: Scalar, message: Message) -> Any:
-    """The same matrix, which draws the warning if it is differentiated where `is_singular` holds."""
+def refuse_derivative(result: Any, cause: Any, is_singular: Scalar, message: Message) -> Any:
+    """The same `result`. Where `is_singular` holds, an adjoint of it or a tangent of its `cause` is an error."""
+    count = len(result._entries)
 
     def rule(_: Any, tangent: Any) -> Sequence[Scalar]:
-        current().builder.check((~is_singular).value, message)
-        return tangent._entries
+        moves = functools.reduce(operator.or_, [abs(dot) > 0 for dot in tangent._entries])
+        current().builder.check((~(is_singular & moves)).value, message)
+        return tangent._entries[:count]
 
-    return make_matrix(matrix._shape, with_rule(matrix._entries, matrix, rule))
+    return make_matrix(result._shape, with_rule(result._entries, vector(*result._entries, *cause._entries), rule))

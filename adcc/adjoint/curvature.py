@@ -1,20 +1,21 @@
 """Restores, for second order, the curvature that a square root hides at zero, as in `exp(-v.norm() ** 2)`.
 
-With r = sqrt(s), a value a + k r + c r^2 has the slope c by s. The chain rule through r cannot give that at r = 0,
-where it meets zero times infinity. So this pass follows each root's slope k through the operations after it, and adds
-each one's own c s, which is zero but has a derivative, to its result.
+With r = sqrt(s), the adjoint of s is r.grad / 2r, which is 0 / 0 there. By l'Hopital's rule it is the quotient of their
+tangents, wherever r went in between: through branches, loops, fields or other kernels. That needs r to have a tangent,
+although s has none at its minimum. So this pass adds to each root a zero that rises at the root's one-sided slope.
 """
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from adcc.adjoint.activity import ActivityGraph, Node
-from adcc.adjoint.rules import RULES, Chain
-from adcc.adjoint.tangent import Tangent
 from adcc.ir.builder import Builder
-from adcc.ir.effects import WRITES
-from adcc.ir.nodes import Block, Buffer, Const, Kernel, Role, Stmt, Value, const
+from adcc.ir.nodes import Const, Kernel, Role, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter, map_stages
-
-_MOST_ROOTS = 8  # followed through one value, which keeps the code linear in the kernel's size
+from adcc.ir.spectrum import Limit, Rising
+from adcc.ir.types import F32, DType
 
 
 def add_curvature(kernel: Kernel) -> Kernel:
@@ -26,12 +27,43 @@ def add_curvature(kernel: Kernel) -> Kernel:
     return map_stages(kernel, lambda stage: prune(_Curver(active).run(stage)))
 
 
+def adjoint_of_square(b: Builder, rising: Value, bar: Value) -> Value:
+    """What a `Rising` zero with this adjoint passes to the square."""
+    nudge = _nudge(rising.dtype)
+
+    def quotient(_: Sequence[Value], dots: Sequence[Value]) -> list[Value]:
+        rate = b.op("div", dots[0], dots[1])
+        # What is out of all proportion to a nudge did not come from it.
+        is_foreign = b.op("and", b.op("eq", dots[1], nudge), b.op("not", b.op("le", b.op("abs", rate), nudge**-0.5)))
+        return [b.op("select", b.op("or", b.op("eq", dots[1], 0), is_foreign), 0, b.op("mul", rate, 0.5))]
+
+    return b.custom([const(0, rising.dtype)], [bar, rising], quotient, Limit())[0]
+
+
+def _nudge(dtype: DType) -> float:
+    """Stands in for a slope that is out of sight. The quotient is the same for any, and no sum notices this one."""
+    return 2.0 ** (np.finfo(dtype.numpy).minexp * 5 // 8)
+
+
 def _may_be_zero_root(stmt: Stmt) -> bool:
     if stmt.op != "sqrt":
         return False
     square = stmt.args[0].stmt
+    if square is not None and square.op == "max" and isinstance(square.args[1], Const):
+        return square.args[1].value < 0  # otherwise the constant wins at zero, and no derivative passes
     terms = square.args if square is not None and square.op == "add" else ()
     return not any(isinstance(term, Const) and term.value > 0 for term in terms)
+
+
+def _factors(square: Value) -> list[Value]:
+    """The operands, two by two, of the products that the value is the sum of."""
+    pending, seen, factors = [square], set[Stmt](), list[Value]()
+    while pending:
+        stmt = pending.pop().stmt
+        if stmt is not None and stmt not in seen and stmt.op in ("add", "mul"):
+            seen.add(stmt)
+            (pending if stmt.op == "add" else factors).extend(stmt.args)
+    return factors
 
 
 class _Curver(Rewriter):
@@ -40,47 +72,19 @@ class _Curver(Rewriter):
     def __init__(self, active: set[Node]) -> None:
         super().__init__()
         self.active = active
-        self.slopes: dict[Value, dict[Value, Value]] = {}  # of a value, by the root of each square
-        self.loads: dict[tuple[Buffer, tuple[Value, ...]], Value] = {}  # shared, so that equal roots are one root
-
-    def block(self, block: Block) -> None:
-        self.loads.clear()
-        super().block(block)
-        self.loads.clear()
 
     def stmt(self, stmt: Stmt) -> None:
         super().stmt(stmt)
-        if stmt.op == "load":
-            self.copies[stmt.result] = self.loads.setdefault((stmt.target, self.all(stmt.args)), self[stmt.result])
-        elif stmt.op in WRITES:
-            self.loads = {key: value for key, value in self.loads.items() if key[0] is not stmt.buffer}
-        if stmt.op not in RULES or stmt.result not in self.active:
+        if not (_may_be_zero_root(stmt) and stmt.result in self.active):
             return
-        b, result = self.b, stmt.result
-        squares = list(dict.fromkeys(square for arg in stmt.args for square in self.slopes.get(arg, ())))
-        slopes = self.slopes[result] = {}
-        for square in squares[-_MOST_ROOTS:]:
-            slopes[square], bend = self.derivatives(stmt, square)
-            if bend is not None:
-                term = b.op("scale", b.cast(square, result.dtype), b.op("detach", b.op("mul", bend, 0.5)))
-                self.copies[result] = b.op("add", self[result], b.op("select", b.op("eq", square, 0), term, 0))
-        if _may_be_zero_root(stmt):
-            slopes[self[stmt.args[0]]] = const(1, result.dtype)
+        b, root = self.b, self[stmt.result]
+        dtype = root.dtype if root.dtype.bits >= 32 else F32  # a narrower type has no room for the nudge
+        inputs = [b.cast(value, dtype) for value in self.all([stmt.args[0], *_factors(stmt.args[0])])]
 
-    def derivatives(self, stmt: Stmt, square: Value) -> tuple[Value, Value | None]:
-        """The operation's first and second derivative along its operands' slopes. None stands for zero."""
-        own, dtype = Builder(), stmt.result.dtype
-        own.span = stmt.span
-        args = tuple([arg if isinstance(arg, Const) else Value(arg.dtype) for arg in stmt.args])
-        out, copies = own.pure(stmt.op, args, dtype), dict(zip(args, self.all(stmt.args), strict=True))
-        dots, parts = {}, []
-        for original, arg, rule in zip(stmt.args, args, RULES[stmt.op], strict=True):
-            if rule and square in self.slopes.get(original, ()):
-                held = Value(arg.dtype)
-                dots[arg] = copies[held] = self.slopes[original][square]
-                parts.append(own.cast(rule(Chain(own, args, out, held, forward=False)), dtype))
-        slope, block = own.reduce("add", parts, const(0, dtype)), own.finish()
-        tangent = Tangent(ActivityGraph(block).downstream(dots), lambda buffer: False, self.b, copies)
-        tangent.dots |= dots
-        tangent.block(block)
-        return tangent[slope], tangent.dots.get(slope)
+        def slope(_: Sequence[Value], dots: Sequence[Value]) -> list[Value]:
+            terms = [b.op("abs", b.op("mul", *pair)) for pair in zip(dots[1::2], dots[2::2], strict=True)]
+            length = b.op("max", b.op("sqrt", b.reduce("add", terms, const(0, dtype))), _nudge(dtype))
+            return [b.op("select", b.op("eq", inputs[0], 0), length, 0)]
+
+        (rising,) = b.custom([const(0, dtype)], inputs, slope, Rising())
+        self.copies[stmt.result] = b.op("add", root, b.cast(rising, root.dtype))

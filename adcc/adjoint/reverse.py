@@ -21,6 +21,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from adcc.adjoint.activity import ActivityGraph, Node
+from adcc.adjoint.curvature import adjoint_of_square
 from adcc.adjoint.refusals import checked
 from adcc.adjoint.replay import Logged, Replayer, with_log_positions
 from adcc.adjoint.rules import RULES, Chain
@@ -30,6 +31,7 @@ from adcc.ir.effects import OBSERVABLE, SERIAL_LOOPS, WRITES
 from adcc.ir.nodes import Block, Buffer, Const, Role, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter, loop_initials, loop_updates
+from adcc.ir.spectrum import Rising
 from adcc.ir.stages import parallel_loop
 from adcc.ir.types import I64
 
@@ -196,6 +198,10 @@ class _Sweeper(Rewriter):
 
     def back_custom(self, stmt: Stmt) -> None:
         """The rule is linear in the tangents, so its adjoint at any point, such as zero, is its transpose."""
+        if isinstance(stmt.attr, Rising):
+            bar = self.b.read(self.bars[stmt.result])
+            self.contribute(stmt.args[1], adjoint_of_square(self.b, self[stmt.result], bar))
+            return
         count, rule = len(stmt.results), stmt.body
         dots = rule.params[count:]
         inner = _Sweeper(self.b, self.copies, ActivityGraph(rule).downstream(dots), {}, ())

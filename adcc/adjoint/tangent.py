@@ -14,6 +14,7 @@ from adcc.ir.effects import READS_ONLY, WRITES
 from adcc.ir.nodes import Block, Buffer, Kernel, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter, loop_initials, loop_updates, map_stages
+from adcc.ir.spectrum import Limit
 
 
 def tangent(kernel: Kernel, has_dual: Callable[[Buffer], bool]) -> Kernel:
@@ -93,7 +94,8 @@ class Tangent(Rewriter):
         if stmt.result in self.active:
             dots = map(self.dot, stmt.args[len(stmt.results) :])
             rule = Rewriter(self.b, self.copies)
-            self.dots.update(zip(stmt.results, rule.inline(stmt.body, *self.all(stmt.results), *dots), strict=True))
+            given = zip(stmt.results, rule.inline(stmt.body, *self.all(stmt.results), *dots), strict=True)
+            (self.copies if isinstance(stmt.attr, Limit) else self.dots).update(given)
 
     def dot_variables(self, stmt: Stmt, initial: Sequence[Value]) -> dict[int, Variable]:
         return {

@@ -1,4 +1,4 @@
-"""The marks that `adjoint/spectral` reads on `custom` statements."""
+"""The marks that `adjoint/spectral` and `adjoint/curvature.py` read on `custom` statements."""
 
 import itertools
 from collections.abc import Sequence
@@ -32,4 +32,14 @@ class Turned:
     """The result has the derivative that comes from turning a decomposition's vectors."""
 
 
-Mark = Spectrum | Turned
+@dataclass(frozen=True)
+class Rising:
+    """A zero whose tangent is the one-sided slope of its first input's square root. The rule is not linear."""
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Forward mode takes what the rule gives as the result itself, which then has no tangent."""
+
+
+Mark = Spectrum | Turned | Rising | Limit

@@ -74,3 +74,15 @@ def test_the_norm_of_a_strain_is_squared_at_rest():
     problem, direction = Problem(energy, points), np.array([w, [[0, 1], [1, 0]], w])
     wanted = [slope(lambda t, a=a, d=d: gradient(twin, a + t * d, w)) for a, d in zip(points, direction, strict=True)]
     np.testing.assert_allclose(ti.ad.hvp(problem.run, problem.loss, problem.a, direction), wanted, atol=1e-6)
+
+
+def test_a_complex_power_has_its_slope_and_curvature_at_zero():
+    ti.init(default_fp=ti.f64)
+    z, loss = ti.Vector.field(2, float, (), needs_grad=True), ti.field(float, (), needs_grad=True)
+
+    @ti.kernel
+    def run(n: float):
+        loss[None] = ti.math.cpow(z[None], n).x + ti.math.cpow(z[None], 2.0).y
+
+    np.testing.assert_allclose(ti.ad.vjp(lambda: run(1), loss, z, 1), [1, 0])
+    np.testing.assert_allclose(ti.ad.hessian(lambda: run(2), loss, z), [[2, 2], [2, -2]])

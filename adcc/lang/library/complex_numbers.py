@@ -56,4 +56,5 @@ def cpow(z: Any, n: Any) -> Any:
     if isinstance(n, int) and 0 < n <= _MOST_MULTIPLICATIONS:  # a product is smooth at zero too
         return z * 1.0 if n == 1 else cmul(z, cpow(z, n - 1))
     square = z.norm_sqr()
-    return select(square == 0, 0.0, pow(square, n * 0.5) * vdir(atan2(y, x) * n))
+    at_zero = select(n == 1, z, select(n == 2, cmul(z, z), 0.0))  # the powers with a slope or a curvature there
+    return select(square == 0, at_zero, pow(square, n * 0.5) * vdir(atan2(y, x) * n))

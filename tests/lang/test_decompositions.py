@@ -298,7 +298,7 @@ def test_separate_factors_are_refused_only_at_ties(energy, twin, chosen):
     problem = Problem(energy, points)
     np.testing.assert_allclose(problem.gradient(), [gradient(twin, a, weights(3)) for a in points], atol=1e-7)
     problem.a[0] = np.eye(3)
-    with pytest.raises(ti.AdccError, match="ti.svd") as caught:
+    with pytest.raises(ti.AdccError, match=r"ti\.svd") as caught:
         problem.gradient()
     assert caught.value.diagnostic.code == "tied-values"
     with pytest.raises(ti.AdccError, match="tie"):

@@ -205,6 +205,9 @@ def test_second_order_is_right_apart_and_refused_at_a_tie():
     problem = Stored(strain, points)
     true = slope(lambda t: wanted(PRODUCTS[1][1], points + t * w, w))
     np.testing.assert_allclose(ti.ad.hvp(problem.run, problem.loss, problem.a, w[None]), true, atol=1e-6)
+    problem.a[0] = np.diag([1 + 1e-7, 1])  # far enough apart for first order only
+    with pytest.raises(ti.AdccError, match="tied-values"):
+        ti.ad.hvp(problem.run, problem.loss, problem.a, w[None])
     problem.a[0] = np.eye(2)
     problem.weigh(0 * w)  # the first derivative is zero, and the factors stand still
     with pytest.raises(ti.AdccError, match="tied-values"):
@@ -239,3 +242,24 @@ def test_other_ways_out_of_the_iteration(crossing):
     for use in (rebuilt, strain):
         with pytest.raises(ti.AdccError, match="tied-values"):
             ti.ad.vjp(lambda use=use: run(use, kept, 1), loss, a, 1)
+
+
+def test_values_kept_as_a_vector_are_refused_in_a_product():
+    ti.init(default_fp=ti.f64)
+    a, u, v = (ti.Matrix.field(2, 2, float, (), needs_grad=True) for _ in range(3))
+    values, loss = ti.Vector.field(2, float, (), needs_grad=True), ti.field(float, (), needs_grad=True)
+
+    @ti.kernel
+    def split():
+        u[None], s, v[None] = ti.svd(a[None])
+        values[None] = [s[0, 0], s[1, 1]]
+
+    @ti.kernel
+    def join():
+        loss[None] = (u[None] @ ti.Matrix([[values[None].x, 0], [0, values[None].y]]) @ v[None].transpose())[0, 1]
+
+    a[None] = np.diag([2, 1])
+    np.testing.assert_allclose(ti.ad.vjp(lambda: (split(), join()), loss, a, 1), one_entry(2), atol=1e-14)
+    a[None] = np.eye(2)
+    with pytest.raises(ti.AdccError, match="tied-values"):
+        ti.ad.vjp(lambda: (split(), join()), loss, a, 1)

@@ -44,11 +44,13 @@ def add_turns(stage: Block, *, forward: bool = False) -> Block:
     count = len(list(_decompositions(stage)))
     if not count:
         return stage
+    has_turns = any(stmt.op == "check" and stmt.message in _TIED.values() for stmt in stage.walk())
+    turner = (_SecondTurner if has_turns else _ForwardTurner) if forward else _ReverseTurner
     stage = _Undo().run(unroll_powers(stage))
     for position in reversed(range(count)):  # later ones first: an earlier one's jets may pass through them
         home, source = list(_decompositions(stage))[position]
         useful = ActivityGraph(stage).useful(lambda buffer: True)
-        stage = (_ForwardTurner if forward else _ReverseTurner)(source, Region(home, source, useful)).run(stage)
+        stage = turner(source, Region(home, source, useful)).run(stage)
     return prune(stage)
 
 
@@ -81,6 +83,8 @@ class _Undo(Rewriter):
 
 class _Turner(Jets):
     """Where a term cannot be trusted, a derivative that needs it is an error."""
+
+    order = 1  # how often the gap divides a loose end's rounding
 
     def __init__(self, source: Stmt, region: Region) -> None:
         super().__init__(source, region)
@@ -148,8 +152,8 @@ class _Turner(Jets):
             at_limit = op("or", tied, op("and", agrees, values.is_within(b, (ROUNDING * self.eps) ** (1 / 3))))
             sound = op("or", agrees, op("not", tied))
         else:
-            # Any nearer, and what later cancels would lose half its digits.
-            at_limit = tied = values.is_within(b, self.eps**0.5)
+            # Any nearer, and the rounding of what later cancels would outweigh the gap.
+            at_limit = tied = values.is_within(b, self.eps ** (1 / (self.order + 1)))
             sound = op("not", tied)
         quotient = op("mul", turn, op("div", 1, op("select", tied, 1, gap)))
         return op("select", at_limit, limit, quotient), sound
@@ -178,6 +182,12 @@ class _ForwardTurner(_Turner):
             return [b.reduce("add", [b.op("abs", dot) for dot in dots], dots[0])]
 
         (self.motion,) = b.custom([self.motion], self.all(self.source.args[len(self.source.results) :]), size)
+
+
+class _SecondTurner(_ForwardTurner):
+    """For an adjoint that has divided by the gap once already."""
+
+    order = 2
 
 
 class _ReverseTurner(_Turner):

@@ -9,6 +9,24 @@ from adcc.ir.nodes import Buffer, Const, Message, Value
 
 DIVISION_BY_ZERO = Message("error", "division-by-zero", "integer division by zero", "test the divisor first")
 
+# For vectors that leave their decomposition's loop iteration, by its number of orthogonal factors.
+LOOSE_AT_A_TIE = {
+    1: Message(
+        "error",
+        "tied-values",
+        "two eigenvalues tie here, and the derivative needs that of single eigenvectors, which have none",
+        "form `Q @ f(D) @ Q.transpose()` in the loop iteration that calls `ti.sym_eig` and store only that; "
+        "for second derivatives, use the eigenvalues there too",
+    ),
+    2: Message(
+        "error",
+        "tied-values",
+        "two singular values tie here, and the derivative needs those of U and V alone, which have none",
+        "form `U @ f(S) @ V.transpose()` or `U @ V.transpose()` in the loop iteration that calls `ti.svd` and store "
+        "only that; for second derivatives, use the values there too",
+    ),
+}
+
 
 def literal(text: str) -> str:
     """The template that formats to exactly this text."""

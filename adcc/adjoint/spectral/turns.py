@@ -10,28 +10,19 @@ from adcc.adjoint.activity import ActivityGraph
 from adcc.adjoint.spectral.jets import SIZE, Jets
 from adcc.adjoint.spectral.region import Region
 from adcc.adjoint.spectral.ties import ROUNDING, Evidence, Pair
+from adcc.ir.messages import LOOSE_AT_A_TIE
 from adcc.ir.nodes import FALSE, TRUE, Block, Message, Stmt, Value, const
 from adcc.ir.powers import unroll_powers
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter
 from adcc.ir.spectrum import Spectrum, Turned
 
-_TIED = {
-    1: Message(
-        "error",
-        "tied-values",
-        "two eigenvalues tie here, and the derivative needs that of single eigenvectors, which have none",
-        "form `Q @ f(D) @ Q.transpose()` in the loop iteration that calls `ti.sym_eig` and store only that; "
-        "for second derivatives, use the eigenvalues there too",
-    ),
-    2: Message(
-        "error",
-        "tied-values",
-        "two singular values tie here, and the derivative needs those of U and V alone, which have none",
-        "form `U @ f(S) @ V.transpose()` or `U @ V.transpose()` in the loop iteration that calls `ti.svd` and store "
-        "only that; for second derivatives, use the values there too",
-    ),
-}
+_UNEVEN = Message(
+    "error",
+    "tied-values",
+    "two values tie here but are treated differently, so the derivative needs that of single vectors, which have none",
+    "apply the same function to each value",
+)
 _CANCELLING = Message(
     "error",
     "tied-values",
@@ -44,7 +35,7 @@ def add_turns(stage: Block, *, forward: bool = False) -> Block:
     count = len(list(_decompositions(stage)))
     if not count:
         return stage
-    has_turns = any(stmt.op == "check" and stmt.message in _TIED.values() for stmt in stage.walk())
+    has_turns = any(stmt.op == "check" and stmt.message in (_UNEVEN, *LOOSE_AT_A_TIE.values()) for stmt in stage.walk())
     turner = (_SecondTurner if has_turns else _ForwardTurner) if forward else _ReverseTurner
     stage = _Undo().run(unroll_powers(stage))
     for position in reversed(range(count)):  # later ones first: an earlier one's jets may pass through them
@@ -114,15 +105,15 @@ class _Turner(Jets):
         slopes, sound = zip(*(self.slope(value, pair) for pair in pairs), strict=True)
         terms = [(self.shears[pair], slope) for pair, slope in zip(pairs, slopes, strict=True)]
         terms += self.tapped(value, pairs)
-        is_regular = b.reduce("and", map(self.is_regular, pairs), TRUE)
+        is_regular, is_settled = b.reduce("and", map(self.is_regular, pairs), TRUE), value in self.region.settled
 
         def check(motion: Value, shears: Sequence[Value]) -> None:
             b.check(b.op("or", is_regular, b.op("not", b.op("exceeds", motion, 0))), _CANCELLING)
-            if value in self.region.settled or not self.trusts_loose_ends:
+            if is_settled or not self.trusts_loose_ends:
                 noise = b.op("mul", b.op("abs", motion), ROUNDING * self.eps)
                 idle = [b.op("not", b.op("exceeds", shear, noise)) for shear in shears]
                 ok = [b.op("or", *either) for either in zip(sound, idle, strict=True)]
-                b.check(b.reduce("and", ok, TRUE), _TIED[self.spectrum.factors])
+                b.check(b.reduce("and", ok, TRUE), _UNEVEN if is_settled else LOOSE_AT_A_TIE[self.spectrum.factors])
 
         def rule(_: Sequence[Value], dots: Sequence[Value]) -> list[Value]:
             check(dots[1], dots[2 : 2 + len(pairs)])
@@ -220,7 +211,7 @@ class _ReverseTurner(_Turner):
                         evidence.unlike_a_rotation(rows, self.__getitem__, indices, wary=wary) if is_whole else zero
                     )
                     lost.append(evidence.loses_a_term(pair, indices, self.values_of(pair), stretched))
-            b.check(b.op("not", b.reduce("or", lost, FALSE)), _TIED[self.spectrum.factors])
+            b.check(b.op("not", b.reduce("or", lost, FALSE)), LOOSE_AT_A_TIE[self.spectrum.factors])
             return [*dots[:count], *[zero] * len(names)]
 
         results = b.custom([zero] * (count + len(names)), [*self.shears, *[self.shears[0]] * len(names)], rule)

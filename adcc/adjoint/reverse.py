@@ -21,6 +21,8 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from adcc.adjoint.activity import ActivityGraph, Node
+from adcc.adjoint.curvature import adjoint_of_square
+from adcc.adjoint.refusals import checked
 from adcc.adjoint.replay import Logged, Replayer, with_log_positions
 from adcc.adjoint.rules import RULES, Chain
 from adcc.adjoint.spectral.turns import add_turns
@@ -29,6 +31,7 @@ from adcc.ir.effects import OBSERVABLE, SERIAL_LOOPS, WRITES
 from adcc.ir.nodes import Block, Buffer, Const, Role, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter, loop_initials, loop_updates
+from adcc.ir.spectrum import Rising
 from adcc.ir.stages import parallel_loop
 from adcc.ir.types import I64
 
@@ -195,14 +198,18 @@ class _Sweeper(Rewriter):
 
     def back_custom(self, stmt: Stmt) -> None:
         """The rule is linear in the tangents, so its adjoint at any point, such as zero, is its transpose."""
+        if isinstance(stmt.attr, Rising):
+            bar = self.b.read(self.bars[stmt.result])
+            self.contribute(stmt.args[1], adjoint_of_square(self.b, self[stmt.result], bar))
+            return
         count, rule = len(stmt.results), stmt.body
         dots = rule.params[count:]
         inner = _Sweeper(self.b, self.copies, ActivityGraph(rule).downstream(dots), {}, ())
         params = (*self.all(stmt.results), *(const(0, dot.dtype) for dot in dots))
         inner.sweep(rule, params, list(zip(rule.yields, map(self.bar, stmt.results), strict=True)))
-        Rewriter(self.b, self.copies).block(Block(stmts=[check for check in rule.stmts if check.op == "check"]))
-        for value, dot in zip(stmt.args[count:], dots, strict=True):
-            self.contribute(value, inner.bar(dot))
+        amounts = checked(self, stmt, list(map(self.bar, stmt.results)), list(map(inner.bar, dots)))
+        for value, amount in zip(stmt.args[count:], amounts, strict=True):
+            self.contribute(value, amount)
 
 
 def _grad_name(value: Value) -> str:

@@ -102,7 +102,7 @@ class Call:
         with lock, self._again(inputs[: len(self._inputs)], tangents, reverses=False) as (_, _, outputs):
             pushed, weights = _contents(_floats(outputs), DUAL, is_kept=False), random_weights(_floats(outputs))
         if self._has_customs:
-            reverse = zip(self.pull(inputs, weights), tangents, strict=True)
+            reverse = zip(self.pull(inputs, weights), tangents, strict=False)
             if not modes_agree([*self._start, *outputs], zip(weights, pushed, strict=True), reverse):
                 raise disagreement(self._journal)
         return pushed
@@ -138,9 +138,8 @@ class Call:
                 recorder.use(storage)
                 saved.restore()
             loaded, outputs = self._load(recorder, inputs)
-            for storage, tangent in zip(
-                [*_floats(loaded), *self.captured], tangents or (), strict=tangents is not None
-            ):
+            # Under forward mode, PyTorch asks for a tangent before the captured tensors have become inputs.
+            for storage, tangent in zip([*_floats(loaded), *self.captured], tangents or (), strict=False):
                 storage.channel(DUAL)[...] = tangent
             places = dict(zip(self._inputs, loaded, strict=True))
             replay((_moved(step, recorder, places) for step in self._journal), recorder.add)

@@ -272,7 +272,9 @@ class _Printer:
             return f"if {self.value(args[0])}"
         if op == "custom":
             values, inputs = self.join(args[: len(stmt.results)]), self.join(args[len(stmt.results) :])
-            mark = _call("spectrum", *stmt.attr) if isinstance(stmt.attr, Spectrum) else "turned"
+            mark = (
+                _call("spectrum", *stmt.attr) if isinstance(stmt.attr, Spectrum) else type(stmt.attr).__name__.lower()
+            )
             return f"custom({values}) of({inputs}) with {self.join(params)}" + f" as {mark}" * bool(stmt.attr)
         if op == "while":
             text = f"while {self.value(args[0])} counting {self.name(params[0])}"

@@ -79,8 +79,9 @@ def _from_tensor(tensor: Any) -> np.ndarray:
     if hasattr(tensor, "_access"):  # a launch wrote it, so only a copy has its derivative
         tensor = tensor.clone()
     with unwatched():
-        values = host_view(tensor if tensor.is_cpu else tensor.cpu())
-        return tape.from_tensor(tensor, values) if tensor.requires_grad else values
+        if not tensor.requires_grad:
+            return host_view(tensor.cpu())
+        return tape.from_tensor(tensor, tensor.numpy(force=True))  # which is quicker, and this one cannot be resized
 
 
 def taped_number(value: Any) -> TapedFloat | None:

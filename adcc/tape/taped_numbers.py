@@ -215,11 +215,11 @@ class TapedFloat(float):
 
 
 class _Origin:
-    """What all views of one array share. Its memory, in C order from `address`, holds the node's elements."""
+    """What all views of one array share. The whole `array` holds the node's elements."""
 
     def __init__(self, owner: Owner, node: Node, array: np.ndarray) -> None:
         self.owner, self.node = owner, node
-        self.address, self.dtype, self.size = memory.address(array), array.dtype, array.size
+        self.array = array
 
 
 class TapedArray(np.ndarray):
@@ -238,8 +238,8 @@ class TapedArray(np.ndarray):
         origin = self.origin = getattr(parent, "origin", None)
         if origin is None or not origin.owner.is_open or self.dtype.kind != "f":
             self.origin = None
-        elif self.dtype != origin.dtype or not np.may_share_memory(plain(self), plain(parent)):
-            self.origin = _Origin(origin.owner, _lost(()), self)
+        elif self.dtype != origin.array.dtype or not np.may_share_memory(plain(self), plain(parent)):
+            self.origin = _Origin(origin.owner, _lost(()), plain(self))
 
     @property
     def owner(self) -> Owner:
@@ -259,12 +259,12 @@ class TapedArray(np.ndarray):
         if self.shape == origin.node.shape and self.flags.c_contiguous:
             return origin.node
         axes: Any = zip(np.indices(self.shape, sparse=True), self.strides, strict=True)
-        offsets = sum(index * stride for index, stride in axes) + (memory.address(self) - origin.address)
+        offsets = sum(index * stride for index, stride in axes) + (memory.address(self) - memory.address(origin.array))
         return Selection(origin.node, offsets // self.itemsize)
 
     def becomes(self, node: Node) -> None:
         """After a kernel has written to it."""
-        if self.origin is not None and self.size == self.origin.size and self.flags.c_contiguous:
+        if self.origin is not None and self.size == self.origin.array.size and self.flags.c_contiguous:
             self.origin.node = node
         else:
             _spoil(self)
@@ -348,7 +348,7 @@ class TapedArray(np.ndarray):
 
     def fill(self, value: Any) -> None:
         plain(self).fill(value)
-        if node_of(value) or self.origin is None or self.size != self.origin.size:
+        if node_of(value) or self.origin is None or self.size != self.origin.array.size:
             _spoil(self)
         else:
             self.origin.owner = Owner()

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch._C import DisableTorchFunctionSubclass
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import get_gradient_edge
 
 from adcc.ir.diagnostics import AdccError
 from adcc.parse.trace import error
@@ -27,25 +28,11 @@ from adcc.tape.taped_tensors import mark
 
 
 class _Running(threading.local):
-    backward: BackwardPass | None = None  # in the program's own calls of `backward`, the tape takes no part
+    graph: TorchGraph
 
 
 _running = _Running()
-_ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
-
-
-class _Export(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, node: Node, values: np.ndarray) -> torch.Tensor:
-        ctx.node = node
-        ctx.set_materialize_grads(False)
-        return torch.from_numpy(values)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
-        if _running.backward and gradient is not None:
-            _running.backward.graph.add(ctx.node, gradient.numpy(force=True).astype(np.float64)[None])
-        return None, None, None
+_NOTHING = torch.zeros((), device="cpu")
 
 
 class _Return(torch.autograd.Function):
@@ -53,35 +40,30 @@ class _Return(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, node: Node) -> torch.Tensor:
-        ctx.node, ctx.like = node, (tensor.device, tensor.dtype)
-        return _ANCHOR.detach()
+        ctx.node, ctx.device = node, None if tensor.is_cpu else tensor.device
+        return _NOTHING.detach()
 
     @staticmethod
     def backward(ctx: Any, _: torch.Tensor) -> Any:
-        backward = _running.backward
-        assert backward is not None
-        backward.go_back_to(ctx.node.serial)
-        bar = backward.graph.bars.pop(ctx.node, None)
-        return None if bar is None else torch.from_numpy(bar[0, ...]).to(*ctx.like), None
+        bar = _running.graph.gradient_of(ctx.node)
+        gradient = None if bar is None else torch.from_numpy(bar[0, ...])  # the engine converts its type
+        return gradient if gradient is None or ctx.device is None else gradient.to(ctx.device), None
 
 
-# The public `apply` prepares for `torch.func`, which would double the cost.
-_export = super(torch.autograd.Function, _Export).apply
-_return = super(torch.autograd.Function, _Return).apply
+_return = super(torch.autograd.Function, _Return).apply  # the public one prepares for `torch.func`, which is slow
 
 
-def _ends(start: Any, seen: set[Any]) -> Iterator[Any]:
-    """The exports and the leaves that a node of PyTorch's depends on, apart from those behind the `seen` ones."""
+def _leaves(start: Any, seen: set[Any]) -> Iterator[Any]:
+    """Those that a node of PyTorch's depends on, apart from those behind the `seen` nodes."""
     pending = [start]
     while pending:
         function = pending.pop()
-        if function is None or function in seen:
-            continue
-        seen.add(function)
-        if type(function) is _Export._backward_cls or not (earlier := function.next_functions):
-            yield function
-        else:
-            pending += [edge[0] for edge in earlier]
+        if function is not None and function not in seen:
+            seen.add(function)
+            for earlier, _ in (edges := function.next_functions):
+                pending.append(earlier)
+            if not edges and hasattr(function, "variable"):
+                yield function.variable
 
 
 class _Returned(Node):
@@ -90,8 +72,8 @@ class _Returned(Node):
     __slots__ = ("_function", "_search")
     may_be_input = True
 
-    def __init__(self, tensor: torch.Tensor, search: _Search) -> None:
-        super().__init__((), tuple(tensor.shape))
+    def __init__(self, tensor: torch.Tensor, shape: tuple[int, ...], search: _Search) -> None:
+        super().__init__((), shape)
         self._function, self._search = tensor.grad_fn or get_gradient_edge(tensor).node, search
 
     def sources(self) -> Iterable[Node]:
@@ -100,23 +82,23 @@ class _Returned(Node):
 
 
 class _Search:
-    """Walks each part of PyTorch's graph once."""
+    """Walks each part of PyTorch's graph once. An export is a copy of a hidden leaf, which stands for a node."""
 
     def __init__(self, owner: Owner) -> None:
-        self._owner = owner
-        self.seen: set[Any] = set()
+        self._owner, self._seen = owner, set[Any]()
         self.leaves: list[torch.Tensor] = []
-        self.has_exports = False
+        self.exports: list[Any] = []
 
-    def exports_behind(self, function: Any) -> list[Node]:
-        exports = []
-        for end in _ends(function, self.seen):
-            if hasattr(end, "variable"):
-                self.leaves.append(end.variable)
-            elif getattr(end, "owner", None) is self._owner:
-                exports.append(end.node)
-        self.has_exports |= bool(exports)
-        return exports
+    def node_of(self, leaf: torch.Tensor) -> Node | None:
+        owner, node = getattr(leaf, "_stands_for", (None, None))
+        return node if owner is self._owner else None
+
+    def exports_behind(self, function: Any) -> Iterator[Node]:
+        for leaf in _leaves(function, self._seen):
+            node = self.node_of(leaf)
+            (self.leaves if node is None else self.exports).append(leaf)
+            if node is not None:
+                yield node
 
 
 class _Jacobian(Node):
@@ -223,13 +205,15 @@ class TorchGraph:
         self._owner, self._lent, self.is_explicit = owner, lent, is_explicit
         self._search = _Search(owner)
         self._roots: list[torch.Tensor] = []
+        self._backward: BackwardPass | None = None
+        self._waiting: list[Any] = []  # the exports whose gradients it has yet to take
 
     def export(self, values: np.ndarray, node: Node | None) -> torch.Tensor:
         if node is None or not torch.is_grad_enabled():
             return torch.from_numpy(values)
-        tensor = _export(_ANCHOR, node, values)
-        tensor.grad_fn.owner = self._owner
-        return mark(tensor, self._owner)
+        leaf: Any = torch.from_numpy(values).requires_grad_()
+        leaf._stands_for = self._owner, node
+        return mark(leaf.clone(), self._owner)
 
     def receive(self, tensor: torch.Tensor, values: np.ndarray, read: Callable[[Storage], Node]) -> Node | None:
         """None if no derivative can pass."""
@@ -238,49 +222,66 @@ class TorchGraph:
         self.has_returns = True
         with DisableTorchFunctionSubclass():
             if not self.is_explicit:
-                node = _Returned(tensor, self._search)
+                node = _Returned(tensor, values.shape, self._search)
                 self._roots.append(_return(tensor, node))
                 return node
             parents, inputs = [], []
-            for end in _ends(get_gradient_edge(tensor).node, set()):
-                lent = self._lent.get(id(end.variable)) if hasattr(end, "variable") else None
-                if lent is None and self._capture and hasattr(end, "variable"):
-                    lent = self._capture(end.variable)
-                if lent or getattr(end, "owner", None) is self._owner:
-                    parents.append(read(lent.storage()) if lent else end.node)
-                    inputs.append(GradientEdge(end, 0))
+            for leaf in _leaves(get_gradient_edge(tensor).node, set()):
+                if (parent := self._search.node_of(leaf)) is None:
+                    lent = self._lent.get(id(leaf)) or (self._capture(leaf) if self._capture else None)
+                    parent = None if lent is None else read(lent.storage())
+                if parent is not None:
+                    parents.append(parent)
+                    inputs.append(get_gradient_edge(leaf))
             return _Jacobian(tensor, values, parents, inputs) if parents else None
 
     def lead(self, backward: BackwardPass) -> None:
-        named = set(map(id, self.parameters))
-        leaves = [leaf for leaf in self._search.leaves if id(leaf) in named or id(leaf) in self._lent]
-        if not (leaves or self._search.has_exports):
+        search, named = self._search, set(map(id, self.parameters))
+        leaves = [leaf for leaf in search.leaves if id(leaf) in named or id(leaf) in self._lent]
+        if not (leaves or search.exports):
             return
-        seeds, call, is_enabled = [_ANCHOR.detach()] * len(self._roots), backward.call, torch.is_grad_enabled()
-        backward.call = lambda custom: _as_the_program(call, custom, is_enabled)
-        with _running_as(backward), _explained(), torch.autograd.set_multithreading_enabled(False):
-            if not any(id(leaf) in self._lent for leaf in leaves):
-                torch.autograd.backward(self._roots, seeds, retain_graph=True, inputs=[*leaves, _ANCHOR])
-                return
-            gradients = _gradients(self._roots, [*leaves, _ANCHOR], seeds)
-        backward.go_back_to(-1)  # PyTorch used their first values, so this comes after the adjoints of all stores
-        for leaf, gradient in zip(leaves, gradients, strict=False):
-            if gradient is not None:
-                if lent := self._lent.get(id(leaf)):
-                    lent.show_gradient()
-                leaf.grad = gradient.clone() if leaf.grad is None else leaf.grad.add_(gradient)
+        self._backward, self._waiting = backward, sorted(search.exports, key=lambda leaf: leaf._stands_for[1].serial)
+        backward.call = partial(_with_grad_mode, torch.is_grad_enabled(), backward.call)
+        # Kernels add to these gradients, and stores clear them. PyTorch used the first values, so it adds last.
+        lent = [(leaf, leaf.new_zeros(leaf.shape)) for leaf in leaves if id(leaf) in self._lent]
+        for leaf in search.exports:
+            leaf.grad = None
+        outer, _running.graph = getattr(_running, "graph", self), self
+        try:
+            with _explained(), torch.autograd.set_multithreading_enabled(False), ExitStack() as hooks:
+                for leaf, total in lent:
+                    hooks.enter_context(leaf.register_hook(partial(_divert, total)))
+                    self._lent[id(leaf)].show_gradient()
+                seeds = [_NOTHING] * len(self._roots)
+                torch.autograd.backward(self._roots, seeds, retain_graph=True, inputs=[*leaves, *search.exports])
+            self._go_back_to(-1)
+        finally:
+            _running.graph, self._backward = outer, None
+        for leaf, total in lent:
+            leaf.grad.add_(total)
+
+    def gradient_of(self, node: Node) -> np.ndarray | None:
+        return self._go_back_to(node.serial).bars.pop(node, None)
+
+    def _go_back_to(self, serial: int) -> HostGraph:
+        """The engine has finished with all later exports."""
+        backward, waiting = self._backward, self._waiting
+        assert backward is not None
+        while waiting and (node := waiting[-1]._stands_for[1]).serial > serial:
+            if (gradient := waiting.pop().grad) is not None:
+                backward.graph.add(node, gradient.numpy().astype(np.float64)[None])
+        backward.go_back_to(serial)
+        return backward.graph
 
 
-def _as_the_program(call: Callable[[Any], object], custom: Any, is_enabled: bool) -> None:
-    """A custom backward function may use PyTorch's autograd for its own ends."""
-    with _running_as(None), torch.set_grad_enabled(is_enabled):
+def _divert(total: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    if gradient is None:
+        return None
+    total.add_(gradient)
+    return torch.zeros_like(gradient)
+
+
+def _with_grad_mode(is_enabled: bool, call: Callable[[Any], object], custom: Any) -> None:
+    """The engine turns it off, but a custom backward function may use autograd for its own ends."""
+    with torch.set_grad_enabled(is_enabled):
         call(custom)
-
-
-@contextmanager
-def _running_as(backward: BackwardPass | None) -> Iterator[None]:
-    outer, _running.backward = _running.backward, backward
-    try:
-        yield
-    finally:
-        _running.backward = outer

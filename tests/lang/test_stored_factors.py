@@ -127,9 +127,18 @@ def test_the_rotation_and_symmetric_functions_are_right(n, dtype, tolerance, use
     gaps = 10.0 ** -np.arange(2, 16)[:, None, None]
     points = np.array([*near_ties(n), *(np.eye(n) + gaps * np.random.default_rng(0).normal(size=(len(gaps), n, n)))])
     problem = Stored(use, points, dtype)
-    for w in (weights(n), one_entry(n)):
-        problem.weigh(w)
-        np.testing.assert_allclose(problem.gradient(), wanted(twin, points, w), rtol=tolerance, atol=tolerance)
+    np.testing.assert_allclose(problem.gradient(), wanted(twin, points, weights(n)), rtol=tolerance, atol=tolerance)
+
+
+def test_a_product_rebuilt_from_the_diagonal_is_refused_under_a_shear_alone():
+    @ti.func
+    def from_diagonal(u, s, v):
+        return u @ ti.Matrix([[s[0, 0], 0], [0, s[1, 1]]]) @ v.transpose()
+
+    problem = Stored(from_diagonal, np.eye(2)[None])
+    problem.weigh(one_entry(2))
+    with pytest.raises(ti.AdccError, match="tied-values"):
+        problem.gradient()
 
 
 def test_the_rotation_is_right_after_a_branch_on_the_signs():

@@ -277,7 +277,13 @@ def test_what_is_read_can_be_logged_as_usual_and_is_a_constant_afterwards():
             np.zeros_like(a).shape,
             np.isnan(number),
         ]
-        return texts, facts, pickle.dumps([a, number]), np.histogram(a)[0].tolist(), a.astype(np.uint8).tobytes()
+        return (
+            texts,
+            facts,
+            list(map(type, pickle.loads(pickle.dumps([a, number])))),
+            np.histogram(a)[0].tolist(),
+            a.astype(np.uint8).tobytes(),
+        )
 
     with ti.ad.Tape(loss):
         inside, earlier, array = logged(), x[0, 0], x.to_numpy()

@@ -201,7 +201,7 @@ class _ReverseTurner(_Turner):
             len(self.shears),
             len(rows) > len(values) and all(set(row) <= set(region.loose) for row in rows),
         )
-        wary = region.uses_values and not region.zeros
+        wary = region.uses_values
 
         def rule(_: Sequence[Value], dots: Sequence[Value]) -> list[Value]:
             evidence, lost = Evidence(b, dict(zip(names, dots[count:], strict=True)), region.loose, self.eps), []

@@ -29,7 +29,7 @@ from adcc.ir.nodes import (
 from adcc.ir.printer import INFIX, has_columns
 from adcc.ir.reader.expressions import Scope, Tree, parse, parse_element, parse_operand
 from adcc.ir.reader.lines import Line, Token, error, unquoted
-from adcc.ir.spectrum import Mark, Spectrum, Turned
+from adcc.ir.spectrum import Limit, Mark, Rising, Spectrum, Turned
 from adcc.ir.types import DTYPES, I32, I64
 
 ROLES = {role.value: role for role in Role}
@@ -282,8 +282,8 @@ class Statements(Scope):
     def _mark(self, line: Line, values: Sequence[Value]) -> Mark:
         at = line.peek().span
         mark: Mark | None
-        if line.accept("turned"):
-            mark = Turned() if len(values) == 1 else None
+        if kind := next((kind for kind in (Turned, Rising, Limit) if line.accept(kind.__name__.lower())), None):
+            mark = kind() if len(values) == 1 else None
         else:
             line.expect("spectrum", "(")
             size = line.integer(1, _MOST_AXES)

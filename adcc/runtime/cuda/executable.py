@@ -15,6 +15,7 @@ from adcc.emit.cuda.module import emit_cuda, sum_bytes
 from adcc.emit.cuda.names import identifier
 from adcc.ir.diagnostics import Diagnostic, warn
 from adcc.ir.effects import WRITES
+from adcc.ir.messages import LOOSE_AT_A_TIE
 from adcc.ir.nodes import Const, Role, Value
 from adcc.ir.ops import evaluate
 from adcc.ir.rewrite import pure_ancestors
@@ -39,7 +40,7 @@ def host_token(storage: memory.Channels) -> int:
 
 
 class DeviceExecutable:
-    """`call` only queues the work, unless the kernel prints or is given memory on the host."""
+    """`call` only queues the work, unless the kernel prints, judges stored factors or is given memory on the host."""
 
     def __init__(self, device: Device, kernel: DeviceKernel, direction: str, *, use_cache: bool) -> None:
         self._device, self._kernel, self._layout = device, kernel, Layout(kernel.kernel)
@@ -93,7 +94,7 @@ class DeviceExecutable:
             else:
                 self._launch(stages, block)
             device.release_lenders()
-            if uses_host_memory or any(stage.prints for stage in stages):
+            if uses_host_memory or any(stage.waits for stage in stages):
                 device.synchronise(prints=not is_repeat)
 
     def _launch(self, stages: Sequence[_Stage], block: bytes) -> None:
@@ -136,7 +137,8 @@ class _Stage:
     def __init__(self, tasks: Sequence[Task], layout: Layout) -> None:
         self.tasks = [(task, task.temporaries, task.has_growing_stack) for task in tasks]
         stmts = [stmt for task in tasks for stmt in task.body.walk()]
-        self.prints = any(stmt.op == "print" for stmt in stmts)
+        # A valid program can have its derivative refused, and must be able to catch that where it asked for it.
+        self.waits = any(stmt.op == "print" or stmt.attr in LOOSE_AT_A_TIE.values() for stmt in stmts)
         self.buffers = [stmt.target for stmt in stmts if stmt.buffer and stmt.buffer.role in (Role.FIELD, Role.ARRAY)]
         self.written = {stmt.buffer for stmt in stmts if stmt.op in WRITES}
         self._sums = {buffer for task in tasks for buffer in task.sums}

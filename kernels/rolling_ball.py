@@ -1,7 +1,7 @@
 """Balls roll over a green until friction stops them. Gradient descent finds the launch speeds that reach the hole.
 
 A ball at rest is skipped with `continue`, and positions and velocities are updated in place.
-With --optimise, a PyTorch network learns to putt from anywhere, by differentiating through the simulation.
+With --optimise, a PyTorch network steers the balls at every step, and learns to bring them home from anywhere.
 """
 
 import argparse
@@ -17,6 +17,7 @@ HOLE = ti.Vector([1.5, 0.5])
 speed = ti.Vector.field(2, float, shape=BALLS, needs_grad=True)
 position = ti.Vector.field(2, float, shape=BALLS, needs_grad=True)
 velocity = ti.Vector.field(2, float, shape=BALLS, needs_grad=True)
+push = ti.Vector.field(2, float, shape=BALLS)
 loss = ti.field(float, shape=(), needs_grad=True)
 
 
@@ -39,14 +40,15 @@ def roll():
 
 
 @ti.kernel
+def steer():
+    for ball in velocity:
+        velocity[ball] += DT * push[ball]
+
+
+@ti.kernel
 def miss():
     for ball in position:
         loss[None] += (position[ball] - HOLE).norm_sqr()
-
-
-def play():
-    for _ in range(STEPS):
-        roll()
 
 
 def main():
@@ -54,7 +56,8 @@ def main():
     for attempt in range(31):
         with ti.ad.Tape(loss):
             launch()
-            play()
+            for _ in range(STEPS):
+                roll()
             miss()
         if attempt % 10 == 0:
             print(f"attempt {attempt:2}: squared miss {loss[None]:.2e}")
@@ -64,31 +67,36 @@ def main():
 
 
 def optimise():
-    putt = ti.to_torch(play, inputs=[position, velocity], outputs=[position])
-
     import torch
     from _gallery import plot, rounds
 
     torch.manual_seed(0)
     torch.set_num_threads(1)  # the network is too small to share out
     hole = torch.tensor([HOLE.x, HOLE.y], dtype=torch.float64)
-    controller = torch.nn.Sequential(torch.nn.Linear(2, 32), torch.nn.Tanh(), torch.nn.Linear(32, 2)).double()
-    optimiser, losses = torch.optim.Adam(controller.parameters(), lr=0.01), []
-    for _ in rounds(150, losses):
-        start = hole + 2 * torch.rand(BALLS, 2, dtype=torch.float64) - 1
-        end = putt(start, controller(hole - start))
-        error = (end - hole).square().sum(1).mean()
+    controller = torch.nn.Sequential(torch.nn.Linear(4, 32), torch.nn.Tanh(), torch.nn.Linear(32, 2)).double()
+    optimiser, losses = torch.optim.Adam(controller.parameters(), lr=0.02), []
+    for _ in rounds(60, losses):
+        position.from_torch(hole + 2 * torch.rand(BALLS, 2, dtype=torch.float64) - 1)
+        velocity.from_torch(torch.randn(BALLS, 2))
         optimiser.zero_grad()
-        error.backward()
+        path = []
+        with ti.ad.Tape(loss, parameters=controller.parameters()):
+            for _ in range(STEPS):
+                path.append(position.to_torch())
+                push.from_torch(controller(torch.cat([hole - path[-1], velocity.to_torch()], 1)))
+                steer()
+                roll()
+            miss()
+        torch.nn.utils.clip_grad_norm_(controller.parameters(), 1.0)
         optimiser.step()
-        losses.append(error.item())
+        losses.append(loss[None] / BALLS)
 
     def draw(axes):
-        axes.plot(*torch.stack([start, end.detach()]).permute(2, 0, 1), marker="o", markevery=[0], markersize=4)
+        axes.plot(*torch.stack(path).permute(2, 0, 1), marker="o", markevery=[0], markersize=4)
         axes.plot(*hole, "k+", markersize=14)
         axes.set_aspect("equal")
 
-    plot("rolling_ball.png", losses, {"the last round's putts": draw})
+    plot("rolling_ball.png", losses, {"the last round's paths": draw})
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from adcc.parse.memory import Memory
 from adcc.parse.snapshots import FLOATS, INTEGERS, can_change_inside, snapshot
 from adcc.parse.source import MISSING
 from adcc.parse.values import Tensor
+from adcc.tape.taped_numbers import TapedFloat
 
 Guard = Callable[[], tuple[Any, ...] | None]
 
@@ -98,5 +99,8 @@ class _Writer:
             return f"{is_replaced} and {differs}"
         entries, suffix = (value._entries, "._entries") if isinstance(value, Tensor) else (value, "")
         if type(entries) is list and all(type(entry) in (int, float) for entry in entries):
-            return f"({is_replaced} or {own}{suffix} != {self.name(entries[:])}) and {differs}"
+            is_unequal = f"{own}{suffix} != {self.name(entries[:])}"
+            if float in map(type, entries):  # an equal float may have a derivative
+                is_unequal += f" or {self.name(TapedFloat)} in map(type, {own}{suffix})"
+            return f"({is_replaced} or {is_unequal}) and {differs}"
         return differs

@@ -21,7 +21,16 @@ import numpy as np
 from adcc.ir.nodes import Value
 from adcc.ir.types import DType
 from adcc.parse.helpers import Place, dependencies
-from adcc.parse.snapshots import FLOATS, INTEGERS, has_attributes, holds_taped, is_array_like, is_container, snapshot
+from adcc.parse.snapshots import (
+    FLOATS,
+    INTEGERS,
+    has_attributes,
+    holds_taped,
+    is_array_like,
+    is_container,
+    is_taped,
+    snapshot,
+)
 from adcc.parse.source import MISSING
 from adcc.parse.trace import Dialect, error
 from adcc.parse.values import Late, Record, Scalar, Tensor, leaves, map_leaves
@@ -152,8 +161,7 @@ class Captures:
             return thing
         if thing.taken is MISSING:
             is_steady = snapshot(thing.again()) == snapshot(thing.value)  # a property may make something new each time
-            changes = self._history.changes(thing) if is_steady else _CHANGES_OF_AN_INTEGER
-            changes = changes or holds_taped(snapshot(thing.value))  # only a parameter can have a derivative
+            changes = self._changes(thing) if is_steady else _CHANGES_OF_AN_INTEGER
             integers = changes >= _CHANGES_OF_AN_INTEGER
             if changes and thing.site not in self._history.refused and self._can_be_late(thing.value, integers):
                 self.candidates.add(thing.site)
@@ -165,6 +173,10 @@ class Captures:
                 self.take(thing.operands[0])
         return thing.taken
 
+    def _changes(self, read: Read) -> int:
+        """A value with a derivative counts as changed, since only a parameter can carry that."""
+        return self._history.changes(read) or holds_taped(self._history.latest[read.site])
+
     def pin(self, read: Read) -> Any:
         if read.pinned is MISSING:
             read.pinned = snapshot(read.value, read.kept)
@@ -175,7 +187,8 @@ class Captures:
 
     def _can_be_late(self, value: Any, integers: bool) -> bool:
         if is_array_like(value):
-            entries = _entries(value) if np.prod(value.shape) <= _MOST_LATE_ENTRIES else []
+            is_tensor = is_taped(value) and not isinstance(value, np.ndarray)  # whose entries would be plain
+            entries = _entries(value) if np.prod(value.shape) <= _MOST_LATE_ENTRIES and not is_tensor else []
         elif isinstance(value, (list, tuple, Tensor, Record)) or type(value) is dict:
             entries = _entries(value)
         else:
@@ -205,7 +218,7 @@ class Captures:
         found, uses_language = dependencies(function, arguments)
         watched = [self._read(*place) for place in found]
         site = self._history.site(_call_with, [snapshot(function)])
-        has_changed = any([self._history.changes(read) for read in watched])  # noqa: C419
+        has_changed = any([self._changes(read) for read in watched])  # noqa: C419
         late = [leaf.read for leaf in _all_leaves(arguments) if isinstance(leaf, _Late)]
         is_constant = not any(isinstance(x, Scalar) and not isinstance(x, Late) for x in _all_leaves(arguments))
         if is_constant and not uses_language and (late or (has_changed and site not in self._history.refused)):

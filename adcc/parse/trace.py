@@ -138,7 +138,7 @@ def is_internal(module: str | None) -> bool:
     return (module or "").partition(".")[0] == "adcc"
 
 
-_GO_BETWEENS = ("contextlib", "copy", "functools", "jax", "torch")
+_GO_BETWEENS = ("contextlib", "copy", "functools", "jax", "numpy", "torch")
 
 
 def caller_span() -> Span | None:

@@ -66,6 +66,10 @@ class TapedTensor(Tensor):
 
     _owner = Owner()
 
+    @property
+    def is_taped(self) -> bool:
+        return self._owner.is_open and self.requires_grad
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if len(types) > 1 and (LentOutput in types or TapedFloat in types):

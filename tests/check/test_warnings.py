@@ -155,16 +155,26 @@ def test_round_trips_through_the_host():
             y[i] *= by
 
     def hand_back(numbers):
-        y[0] = numbers.sum()  # expect warning: cut-gradient
+        y[0] = float(numbers.sum())  # expect warning: cut-gradient
 
     def run():
         first = lift()
-        y.from_numpy(2 * h.to_numpy())  # expect warning: cut-gradient
+        y.from_numpy(2 * np.asarray(h.to_numpy()))  # expect warning: cut-gradient
         doubled = 2 * h.to_numpy()
         hand_back(doubled)
         scale(math.exp(first))  # expect warning: cut-gradient
         scale(0.5)
+        scale(first * h[2])
         y[1] = 4.0
+
+    verdict(run, output=y)
+
+
+def test_a_round_trip_that_stops_a_run_is_an_error():
+    x, y = ramp(8), field(8)
+
+    def run():
+        y.from_numpy(2 * x.to_numpy())  # expect error: cut-gradient
 
     verdict(run, output=y)
 

@@ -265,7 +265,7 @@ def test_field_without_a_gradient(count):
     def first():
         for i in x:
             harmless[i] = x[i]
-            hidden[i] = ti.exp(x[i])  # expect error: cut-gradient
+            hidden[i] = ti.exp(x[i])  # expect warning: cut-gradient
 
     @ti.kernel
     def second():
@@ -293,7 +293,7 @@ def test_lost_and_wrong_gradients_are_two_findings():
     @ti.kernel
     def combine():
         for i in x:
-            hidden[i] = x[i] ** 2  # expect error: cut-gradient
+            hidden[i] = x[i] ** 2  # expect warning: cut-gradient
         for i in x:
             y[i] = h[i] + hidden[i]
 
@@ -306,7 +306,7 @@ def test_all_of_the_gradient_is_lost():
     @ti.kernel
     def a():
         for i in x:
-            h[i] = ti.sin(x[i])  # expect error: cut-gradient
+            h[i] = ti.sin(x[i])  # expect warning: cut-gradient
 
     @ti.kernel
     def b():
@@ -314,3 +314,30 @@ def test_all_of_the_gradient_is_lost():
             y[i] = h[i]
 
     verdict(a, b, output=y)
+
+
+def test_the_fault_is_found_among_undeclared_fields_and_pythons_arithmetic():
+    x, h, y, scratch = ramp(4), field(4), field(4), ti.field(float, 4)
+
+    @ti.kernel
+    def lift(by: float):
+        for i in x:
+            scratch[i] = ti.sin(x[i] * by)
+
+    @ti.kernel
+    def double():
+        for i in x:
+            h[i] = 2 * x[i]
+
+    @ti.kernel
+    def double_backward():  # expect error: wrong-gradient
+        for i in x:
+            x.grad[i] += h.grad[i]
+
+    @ti.kernel
+    def combine(by: float):
+        for i in x:
+            y[i] += by * h[i] * scratch[i]
+
+    wrong = custom(double, double_backward)
+    verdict(lambda: lift(x[1] * 2), wrong, lambda: combine(x[0]), lambda: combine(scratch[1]), output=y)

@@ -217,11 +217,11 @@ def test_a_memory_limit_changes_no_bit(pendulum, swing, limit_memory):
     assert torch.equal(slope(swing(v), v)[0], unlimited[0])
 
 
-def test_a_tensor_that_is_not_an_input_draws_a_warning(blend):
-    (x,), out = fields(1), ti.ndarray(float, shape=3, needs_grad=True)
-    f = ti.to_torch(lambda: blend(tensor(), np.arange(3), out), [x], [out])
-    with pytest.warns(ti.AdccWarning, match="only the function's inputs"):
-        f(tensor())
+def test_a_tensor_that_is_not_an_input_gets_its_gradient(blend):
+    (x,), other = fields(1), tensor()
+    blended = ti.to_torch(lambda: blend(other, np.arange(3), x), [x], [x])(v := tensor())
+    blended.sum().backward()
+    torch.testing.assert_close(other.grad, 2 * v * torch.cos(2 * other))
 
 
 # Kernels over arrays

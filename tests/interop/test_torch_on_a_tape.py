@@ -134,7 +134,7 @@ def test_a_closed_loop_inside_a_bridged_function():
 def test_a_compiled_bridge_follows_operations_and_refuses_parameters():
     loop = Loop()
     compiled = torch.compile(ti.to_torch(loop.run, inputs=[loop.x], outputs=[loop.loss]), backend="aot_eager")
-    with pytest.raises(ti.AdccError, match="compiler.disable"):
+    with pytest.raises(ti.AdccError, match=r"compiler\.disable"):
         compiled(tensor(3))
     by_start, start = loop.expected()[0], tensor(3)
     loop.cell.requires_grad_(False)

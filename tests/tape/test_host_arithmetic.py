@@ -132,6 +132,30 @@ def test_a_captured_value(make, agrees):
     agrees(run, loss, x, lambda a: a.sum() * np.sin(2 * a[0] * a[1]))
 
 
+def test_a_captured_list_that_changes_in_place_and_a_helper(agrees):
+    x, loss, gains, holder = field(noise(3)), field(0.0), [noise(3)[0].item()], SimpleNamespace(gain=noise(3)[1].item())
+
+    def doubled():
+        return 2 * holder.gain
+
+    @ti.kernel
+    def by_list():
+        loss[None] += gains[0] * x[2]
+
+    @ti.kernel
+    def by_helper():
+        loss[None] += doubled() * x[2]
+
+    def run():
+        gains[0], holder.gain = x[0], x[1]
+        by_list()
+        by_helper()
+
+    by_list()
+    loss[None] = 0
+    agrees(run, loss, x, lambda a: (a[0] + 2 * a[1]) * a[2])
+
+
 def test_a_value_that_must_be_compiled_in_is_an_error():
     x, loss, holder = field([3.0]), field(0.0), SimpleNamespace(gain=1.0)
 

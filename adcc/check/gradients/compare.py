@@ -131,6 +131,7 @@ class Comparison:
             coverage = self._cover(objective, item, item.pick(analytic[item.storage]), largest)
             if unexplained := self._without_lost_paths(coverage, objective, largest):
                 self._explain(unexplained, objective)
+            coverage = coverage if self._has_errors else unexplained or coverage  # a cut that was asked for is no fault
             check.inputs.append(summarise(coverage, self._affordable_entries(objective) * self._options.plots))
             decided = [verdict for verdict in coverage.verdicts if verdict.outcome in (Outcome.OK, Outcome.WRONG)]
             other_steps += sum(self._needed_other_steps(verdict, coverage) for verdict in decided)

@@ -153,7 +153,9 @@ def lost_gradients(verdict: Verdict, held: Objective, coverage: Coverage) -> lis
 
 def _varied_store(history: History, storage: Storage) -> tuple[Stmt, str] | None:
     for launch in history.distinct_launches:
-        for store in (write for writes in flows(launch.program.kernel).values() for write in writes):
+        moves = flows(launch.program.kernel).items()
+        is_varied = history.recorder.activity.is_varied
+        for store in (write for source, writes in moves if is_varied(launch.storages[source]) for write in writes):
             if launch.storages.get(store.target) is storage:
                 return store, launch.program.kernel.name
     return None

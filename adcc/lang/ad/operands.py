@@ -1,5 +1,6 @@
 """Checks on what users hand to the differentiation functions."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ def shaped_like(numbers: Any, storage: Storage, role: str) -> np.ndarray:
 def torch_parameters(given: Any) -> list[Any]:
     """Those of the tensors that are not frozen."""
     tensors = [given] if is_tensor(given) or not np.iterable(given) else list(given)
-    if not tensors:
+    if not tensors and isinstance(given, Iterator):
         remedy = "pass `net.parameters()` anew for each tape, or keep them in a list"
         raise error(
             "bad-arguments", "`parameters` is empty, as an iterator is once it has been used", remedy, ArgumentError

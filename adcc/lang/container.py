@@ -66,6 +66,8 @@ def as_numpy(data: Any) -> np.ndarray:
         array = stacked(numbers, np.array(numbers).reshape(shape))
     else:
         array = data if type(data) is TapedArray else np.asarray(data)
+        if (tape := context.current()) is not None and array is data:
+            array = tape.recall(array)
     if array.dtype.kind not in "biuf":
         message = f"expected an array of real numbers, but this holds {array.dtype}"
         raise error("bad-type", message, "convert it with `.astype(...)`", ArgumentError)
@@ -79,6 +81,8 @@ def _from_tensor(tensor: Any) -> np.ndarray:
     if hasattr(tensor, "_access"):  # a launch wrote it, so only a copy has its derivative
         tensor = tensor.clone()
     with unwatched():
+        if hasattr(tensor._base, "_access"):
+            return as_numpy(tensor._base._access.read(tensor))
         if not tensor.requires_grad:
             return host_view(tensor.cpu())
         return tape.from_tensor(tensor, tensor.numpy(force=True))  # which is quicker, and this one cannot be resized

@@ -17,8 +17,8 @@ from adcc.lang.ndarrays import MatrixNdarray, VectorNdarray
 from adcc.lang.tensors import is_tensor
 from adcc.parse.cells import Cell, assign, pick, unify
 from adcc.parse.trace import active, error
-from adcc.parse.values import Scalar, Tensor, apply, as_tensor, convert, describe, describe_shape, flatten
-from adcc.tape.taped_numbers import stacked
+from adcc.parse.values import Scalar, Tensor, apply, as_tensor, convert, describe, describe_shape, flatten, leaves
+from adcc.tape.taped_numbers import node_of, stacked
 
 MAX_ENTRIES = 2**16
 _LARGEST_INVERSE = 8
@@ -135,6 +135,12 @@ class Matrix(Tensor):
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         numbers = [(float if e.dtype.is_float else int)(e) if isinstance(e, Scalar) else e for e in self._entries]
         return np.array(numbers, dtype).reshape(self._shape)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """As arrays, vectors from a tape keep NumPy from making a constant of them unnoticed."""
+        if active.trace or not any(map(node_of, leaves(args))):
+            return func._implementation(*args, **kwargs)
+        return func(*_as_arrays(args), **kwargs)
 
     def __reduce__(self) -> Any:
         return make_matrix, (self._shape, list(self._entries))
@@ -450,6 +456,12 @@ class Vector(Matrix):
     @classmethod
     def ndarray(cls, n: int, dtype: Any, shape: Any, needs_grad: bool | None = None) -> Any:  # type: ignore[override]
         return Matrix.ndarray(n, None, dtype, shape, needs_grad)
+
+
+def _as_arrays(tree: Any) -> Any:
+    if type(tree) in (list, tuple):
+        return type(tree)(map(_as_arrays, tree))
+    return tree.to_numpy() if isinstance(tree, Matrix) else tree
 
 
 def _from_lists(parts: Any) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from adcc.parse.snapshots import has_attributes, is_library
+from adcc.parse.snapshots import has_attributes, is_array_like, is_library
 from adcc.parse.source import MISSING
 from adcc.parse.trace import is_internal
 from adcc.parse.values import Operand, Record, leaves
@@ -51,7 +51,7 @@ class _Search:
         module = thing.__name__ if isinstance(thing, ModuleType) else type(thing).__module__
         module = thing.__module__ if isinstance(thing, (FunctionType, type)) else module
         if is_internal(module):
-            self.uses_language |= not isinstance(thing, (Operand, Record))
+            self.uses_language |= not (isinstance(thing, (Operand, Record, float)) or is_array_like(thing))
         elif isinstance(thing, FunctionType):
             self._seen[id(thing)] = thing
             self._visit_function(thing)

@@ -65,7 +65,7 @@ class Activity:
         self.stand_ins: dict[Storage, Storage] = {}
         self.graph = HostGraph(self.carrier, duals=duals)
         self.useful: set[object] = set()
-        self._allocations: dict[int, Allocation] = {}  # the varied ones, by address
+        self.allocations: dict[int, Allocation] = {}  # the varied ones, by address
         self._sources: dict[object, dict[object, None]] = {}  # of each place: other places, and the host's nodes
 
     def carrier(self, storage: Storage) -> Storage:
@@ -79,14 +79,14 @@ class Activity:
             return True
         if self.duals and storage.channels[DUAL] is not None:
             return self._vary(storage)
-        return bool(self._allocations) and self.allocation(storage) is not None and self._vary(storage)
+        return bool(self.allocations) and self.allocation(storage) is not None and self._vary(storage)
 
     def is_useful(self, storage: Storage) -> bool:
         """As of the last `settle`."""
         return self.is_declared(storage) or (storage in self.stand_ins and self._place(storage) in self.useful)
 
     def allocation(self, storage: Storage) -> Allocation | None:
-        return self._allocations.get(memory.allocation(storage.values)[0]) if _may_be_view(storage) else None
+        return self.allocations.get(memory.allocation(storage.values)[0]) if _may_be_view(storage) else None
 
     def follow_launch(self, program: Program, arrays: Sequence[Storage]) -> frozenset[Buffer]:
         """Returns the undeclared buffers that are varied afterwards."""
@@ -149,7 +149,7 @@ class Activity:
             return False
         if _may_be_view(storage) and self.allocation(storage) is None:
             address, size = memory.allocation(storage.values)
-            self._allocations[address] = Allocation(address, size)
+            self.allocations[address] = Allocation(address, size)
         stand_in = self.stand_ins[storage] = _StandIn(storage, self.allocation(storage))
         if self.duals:
             stand_in.channel(DUAL)

@@ -1,6 +1,6 @@
 """What a thread's launches and host accesses go through while a tape or forward mode is open."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
@@ -32,6 +32,7 @@ class Context:
         self.tensors: dict[int, Tensor] = {}  # those with gradients, by the identity of PyTorch's
         self.still_to_clear: dict[Storage, int] = {}  # a channel to zero at first use
         self.stand_ins: dict[Storage, Storage] = {}  # see `Activity`
+        self.allocations: Container[int] = ()  # the addresses of its varied ones
         self.is_detached = False
         self.in_custom = False
         self._bindings: dict[tuple[Program, Variant], Binding] = {}
@@ -105,6 +106,16 @@ class Context:
     def from_tensor(self, tensor: Any, values: np.ndarray) -> Any:
         """The `values` of a tensor that requires a gradient, with that derivative."""
         return values
+
+    def recall(self, array: np.ndarray) -> Any:
+        """The array, with any derivative that launches have left in its memory."""
+        is_plain = type(array) is np.ndarray and array.dtype.kind == "f" and array.dtype.isnative
+        is_varied = is_plain and self.follows_host and memory.allocation(array)[0] in self.allocations
+        return self.read_lent(Storage(array, foreign=True)) if is_varied else array
+
+    def read_lent(self, storage: Storage) -> Any:
+        """What foreign memory that launches have written holds now, with its derivative."""
+        return read(storage, 0, None)
 
     def lend(self, storage: Storage, values: Any) -> None:
         """Before a launch on foreign memory, whose `values` may have a derivative."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import ref
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
+from adcc.parse.trace import error
 from adcc.runtime.storage import Storage
 from adcc.tape.context import current
 from adcc.tape.taped_numbers import Owner, TapedFloat, node_of, plain
@@ -76,6 +78,8 @@ class TapedTensor(Tensor):
             return NotImplemented  # they go first
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         with DisableTorchFunctionSubclass():
+            if torch.compiler.is_compiling() or _is_going_back():  # `checkpoint` must recompute what it computed
+                return func(*args, **kwargs)
             owner, is_ours = None, True
             for tensor in _tensors((args, *kwargs.values()) if kwargs else args):
                 if type(tensor) is not cls:
@@ -95,6 +99,10 @@ class TapedTensor(Tensor):
                             _mark_with_base(tensor, owner)
                 return result
         return func(*args, **kwargs)
+
+
+def _is_going_back() -> bool:
+    return torch._C._current_graph_task_id() != -1 and torch.is_grad_enabled()
 
 
 def _mark_with_base(tensor: Any, owner: Any) -> None:
@@ -153,6 +161,12 @@ class Outputs:
 
     def __init__(self, recorder: Any, place: Callable[[Any], tuple[Storage, Callable[[], None]]]) -> None:
         self._recorder, self._place = recorder, place
+        self._was_enabled = torch.is_grad_enabled()
+
+    def is_hidden_by_a_function(self) -> bool:
+        """Its `apply` takes its arguments without telling their class."""
+        apply = torch.autograd.Function.apply.__func__.__code__
+        return self._was_enabled and any(frame.f_code is apply for frame, _ in traceback.walk_stack(None))
 
     @property
     def is_following(self) -> bool:
@@ -199,6 +213,9 @@ class LentOutput(Tensor):
                     return access.watch(result)
                 if name != "__getitem__" or not access.is_following:
                     return result
+            if not torch.is_grad_enabled() and access.is_hidden_by_a_function():
+                message = "an `autograd.Function` takes a tensor that a kernel wrote, so its derivative would be lost"
+                raise error("cut-gradient", message, "pass the function `tensor.clone()`")
             with torch.enable_grad():
                 copies = {key: access.read(tensor) for key, tensor in lent.items()}
             versions = {key: copy._version for key, copy in copies.items()}

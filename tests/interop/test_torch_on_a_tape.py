@@ -342,3 +342,38 @@ def test_a_force_from_pytorchs_own_gradient():
         score(z, loss)
     start = tensor(3)
     close(x.grad, torch.autograd.grad(scored(force(start)), start)[0])
+
+
+def test_a_checkpointed_network():
+    from torch.utils.checkpoint import checkpoint
+
+    x, z, loss, start = field(noise(3)), ti.field(float, 3), field(0.0), tensor(3)
+    net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh()).double()
+    with ti.ad.Tape(loss, parameters=net.parameters()):
+        z.from_torch(checkpoint(net, x.to_torch(), use_reentrant=False))
+        score(z, loss)
+    close(x.grad, torch.autograd.grad(scored(net(start)), start)[0])
+
+
+def test_a_kernels_output_through_an_earlier_view_and_into_a_function():
+    x, z, loss, whole = field(noise(3)), ti.field(float, 3), field(0.0), torch.zeros(2, 3, dtype=torch.float64)
+    row, start = whole[1], tensor(3)
+
+    class Tripled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, a: 3 * a)
+        backward = staticmethod(lambda ctx, gradient: 3 * gradient)
+
+    with ti.ad.Tape(loss):
+        bend(x, whole[1])
+        z.from_torch(row)
+        score(z, loss)
+        score(Tripled.apply(whole[1].clone()), loss)
+        with pytest.raises(ti.AdccError, match="clone"):
+            Tripled.apply(whole[1])
+    close(x.grad, torch.autograd.grad(10 * scored(start.sin() * start), start)[0])
+
+
+def test_views_of_a_narrow_tensor_under_the_checker():
+    t, loss = torch.rand(2, 3, requires_grad=True), field(0.0)
+    report = ti.gradcheck(lambda: [score(view(t), loss) for view in VIEWS.values()], loss)
+    assert not report.findings

@@ -250,6 +250,7 @@ def scaled_in_place(a):
         lambda a: np.ones(3) * (a.mean() + 1),
         lambda a: np.full(3, 1.0) * np.linalg.norm(a),
         lambda a: np.sort(a),
+        lambda a: np.ones(3) * np.linalg.norm(ti.Vector(a)),
         changed_in_place,
         scaled_in_place,
     ],

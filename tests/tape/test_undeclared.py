@@ -116,10 +116,12 @@ def test_views_of_one_array_share_their_gradient(agrees):
         bend(states[0], states[1])
         score(states[:2].reshape(-1), loss)
         score(states[:2, 1], loss)
+        x.from_numpy(states[1])
+        score(x, loss)
 
     def twin(a):
         rows = np.stack([bent(a), bent(bent(a))])
-        return scored(rows.reshape(-1)) + scored(rows[:, 1])
+        return scored(rows.reshape(-1)) + scored(rows[:, 1]) + scored(rows[1])
 
     agrees(run, loss, x, twin, checks=False)
 

@@ -1,5 +1,6 @@
 """Where replays happen: the user's memory and programs, or copies of them in f64."""
 
+import ctypes
 from collections.abc import Iterable
 from dataclasses import replace
 from weakref import WeakKeyDictionary
@@ -11,7 +12,7 @@ from adcc.check.replay.widen import has_narrow_floats, widen
 from adcc.ir.nodes import GRAD, Kernel, Message, Stmt
 from adcc.ir.rewrite import Rewriter, map_stages
 from adcc.ir.types import I64
-from adcc.runtime.memory import host_zeros
+from adcc.runtime import memory
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
@@ -32,6 +33,7 @@ class Replica:
         self.trip_limit.values[...] = I64.limits[1]
         self._twins: WeakKeyDictionary[Storage, Storage] = WeakKeyDictionary()
         self._mirrored: WeakKeyDictionary[Storage, Storage] = WeakKeyDictionary()
+        self._blocks: dict[tuple[int, np.dtype], np.ndarray] = {}
         self._kernels: dict[Program, Kernel] = {}
         self._programs: dict[Program, Program] = {}
         self._limit = self.trip_limit.field_buffer("trip_limit", I64, needs_grad=False)
@@ -42,7 +44,7 @@ class Replica:
             return twin
         values = storage.values
         # PyTorch's graph may have saved a tensor that it computed, so moved values must not go there.
-        is_saved = storage.foreign and storage in self.history.followed
+        is_saved = storage.foreign and bool(self.history.followed)
         widens = self.wide and values.dtype.kind == "f" and (values.itemsize < 8 or is_saved)
         if not widens and (values.flags.writeable or storage not in self.history.written):
             return storage
@@ -50,10 +52,30 @@ class Replica:
             owner, start = behind
             gradient = self.twin(owner).channel(GRAD).reshape(-1)[start : start + values.size]
             return self._twins.setdefault(storage, Storage(gradient.reshape(values.shape), foreign=True))
-        twin = self._twins[storage] = _copy_of(storage, np.dtype(np.float64) if widens else values.dtype)
+        twin = self._twins[storage] = self._copy_of(storage, np.dtype(np.float64) if widens else values.dtype)
         if storage.foreign and values.flags.writeable:
             self._mirrored[storage] = twin
         return twin
+
+    def _copy_of(self, storage: Storage, dtype: np.dtype) -> Storage:
+        copy = self._view_of if storage.foreign and storage.values.size else _laid_out_alike
+        gradient = storage.channels[GRAD]
+        twin = Storage(
+            copy(storage.values, dtype), None if gradient is None else copy(gradient, dtype), foreign=storage.foreign
+        )
+        twin.name, twin.stops_gradient = storage.name, storage.stops_gradient
+        return twin
+
+    def _view_of(self, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """Views of one block of memory stay so."""
+        start, size = memory.allocation(array)
+        skipped, item = (memory.address(array) - start) % array.itemsize, array.itemsize
+        if (key := (start + skipped, array.dtype)) not in self._blocks:
+            contents = ctypes.string_at(start + skipped, (size - skipped) // item * item)
+            self._blocks[key] = np.frombuffer(contents, array.dtype).astype(dtype)
+        block = self._blocks[key]
+        offset, *strides = (n // item * block.itemsize for n in (memory.address(array) - key[0], *array.strides))
+        return np.ndarray(array.shape, block.dtype, block, offset, strides)
 
     def values(self, storage: Storage) -> np.ndarray:
         return self.twin(storage).values
@@ -135,13 +157,9 @@ class _Guard(Rewriter):
             super().stmt(stmt)
 
 
-def _copy_of(storage: Storage, dtype: np.dtype) -> Storage:
-    values = storage.values
-    strides = [stride // values.itemsize * dtype.itemsize for stride in values.strides]
-    copy = np.zeros(values.shape, dtype) if storage.foreign else host_zeros(dtype, values.shape, strides)
-    copy[...] = values
-    twin = Storage(copy, foreign=storage.foreign)
-    twin.name, twin.stops_gradient = storage.name, storage.stops_gradient
-    if storage.channels[GRAD] is not None:
-        twin.channel(GRAD)[...] = storage.channel(GRAD)
-    return twin
+def _laid_out_alike(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    copy = memory.host_zeros(
+        dtype, array.shape, [stride // array.itemsize * dtype.itemsize for stride in array.strides]
+    )
+    copy[...] = array
+    return copy

@@ -12,9 +12,7 @@ from adcc.lang import registry
 from adcc.offload.cuda import accumulations
 from tests.cuda_host import host_driver, install
 from tests.fuzz import strategies
-from tests.fuzz.compare import Loaded, Unsuitable, bits, compare_first_order, strict_warnings
-from tests.fuzz.generate import generate
-from tests.fuzz.loops import generate_loops
+from tests.fuzz.compare import Loaded, Unsuitable, bits, compare_first_order, generated, strict_warnings
 from tests.fuzz.oracle import MayFail, Oracle, TooClose
 
 
@@ -24,7 +22,7 @@ def compare(seed, reorder=lambda order: None):
     `reorder` changes the order in which blocks and threads run.
     """
     choices, may_race, programs = random.Random(seed), seed % 2 == 1, []
-    source = generate_loops(seed) if may_race else generate(seed, wide=True)
+    source = generated(seed, "loops" if may_race else "control flow")
     # Only `deterministic` makes stores that race through data run in index order.
     deterministic, bounds = choices.random() < 0.5 or may_race, choices.choice(["error"] * 9 + ["warn"])
     ti.init(ti.cuda, default_fp=ti.f64, offline_cache=False, deterministic=deterministic, bounds=bounds)

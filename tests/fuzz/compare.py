@@ -17,7 +17,9 @@ from adcc.ir.verify import verify
 from adcc.runtime import native
 from adcc.runtime.config import settings
 from adcc.tape.context import Context
-from tests.fuzz import strategies
+from tests.fuzz import features, strategies
+from tests.fuzz.chains import PUTS_BACK, chain_gradients, generate_chain
+from tests.fuzz.flows import generate_flows
 from tests.fuzz.generate import generate
 from tests.fuzz.loops import generate_loops
 from tests.fuzz.machines import cpu_level, cpu_levels, guard_pages
@@ -25,7 +27,16 @@ from tests.fuzz.oracle import BadIndex, MayFail, Oracle, TooClose, extended_prec
 from tests.fuzz.tapes import generate_tape
 from tests.interpreter import interpret
 
-CI_SEEDS = range(400)
+CI_SEEDS = {
+    "control flow": range(0, 250, 5),
+    "loops": [seed for seed in range(330) if seed % 5 in (1, 2, 4)],
+    "tapes": range(3, 300, 5),
+    "flows": range(60),
+    "chains": range(40),
+}
+# The first two compile their kernels, which takes four times as long.
+_SHARES = {"control flow": 2, "loops": 3, "tapes": 2, "flows": 9, "chains": 4}
+_ROUND = [family for turn in range(9) for family, share in _SHARES.items() if turn < share]
 _STEEPEST = 1e4
 _TOLERANCE = 1e-9
 
@@ -48,22 +59,43 @@ class Trial(NamedTuple):
     steps: tuple = ("parse",)  # after which to interpret it
     second_order: bool = False
     limited_repeats: int = 0
+    family: str = ""
+    chain: str = ""  # what a hand-made chain puts back, if there is one in place of the tape
 
 
 def family_of(seed):
-    return ("control flow", "loops", "loops", "tapes", "loops")[seed % 5]
+    return _ROUND[seed % len(_ROUND)]
 
 
-def trial_for(seed):
-    choices, family = random.Random(seed), family_of(seed)
+def generated(seed, family, *, may_be_undeclared=True):
+    undeclared = random.Random(f"undeclared {seed}").choice([0, 0, 0, 0.3, 0.7]) * may_be_undeclared
+    if family == "loops":
+        return generate_loops(seed, undeclared=undeclared)
+    return generate(seed, wide=True, undeclared=undeclared)
+
+
+def trial_for(seed, family=None):
+    choices, family = random.Random(seed), family or family_of(seed)
     is_thorough = choices.random() < 0.1
-    if family == "tapes":  # their kernels are always the same
-        source = generate_tape(seed)
-        has_cuts = source.count("frozen(") > 1  # which the oracle's differences would not see
-        return Trial(source, seed, cache=True, steps=(), second_order=is_thorough and not has_cuts, limited_repeats=4)
+    # The kernels of these three are nearly always the same.
+    cached = {"cache": True, "steps": (), "family": family}
+    if family == "tapes":
+        return Trial(generate_tape(seed), seed, second_order=is_thorough, limited_repeats=4, **cached)
+    if family == "flows":
+        # Its own random numbers, since the generator's start the same way.
+        choices = random.Random(f"flows {seed}")
+        modes = {"second_order": choices.random() < 0.3, "limited_repeats": 3 * (choices.random() < 0.5)}
+        return Trial(generate_flows(seed), seed, **modes, **cached)
+    if family == "chains":
+        choices = random.Random(f"chains {seed}")
+        chain = {"chain": choices.choice([PUTS_BACK[0], *PUTS_BACK]), "forward_mode": False}
+        if choices.random() < 0.9:
+            return Trial(generate_chain(seed), seed, **chain, **cached)
+        source = generated(seed, choices.choice(["loops", "control flow"]), may_be_undeclared=False)
+        return Trial(source, seed, steps=(), family=family, **chain)
     chunk_work = choices.choice([8, 60, 200, 60_000])  # small chunks reach every strategy
     return Trial(
-        generate_loops(seed) if family == "loops" else generate(seed, wide=True),
+        generated(seed, family),
         seed,
         cpu=choices.choice(cpu_levels()),
         chunk_work=chunk_work,
@@ -77,6 +109,7 @@ def trial_for(seed):
         ),
         second_order=is_thorough,
         limited_repeats=12 * is_thorough,
+        family=family,
     )
 
 
@@ -131,6 +164,7 @@ class Loaded:
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
         names = {"ti": ti, "np": np, "__name__": "random_program"}
         exec(compile(source, filename, "exec"), names)
+        self.source, self.names = source, names
         self.data, self.run, self.loss = names["DATA"], names["run"], names["loss"]
         self.rng, self._tables = np.random.default_rng(seed), names.get("TABLES", {})
         self.start = {name: self._initial(name, like) for name, like in self.values().items()}
@@ -147,8 +181,11 @@ class Loaded:
         return like * 0 if name == "loss" else self.rng.uniform(-1, 1, like.shape)
 
     def reset(self):
+        self.load(self.start)
+
+    def load(self, values):
         for name, item in self.data.items():
-            np.copyto(item, self.start[name]) if isinstance(item, np.ndarray) else item.from_numpy(self.start[name])
+            np.copyto(item, values[name]) if isinstance(item, np.ndarray) else item.from_numpy(values[name])
 
     def random_direction(self):
         return {name: self.rng.uniform(-1, 1, self.start[name].shape) for name in self.inputs}
@@ -177,15 +214,14 @@ def _has_gradient(item):
 
 
 def compare(trial):
-    """Raises AssertionError on a disagreement. Returns the strategies that the program was seen to reach."""
+    """Raises AssertionError on a disagreement. Returns the strategies and features that it was seen to reach."""
     settings.overrides["chunk_work"] = trial.chunk_work
     options = {"offline_cache": trial.cache, "bounds": trial.bounds, "deterministic": trial.deterministic}
     try:
         with cpu_level(trial.cpu), guard_pages(at_end=trial.seed % 3 > 0), strict_warnings():
             ti.init(default_fp=ti.f64, cpu_max_num_threads=1, **options)
-            return _compare(
-                Loaded(trial.source, trial.seed), Oracle(trial.source, lenient=trial.bounds == "warn"), trial
-            )
+            oracle = Oracle(trial.source, lenient=trial.bounds == "warn", is_off_tape=bool(trial.chain))
+            return _compare(Loaded(trial.source, trial.seed), oracle, trial)
     except (TooClose, MayFail):
         raise Unsuitable from None
     finally:
@@ -210,7 +246,7 @@ def strict_warnings():
         yield
 
 
-def compare_first_order(program, oracle, *, forward_mode=True):
+def compare_first_order(program, oracle, *, forward_mode=True, chain=""):
     """Returns the direction, the weights, and the gradients and values; or None if a bad index was rightly refused."""
     direction, weights = program.random_direction(), program.random_direction()
     try:
@@ -222,7 +258,7 @@ def compare_first_order(program, oracle, *, forward_mode=True):
         return None
     if not max(np.abs(slope).max() for slope in slopes.values()) <= _STEEPEST:
         raise Unsuitable
-    gradients = program.gradients(weights)
+    gradients = chain_gradients(program, weights, chain) if chain else program.gradients(weights)
     compiled = program.values()
     try:
         _agree("compiled values", compiled, values)
@@ -256,15 +292,17 @@ def _is_refused(program):
 
 
 def _compare(program, oracle, trial):
-    found = compare_first_order(program, oracle, forward_mode=trial.forward_mode)
+    with features.watching_tapes() as activities:
+        found = compare_first_order(program, oracle, forward_mode=trial.forward_mode, chain=trial.chain)
     if found is None:
         return {"a bad index"}
     direction, weights, first_bits = found
     native.set_threads(3)
-    again, compiled = program.gradients(weights), program.values()
+    again = chain_gradients(program, weights, trial.chain) if trial.chain else program.gradients(weights)
+    compiled = program.values()
     if trial.deterministic:
         assert bits(again, compiled) == first_bits, "the bits depend on the number of threads"
-    reached = set()
+    reached, modes = set(), ["forward mode"] * trial.forward_mode
     for step in trial.steps:
         if step == "parse" and (oracle.has_read_outside or trial.bounds == "warn"):  # nothing drops those yet
             continue
@@ -273,11 +311,12 @@ def _compare(program, oracle, trial):
             program.run()
         _agree(f"the interpreter after {step}", program.values(), compiled)
         reached.update(*(strategies.reached(kernel) for kernel in interpreter.products.values() if step == "offload"))
-    if trial.second_order:
-        _compare_second_order(program, oracle, direction, weights)
+    if trial.second_order and _compare_second_order(program, oracle, direction, weights):
+        modes.append("second order")
     if trial.limited_repeats and trial.deterministic and not oracle.has_read_outside:
         _compare_under_limit(program, weights, trial.limited_repeats)
-    return reached
+        modes.append("memory limits")
+    return reached | features.used(trial, program, list(activities)[:1], modes)
 
 
 def least_limit(differentiate):
@@ -298,16 +337,21 @@ def _compare_under_limit(program, weights, repeats):
 
 
 def _compare_second_order(program, oracle, u, v):
+    """Returns whether it could."""
     u, v = ({**direction, "loss": 0 * direction["loss"]} for direction in (u, v))
+    oracle.run(program.start, u)
+    cuts = Oracle.cuts
 
     def difference(step):
         ends = [{**program.start, **{k: program.start[k] + h * v[k] for k in v}} for h in (step, -step)]
-        above, below = (oracle.run(start, u)[1]["loss"] for start in ends)
+        above, below = (oracle.run(start, u, cuts)[1]["loss"] for start in ends)
         return (above - below) / (2 * step)
 
     expected = difference(1e-6)
-    if abs(expected - difference(3e-7)) < 1e-7 * (1 + abs(expected)):  # else a kink lies between
-        _agree("second order", {"": _dot(program.along(ti.ad.hvp, program.loss, v), u)}, {"": expected}, 1e-6)
+    if not abs(expected - difference(3e-7)) < 1e-7 * (1 + abs(expected)):  # a kink lies between
+        return False
+    _agree("second order", {"": _dot(program.along(ti.ad.hvp, program.loss, v), u)}, {"": expected}, 1e-6)
+    return True
 
 
 def _dot(a, b):
@@ -320,4 +364,6 @@ def bits(*groups):
 
 def _agree(what, got, expected, tolerance=_TOLERANCE):
     for name, array in expected.items():
+        if np.shape(got[name]) == np.shape(array) and np.all(abs(got[name] - array) < tolerance):  # far quicker
+            continue
         np.testing.assert_allclose(got[name], array, tolerance, tolerance, equal_nan=False, err_msg=f"{what} {name}")

@@ -7,6 +7,8 @@ import contextlib
 import sys
 from unittest import mock
 
+import numpy as np
+
 from adcc.adjoint.rules import RULES
 from adcc.compiler import toolchain
 from adcc.ir import wrapping
@@ -16,10 +18,16 @@ from adcc.lang.ad.python_state import PythonState
 from adcc.lang.parameters import ArrayParameter, ScalarParameter
 from adcc.parse import loops
 from adcc.runtime import commands
+from adcc.runtime.storage import Storage
+from adcc.tape import host_rules
+from adcc.tape.activity import Activity, Allocation
 from adcc.tape.foreign import ForeignArrays
-from tests.fuzz.compare import CI_SEEDS, Unsuitable, family_of, outcome, trial_for
+from adcc.tape.host_graph import HostGraph
+from adcc.tape.reverse import UndoLog
+from tests.fuzz.compare import CI_SEEDS, Unsuitable, outcome, trial_for
 
-_convert = ScalarParameter.convert
+_convert, _add = ScalarParameter.convert, HostGraph.add
+_connect, _vary, _shadow, _hiding = Activity.connect, Activity._vary, Allocation.shadow, UndoLog._hiding
 
 
 def _unrounded(self, argument):
@@ -34,6 +42,30 @@ def _steps_in_own_type(b, start, stop, step, dtype):
 
 def _only_itself(self, array):
     return next((slice(k, k + 1) for k, other in enumerate(self._computed) if other is array), slice(0, 0))
+
+
+def _connect_only_host(self, source, target):
+    takes_it = _connect(self, source, target)
+    if isinstance(source, Storage) and not self.is_declared(target):
+        self._sources.get(self._place(target), {}).pop(source, None)
+    return takes_it
+
+
+def _vary_cuts_too(self, storage):
+    with mock.patch.object(storage, "stops_gradient", False):
+        return _vary(self, storage)
+
+
+def _shadow_per_view(self, key, view):
+    return _shadow(self, key if key == "known" else (key, view.ctypes.data, view.strides), view)
+
+
+def _hiding_only_declared(self, storage, where):
+    return [] if storage in self.activity.stand_ins.values() else _hiding(self, storage, where)
+
+
+def _add_only_once(self, node, bar):
+    return None if node in self.bars else _add(self, node, bar)
 
 
 # The family that should notice each, and the patch.
@@ -61,15 +93,25 @@ FAULTS = {
     "views never overlap": ("tapes", mock.patch.object(ForeignArrays, "_span", _only_itself)),
     "strided arrays are not restored": ("tapes", mock.patch.object(PythonState, "_keep_contents", lambda *args: None)),
     "annotations are ignored": ("tapes", mock.patch.object(ArrayParameter, "_annotated", lambda self, memory: memory)),
+    "cuts are followed": ("control flow", mock.patch.object(Activity, "_vary", _vary_cuts_too)),
+    "usefulness misses a path": ("flows", mock.patch.object(Activity, "connect", _connect_only_host)),
+    "a stand-in's gradient is not cleared": ("flows", mock.patch.object(UndoLog, "_hiding", _hiding_only_declared)),
+    "views share no gradient": ("flows", mock.patch.object(Allocation, "shadow", _shadow_per_view)),
+    "a host slope is wrong": ("flows", mock.patch.dict(host_rules.SLOPES, {np.remainder: lambda a, b: (1, 0)})),
+    "the host has no curvature": (
+        "flows",
+        mock.patch("adcc.tape.host_graph.slope_tangents", lambda f, x, _: [0.0] * len(x)),
+    ),
+    "a value used twice counts once": ("flows", mock.patch.object(HostGraph, "add", _add_only_once)),
 }
 
 
 def main(name):
     family, patch = FAULTS[name]
     with patch:
-        for seed in (seed for seed in CI_SEEDS if family_of(seed) == family):
+        for seed in CI_SEEDS[family]:
             with contextlib.suppress(Unsuitable):
-                if symptom := outcome(trial_for(seed))[1]:
+                if symptom := outcome(trial_for(seed, family))[1]:
                     return print(f"seed {seed}: {symptom}")
     return print("unnoticed")
 

@@ -45,9 +45,12 @@ class Scope:
         return replace(self, **{**copies, "depth": self.depth + 1, **changes})
 
 
-def generate(seed, *, wide=False):
-    """`wide` adds lengths that fill vectors exactly, both arms of a branch on one element, and read-then-clear."""
-    return _ProgramWriter(seed, wide).program()
+def generate(seed, *, wide=False, undeclared=0.0):
+    """`wide` adds lengths that fill vectors exactly, both arms of a branch on one element, and read-then-clear.
+
+    `undeclared` is the chance that a field or an array does not ask for a gradient.
+    """
+    return _ProgramWriter(seed, wide, undeclared).program()
 
 
 class Writer:
@@ -67,8 +70,8 @@ class Writer:
         self.names += 1
         return f"{prefix}{self.names}"
 
-    def say(self, line):
-        self.lines.append("    " * self.indent + line)
+    def say(self, *lines):
+        self.lines += ["    " * self.indent + line for line in lines]
 
     @contextmanager
     def suite(self, head):
@@ -81,9 +84,36 @@ class Writer:
         return repr(round(self.random.uniform(-1, 1), 3))
 
 
+class Declarations:
+    """Leaves some float memory undeclared, or cuts it. It has its own random numbers, so the kernels stay the same.
+
+    The host loads most such memory from a declared twin, and copies some of it back: that compiles nothing.
+    """
+
+    def __init__(self, seed, undeclared):
+        self.random, self.undeclared = random.Random(f"declarations {seed}"), undeclared
+        self.twins, self.before, self.after = [], [], []
+
+    def lines(self, name, opening):
+        """`opening` is the call that makes it, without the last bracket."""
+        draw = self.random.random
+        if draw() >= self.undeclared:
+            return [f"{name} = {opening}, needs_grad=True)"]
+        is_cut = draw() < 0.2
+        lines = [f"{name} = {opening}{', needs_grad=False' * is_cut})"]
+        if draw() < 0.7:
+            self.twins.append(twin := f"{name}_twin")
+            lines.append(f"{twin} = {opening}, needs_grad=True)")
+            self.before.append(f"{name}.from_numpy({twin}.to_numpy())")
+            if not is_cut and draw() < 0.7:  # a constant would make the twin a new input
+                self.after.append(f"{twin}.from_numpy({name}.to_numpy())")
+        return lines
+
+
 class _ProgramWriter(Writer):
-    def __init__(self, seed, wide):
+    def __init__(self, seed, wide, undeclared):
         super().__init__(seed)
+        self.declarations = Declarations(seed, undeclared)
         self.wide = wide
         self.functions = []
         self.n = self.pick([3, 5, 8, 9, 16, 19, 21, 35] + [4, 16, 17, 32] * wide)
@@ -105,20 +135,27 @@ class _ProgramWriter(Writer):
         for buffer in self.fields:
             maker = f"ti.Vector.field({buffer.components}, " if buffer.components else "ti.field("
             kind = "ti.i32" if buffer.is_int else "ti.f64"
-            gradient = ", needs_grad=True" * (not buffer.is_int and not buffer.constant)
-            self.say(f"{buffer.name} = {maker}{kind}, {buffer.shape}{gradient})")
+            opening = f"{maker}{kind}, {buffer.shape}"
+            if buffer.is_int or buffer.constant or buffer.name == "loss":
+                self.say(f"{buffer.name} = {opening}{', needs_grad=True' * (buffer.name == 'loss')})")
+            else:
+                self.lines += self.declarations.lines(buffer.name, opening)
         self.say(f"shuffle = ti.field(ti.i32, {self.n})")
-        self.say(f"p, q = (ti.ndarray(ti.f64, {self.n}, needs_grad=True) for _ in range(2))")
-        self.say(f"DATA = dict({', '.join(f'{b.name}={b.name}' for b in self.fields)}, shuffle=shuffle, p=p, q=q)")
+        for name in "pq":
+            self.lines += self.declarations.lines(name, f"ti.ndarray(ti.f64, {self.n}")
+        names = [*(buffer.name for buffer in self.fields), "shuffle", "p", "q", *self.declarations.twins]
+        self.say(f"DATA = dict({', '.join(f'{name}={name}' for name in names)})")
         if self.chance(0.25):
             self.function()
         calls = [self.kernel() for _ in range(self.pick([1, 1, 1, 2]))]
         with self.suite("def run():"):
+            self.say(*self.declarations.before)
             for call in [*calls, *(self.pick(calls) for _ in range(self.random.randint(0, 2)))]:
                 self.say(call())
                 if self.chance(0.15):
                     at, value = self.random.randrange(self.n), self.number()
                     self.say(self.pick([f"a[{at}] += {value}", f"c[{at}] = {value}", f"table[{at}] = 2"]))
+            self.say(*self.declarations.after)
         return "\n".join(self.lines) + "\n"
 
     def function(self):

@@ -7,7 +7,7 @@ wrap on purpose. A program has the same form as those of `generate.py`, and `TAB
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tests.fuzz.generate import Writer
+from tests.fuzz.generate import Declarations, Writer
 
 LEAST, GREATEST = -(2**31), 2**31 - 1
 _FACTORS = [1103515245, 2**31 - 1, 2**30, 2**30 + 1, 1431655766, 65536, 100_000_007, -1640531535]
@@ -45,13 +45,14 @@ class Scope:
         )
 
 
-def generate_loops(seed):
-    return _LoopWriter(seed).program()
+def generate_loops(seed, *, undeclared=0.0):
+    return _LoopWriter(seed, undeclared).program()
 
 
 class _LoopWriter(Writer):
-    def __init__(self, seed):
+    def __init__(self, seed, undeclared):
         super().__init__(seed)
+        self.declarations = Declarations(seed, undeclared)
         self.style = self.pick(_STYLES)
         # Some lengths fill vectors and chunks exactly, and some miss by one.
         n = self.n = self.pick([2, 3, 4, 8, 15, 16, 17, 32, 33, 48, 64, 65, 128, 131])
@@ -74,24 +75,26 @@ class _LoopWriter(Writer):
         body, self.lines = self.lines, []
         arrays = [name for name in self.used if self.chance(0.3)]
         for name in self.used:
-            self.say(
-                f"{name} = ti.{'ndarray' if name in arrays else 'field'}(ti.f64, {self.shapes[name]}, needs_grad=True)"
-            )
+            opening = f"ti.{'ndarray' if name in arrays else 'field'}(ti.f64, {self.shapes[name]}"
+            self.say(*self.declarations.lines(name, opening))
         tables = {name: table for name, table in self.tables().items() if any(f"{name}[" in line for line in body)}
         for name, table in tables.items():
             kind = self.pick(["i32", "i32", "i64", "u32", "i16", "u16", *["i8", "u8"] * (max(table) < 128)])
             self.say(f"{name} = ti.field(ti.{kind}, {len(table)})")
         self.say("loss = ti.field(ti.f64, (), needs_grad=True)")
-        self.say(f"DATA = dict(loss=loss, {', '.join(f'{name}={name}' for name in [*self.used, *tables])})")
+        data = [*self.used, *tables, *self.declarations.twins]
+        self.say(f"DATA = dict(loss=loss, {', '.join(f'{name}={name}' for name in data)})")
         self.say(f"TABLES = {tables}")
         self.lines += [
             line.replace("ARRAYS", "".join(f", {name}: ti.types.ndarray()" for name in arrays)) for line in body
         ]
         with self.suite("def run():"):
+            self.say(*self.declarations.before)
             for name in [*names, *[self.pick(names)] * self.pick([0, 0, 1])]:
                 far = self.pick([GREATEST, GREATEST, LEAST, GREATEST - 5, 2**30, 65536, -2 * 10**9, 7, -3])
                 numbers = [self.n, self.w, self.random.randrange(4), far, LEAST, GREATEST]
                 self.say(f"{name}({', '.join(map(str, numbers + arrays))})")
+            self.say(*self.declarations.after)
         return "\n".join(self.lines) + "\n"
 
     def tables(self):

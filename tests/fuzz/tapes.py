@@ -7,7 +7,7 @@ host is a new input.
 from tests.fuzz.generate import Writer
 
 _STEPS, _N = 4, 12
-_KERNELS = f"""
+KERNELS = f"""
 T, N = {_STEPS}, {_N}
 x = ti.field(ti.f64, (T, N), needs_grad=True)
 y, z = (ti.field(ti.f64, N, needs_grad=True) for _ in range(2))
@@ -102,14 +102,16 @@ def run():
     touch(p, q)
 """
 _FLAGS = ["True", "False", "2", "0", "np.True_", "np.uint8(1)"]
-_VIEWS = ["w", "w", "w[:N]", "w[:N]", "w[3 : N + 3]", "w[N:]", "w[::2]", "w[1::2]", "w[::-1]", "w.reshape(N, 2)[:, 0]"]
+VIEWS = ["w", "w", "w[:N]", "w[:N]", "w[3 : N + 3]", "w[N:]", "w[::2]", "w[1::2]", "w[::-1]", "w.reshape(N, 2)[:, 0]"]
 
 
 def generate_tape(seed):
-    return _TapeWriter(seed).program()
+    return TapeWriter(seed).program()
 
 
-class _TapeWriter(Writer):
+class TapeWriter(Writer):
+    kernels = KERNELS
+
     def program(self):
         self.indent = 1
         groups = [self.scalars, self.views, self.annotations, self.captures, self.host]
@@ -117,7 +119,7 @@ class _TapeWriter(Writer):
         for _ in range(self.pick([2, 4, 8, 16])):
             self.say(self.pick(self.pick(groups)()))
         self.say("touch(p, q)")
-        return _KERNELS + "\n".join(self.lines) + "\n"
+        return self.kernels + "\n".join(self.lines) + "\n"
 
     def whole(self, number):
         kinds = ["np.int64", "np.int8", "np.array", *["np.uint32", "np.uint8", "np.uint64"] * (number >= 0)]
@@ -145,7 +147,7 @@ class _TapeWriter(Writer):
         ]
 
     def views(self):
-        view, other = self.pick(_VIEWS), self.pick(_VIEWS)
+        view, other = self.pick(VIEWS), self.pick(VIEWS)
         borrowed = f"kept = w.copy(); w[:] = {self.number()}; weigh({other}); w[:] = kept"
         return [
             *[f"mix({self.pick('pqy')}, {view})"] * 2,

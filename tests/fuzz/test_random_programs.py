@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.fuzz import strategies
+from tests.fuzz import features, strategies
 from tests.fuzz.compare import CI_SEEDS, Trial, Unsuitable, compare, trial_for
 from tests.fuzz.faults import FAULTS
 from tests.fuzz.oracle import Oracle
@@ -29,15 +29,28 @@ def run():
 """
 
 
-@pytest.mark.parametrize("seeds", [CI_SEEDS[::2], CI_SEEDS[1::2]], ids=["even", "odd"])
-def test_programs_agree_with_the_oracle_and_reach_every_strategy(seeds):
+def reached_by(family, seeds):
     compared, reached = 0, set()
     for seed in seeds:
         with contextlib.suppress(Unsuitable):
-            reached |= compare(trial_for(seed))
+            reached |= compare(trial_for(seed, family))
             compared += 1
     assert compared >= 0.9 * len(seeds)
+    return reached
+
+
+@pytest.mark.parametrize("half", [0, 1], ids=["even", "odd"])
+def test_generated_kernels_agree_with_the_oracle_and_reach_every_strategy(half):
+    reached = set()
+    for family in ("control flow", "loops"):
+        reached |= reached_by(family, [seed for seed in CI_SEEDS[family] if seed % 2 == half])
+        assert reached >= features.OF_FAMILY[family]
     assert reached >= strategies.ON_CPU
+
+
+@pytest.mark.parametrize("family", ["tapes", "flows", "chains"])
+def test_cached_kernels_agree_with_the_oracle_and_use_every_feature(family):
+    assert reached_by(family, CI_SEEDS[family]) >= features.OF_FAMILY[family]
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -59,6 +72,6 @@ def test_a_small_error_in_a_stable_program_is_not_taken_for_rounding(monkeypatch
     trial = Trial(ITERATED.format(data="w", steps=100, rate=0.5), seed=0)
     compare(trial)
     nearby = ITERATED.format(data="w", steps=100, rate=0.5000001)
-    monkeypatch.setattr("tests.fuzz.compare.Oracle", lambda source, lenient: Oracle(nearby))
+    monkeypatch.setattr("tests.fuzz.compare.Oracle", lambda source, **options: Oracle(nearby))
     with pytest.raises(AssertionError, match="compiled values"):
         compare(trial)

@@ -27,7 +27,7 @@ from adcc.tape.reverse import UndoLog
 from tests.fuzz.compare import CI_SEEDS, Unsuitable, outcome, trial_for
 
 _convert, _add = ScalarParameter.convert, HostGraph.add
-_connect, _vary, _shadow, _hiding = Activity.connect, Activity._vary, Allocation.shadow, UndoLog._hiding
+_connect, _shadow, _hiding = Activity.connect, Allocation.shadow, UndoLog._hiding
 
 
 def _unrounded(self, argument):
@@ -49,11 +49,6 @@ def _connect_only_host(self, source, target):
     if isinstance(source, Storage) and not self.is_declared(target):
         self._sources.get(self._place(target), {}).pop(source, None)
     return takes_it
-
-
-def _vary_cuts_too(self, storage):
-    with mock.patch.object(storage, "stops_gradient", False):
-        return _vary(self, storage)
 
 
 def _shadow_per_view(self, key, view):
@@ -93,7 +88,9 @@ FAULTS = {
     "views never overlap": ("tapes", mock.patch.object(ForeignArrays, "_span", _only_itself)),
     "strided arrays are not restored": ("tapes", mock.patch.object(PythonState, "_keep_contents", lambda *args: None)),
     "annotations are ignored": ("tapes", mock.patch.object(ArrayParameter, "_annotated", lambda self, memory: memory)),
-    "cuts are followed": ("control flow", mock.patch.object(Activity, "_vary", _vary_cuts_too)),
+    "nothing undeclared is useful": ("control flow", mock.patch.object(Activity, "is_useful", Activity.is_declared)),
+    "a chain sees the latest values": ("chains", mock.patch("adcc.chains.chain.swapped_in", contextlib.nullcontext)),
+    "a chain forgets NumPy arrays": ("chains", mock.patch("adcc.chains.chain.Chain._recover_lent", lambda *args: None)),
     "usefulness misses a path": ("flows", mock.patch.object(Activity, "connect", _connect_only_host)),
     "a stand-in's gradient is not cleared": ("flows", mock.patch.object(UndoLog, "_hiding", _hiding_only_declared)),
     "views share no gradient": ("flows", mock.patch.object(Allocation, "shadow", _shadow_per_view)),
@@ -106,10 +103,26 @@ FAULTS = {
 }
 
 
+# The seeds that noticed these when last tried, which go first to save time.
+_LIKELY = {
+    "LLVM combines instructions": 14,
+    "indices never wrap": 61,
+    "compared values never wrap": 11,
+    "the length of a range wraps": 99,
+    "f32 arguments are not rounded": 98,
+    "views never overlap": 298,
+    "strided arrays are not restored": 228,
+    "a stand-in's gradient is not cleared": 10,
+    "views share no gradient": 21,
+    "a host slope is wrong": 31,
+    "a value used twice counts once": 21,
+}
+
+
 def main(name):
     family, patch = FAULTS[name]
     with patch:
-        for seed in CI_SEEDS[family]:
+        for seed in sorted(CI_SEEDS[family], key=lambda seed: seed != _LIKELY.get(name)):
             with contextlib.suppress(Unsuitable):
                 if symptom := outcome(trial_for(seed, family))[1]:
                     return print(f"seed {seed}: {symptom}")

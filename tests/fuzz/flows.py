@@ -90,8 +90,9 @@ _UNARY = [
     "ti.cos({})", "ti.tanh({})", "ti.abs({})", "ti.exp(ti.sin({}))", "ti.sqrt(1 + ({}) ** 2)", "ti.floor({} + 0.13)",
     "ti.log(2 + ti.cos({}))", "ti.tan(0.5 * ti.sin({}))", "ti.asin(0.7 * ti.cos({}))", "ti.acos(0.7 * ti.sin({}))",
     "np.sin({})", "np.cos({})", "np.tanh({})", "np.arctan({})", "np.square({})", "np.abs({})", "np.negative({})",
-    "np.sinh(np.sin({}))", "np.cosh(np.sin({}))", "np.expm1(np.sin({}))", "np.log1p(({}) ** 2)", "(2 / (3 - np.sin({})))",
-    "np.sqrt(2 + np.cos({}))", "np.clip({}, -0.4321, 0.4321)", "(3.1 % (1.3 + 0.2 * ti.sin({})))", "float({})", "float({})",
+    "np.sinh(np.sin({}))", "np.cosh(np.sin({}))", "np.expm1(np.sin({}))", "np.log1p(({}) ** 2)",
+    "np.sqrt(2 + np.cos({}))", "np.clip({}, -0.4321, 0.4321)", "(3.1 % (1.3 + 0.2 * ti.sin({})))",
+    "(2 / (3 - np.sin({})))", "float({})", "float({})",
 ]  # fmt: skip
 _BINARY = [
     *["({} + {})", "({} - {})", "({} * {})"] * 3, "({} / (1.5 + ({}) ** 2))", "((1.5 + ti.sin({})) ** ti.cos({}))",

@@ -84,12 +84,16 @@ def drift():
     for i in range(N):
         x[0, i] += settings.dt * ti.sin(RATE * source[i]) * damping()
         x[0, i] += 0.1 * weights[1] * ti.cos(source[(i + settings.shift) % N])
+@ti.kernel
+def unweigh(w: Array):
+    for i in range(N):
+        y.grad[i] += 0.1 * ti.cos(y[i]) * w[i] * x.grad[1, i]
 @ti.ad.grad_replaced
 def custom_weigh(w):
     weigh(w)
 @ti.ad.grad_for(custom_weigh)
 def _(w):
-    weigh.grad(w)
+    (unweigh if IS_BY_HAND else weigh.grad)(w)
 @ti.ad.grad_replaced
 def custom_drift():
     drift()
@@ -106,7 +110,8 @@ VIEWS = ["w", "w", "w[:N]", "w[:N]", "w[3 : N + 3]", "w[N:]", "w[::2]", "w[1::2]
 
 
 def generate_tape(seed):
-    return TapeWriter(seed).program()
+    # A call of `grad` finds its launch's values by itself, but a hand-written kernel relies on the tape.
+    return f"IS_BY_HAND = {seed % 2 == 0}" + TapeWriter(seed).program()
 
 
 class TapeWriter(Writer):

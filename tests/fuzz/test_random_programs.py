@@ -29,8 +29,8 @@ def run():
 """
 
 
-def reached_by(family, seeds):
-    compared, reached = 0, set()
+def reached_by(family):
+    seeds, compared, reached = CI_SEEDS[family], 0, set()
     for seed in seeds:
         with contextlib.suppress(Unsuitable):
             reached |= compare(trial_for(seed, family))
@@ -39,18 +39,17 @@ def reached_by(family, seeds):
     return reached
 
 
-@pytest.mark.parametrize("half", [0, 1], ids=["even", "odd"])
-def test_generated_kernels_agree_with_the_oracle_and_reach_every_strategy(half):
+def test_generated_kernels_agree_with_the_oracle_and_reach_every_strategy():
     reached = set()
     for family in ("control flow", "loops"):
-        reached |= reached_by(family, [seed for seed in CI_SEEDS[family] if seed % 2 == half])
-        assert reached >= features.OF_FAMILY[family]
+        reached |= (found := reached_by(family))
+        assert found >= features.OF_FAMILY[family]
     assert reached >= strategies.ON_CPU
 
 
 @pytest.mark.parametrize("family", ["tapes", "flows", "chains"])
 def test_cached_kernels_agree_with_the_oracle_and_use_every_feature(family):
-    assert reached_by(family, CI_SEEDS[family]) >= features.OF_FAMILY[family]
+    assert reached_by(family) >= features.OF_FAMILY[family]
 
 
 @pytest.mark.parametrize("fault", FAULTS)

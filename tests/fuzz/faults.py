@@ -14,7 +14,7 @@ from adcc.compiler import toolchain
 from adcc.ir import wrapping
 from adcc.ir.ranges import Ranges
 from adcc.ir.types import F32
-from adcc.lang.ad.python_state import PythonState
+from adcc.lang.ad import python_state
 from adcc.lang.parameters import ArrayParameter, ScalarParameter
 from adcc.parse import loops
 from adcc.runtime import commands
@@ -42,6 +42,11 @@ def _steps_in_own_type(b, start, stop, step, dtype):
 
 def _only_itself(self, array):
     return next((slice(k, k + 1) for k, other in enumerate(self._computed) if other is array), slice(0, 0))
+
+
+class _NeverRestored(python_state.Saved):
+    def restore(self):
+        pass
 
 
 def _connect_only_host(self, source, target):
@@ -86,7 +91,7 @@ FAULTS = {
     "restores do nothing": ("tapes", mock.patch.object(commands, "restore", lambda *args: commands.python(int))),
     "overwrites clear nothing": ("tapes", mock.patch.object(commands, "zero", lambda array: commands.python(int))),
     "views never overlap": ("tapes", mock.patch.object(ForeignArrays, "_span", _only_itself)),
-    "strided arrays are not restored": ("tapes", mock.patch.object(PythonState, "_keep_contents", lambda *args: None)),
+    "strided arrays are not restored": ("tapes", mock.patch.object(python_state, "Saved", _NeverRestored)),
     "annotations are ignored": ("tapes", mock.patch.object(ArrayParameter, "_annotated", lambda self, memory: memory)),
     "nothing undeclared is useful": ("control flow", mock.patch.object(Activity, "is_useful", Activity.is_declared)),
     "a chain sees the latest values": ("chains", mock.patch("adcc.chains.chain.swapped_in", contextlib.nullcontext)),

@@ -7,19 +7,27 @@ import contextlib
 import sys
 from unittest import mock
 
+import numpy as np
+
 from adcc.adjoint.rules import RULES
 from adcc.compiler import toolchain
 from adcc.ir import wrapping
 from adcc.ir.ranges import Ranges
 from adcc.ir.types import F32
-from adcc.lang.ad.python_state import PythonState
+from adcc.lang.ad import python_state
 from adcc.lang.parameters import ArrayParameter, ScalarParameter
 from adcc.parse import loops
 from adcc.runtime import commands
+from adcc.runtime.storage import Storage
+from adcc.tape import host_rules
+from adcc.tape.activity import Activity, Allocation
 from adcc.tape.foreign import ForeignArrays
-from tests.fuzz.compare import CI_SEEDS, Unsuitable, family_of, outcome, trial_for
+from adcc.tape.host_graph import HostGraph
+from adcc.tape.reverse import UndoLog
+from tests.fuzz.compare import CI_SEEDS, Unsuitable, outcome, trial_for
 
-_convert = ScalarParameter.convert
+_convert, _add = ScalarParameter.convert, HostGraph.add
+_connect, _shadow, _hiding = Activity.connect, Allocation.shadow, UndoLog._hiding
 
 
 def _unrounded(self, argument):
@@ -34,6 +42,30 @@ def _steps_in_own_type(b, start, stop, step, dtype):
 
 def _only_itself(self, array):
     return next((slice(k, k + 1) for k, other in enumerate(self._computed) if other is array), slice(0, 0))
+
+
+class _NeverRestored(python_state.Saved):
+    def restore(self):
+        pass
+
+
+def _connect_only_host(self, source, target):
+    takes_it = _connect(self, source, target)
+    if isinstance(source, Storage) and not self.is_declared(target):
+        self._sources.get(self._place(target), {}).pop(source, None)
+    return takes_it
+
+
+def _shadow_per_view(self, key, view):
+    return _shadow(self, key if key == "known" else (key, view.ctypes.data, view.strides), view)
+
+
+def _hiding_only_declared(self, storage, where):
+    return [] if storage in self.activity.stand_ins.values() else _hiding(self, storage, where)
+
+
+def _add_only_once(self, node, bar):
+    return None if node in self.bars else _add(self, node, bar)
 
 
 # The family that should notice each, and the patch.
@@ -59,17 +91,45 @@ FAULTS = {
     "restores do nothing": ("tapes", mock.patch.object(commands, "restore", lambda *args: commands.python(int))),
     "overwrites clear nothing": ("tapes", mock.patch.object(commands, "zero", lambda array: commands.python(int))),
     "views never overlap": ("tapes", mock.patch.object(ForeignArrays, "_span", _only_itself)),
-    "strided arrays are not restored": ("tapes", mock.patch.object(PythonState, "_keep_contents", lambda *args: None)),
+    "strided arrays are not restored": ("tapes", mock.patch.object(python_state, "Saved", _NeverRestored)),
     "annotations are ignored": ("tapes", mock.patch.object(ArrayParameter, "_annotated", lambda self, memory: memory)),
+    "nothing undeclared is useful": ("control flow", mock.patch.object(Activity, "is_useful", Activity.is_declared)),
+    "a chain sees the latest values": ("chains", mock.patch("adcc.chains.chain.swapped_in", contextlib.nullcontext)),
+    "a chain forgets NumPy arrays": ("chains", mock.patch("adcc.chains.chain.Chain._recover_lent", lambda *args: None)),
+    "usefulness misses a path": ("flows", mock.patch.object(Activity, "connect", _connect_only_host)),
+    "a stand-in's gradient is not cleared": ("flows", mock.patch.object(UndoLog, "_hiding", _hiding_only_declared)),
+    "views share no gradient": ("flows", mock.patch.object(Allocation, "shadow", _shadow_per_view)),
+    "a host slope is wrong": ("flows", mock.patch.dict(host_rules.SLOPES, {np.remainder: lambda a, b: (1, 0)})),
+    "the host has no curvature": (
+        "flows",
+        mock.patch("adcc.tape.host_graph.slope_tangents", lambda f, x, _: [0.0] * len(x)),
+    ),
+    "a value used twice counts once": ("flows", mock.patch.object(HostGraph, "add", _add_only_once)),
+}
+
+
+# The seeds that noticed these when last tried, which go first to save time.
+_LIKELY = {
+    "LLVM combines instructions": 14,
+    "indices never wrap": 61,
+    "compared values never wrap": 11,
+    "the length of a range wraps": 99,
+    "f32 arguments are not rounded": 98,
+    "views never overlap": 298,
+    "strided arrays are not restored": 228,
+    "a stand-in's gradient is not cleared": 10,
+    "views share no gradient": 21,
+    "a host slope is wrong": 31,
+    "a value used twice counts once": 21,
 }
 
 
 def main(name):
     family, patch = FAULTS[name]
     with patch:
-        for seed in (seed for seed in CI_SEEDS if family_of(seed) == family):
+        for seed in sorted(CI_SEEDS[family], key=lambda seed: seed != _LIKELY.get(name)):
             with contextlib.suppress(Unsuitable):
-                if symptom := outcome(trial_for(seed))[1]:
+                if symptom := outcome(trial_for(seed, family))[1]:
                     return print(f"seed {seed}: {symptom}")
     return print("unnoticed")
 

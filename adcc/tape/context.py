@@ -109,7 +109,11 @@ class Context:
 
     def recall(self, array: np.ndarray) -> Any:
         """The array, with any derivative that launches have left in its memory."""
-        is_plain = type(array) is np.ndarray and array.dtype.kind == "f" and array.dtype.isnative
+        root = array
+        while type(root.base) is np.ndarray:
+            root = root.base
+        # A plain view of a tensor, or of what the tape gave, asks for a cut.
+        is_plain = type(array) is np.ndarray and root.base is None and array.dtype.kind == "f" and array.dtype.isnative
         is_varied = is_plain and self.follows_host and memory.allocation(array)[0] in self.allocations
         return self.read_lent(Storage(array, foreign=True)) if is_varied else array
 

@@ -131,7 +131,7 @@ def _as_function(name: str) -> Callable[..., Any]:
 
 
 def _spoil(array: Any) -> None:
-    if type(array) is TapedArray and array.origin is not None and array.origin.owner.is_open:
+    if type(array) is TapedArray and array.origin is not None and array.is_taped:
         array.origin.node = _lost(())
 
 
@@ -215,9 +215,9 @@ class TapedFloat(float):
 
 
 class _Origin:
-    """What all views of one array share. The whole `array` holds the node's elements."""
+    """What all views of one array share. The whole `array` holds the node's elements, or constants if it is None."""
 
-    def __init__(self, owner: Owner, node: Node, array: np.ndarray) -> None:
+    def __init__(self, owner: Owner, node: Node | None, array: np.ndarray) -> None:
         self.owner, self.node = owner, node
         self.array = array
 
@@ -228,7 +228,7 @@ class TapedArray(np.ndarray):
     origin: _Origin | None
 
     @classmethod
-    def of(cls, array: np.ndarray, owner: Owner, node: Node) -> TapedArray:
+    def of(cls, array: np.ndarray, owner: Owner, node: Node | None) -> TapedArray:
         """Only what is lost may lie in another order than C's."""
         marked = array.view(cls)
         marked.origin = _Origin(owner, node, array)
@@ -239,7 +239,7 @@ class TapedArray(np.ndarray):
         if origin is None or not origin.owner.is_open or self.dtype.kind != "f":
             self.origin = None
         elif self.dtype != origin.array.dtype or not np.may_share_memory(plain(self), plain(parent)):
-            self.origin = _Origin(origin.owner, _lost(()), plain(self))
+            self.origin = _Origin(origin.owner, origin.node and _lost(()), plain(self))
 
     @property
     def owner(self) -> Owner:
@@ -248,11 +248,11 @@ class TapedArray(np.ndarray):
 
     @property
     def is_taped(self) -> bool:
-        return self.origin is not None and self.origin.owner.is_open
+        return self.origin is not None and self.origin.node is not None and self.origin.owner.is_open
 
     def node(self) -> Node | None:
         origin = self.origin
-        if origin is None or not origin.owner.is_open or not self.size:
+        if origin is None or origin.node is None or not origin.owner.is_open or not self.size:
             return None
         if isinstance(origin.node, Lost):
             return Lost(self.shape, origin.node.cause, origin.node.remedy, origin.node.made_at)
@@ -266,8 +266,8 @@ class TapedArray(np.ndarray):
         """After a kernel has written to it."""
         if self.origin is not None and self.size == self.origin.array.size and self.flags.c_contiguous:
             self.origin.node = node
-        else:
-            _spoil(self)
+        elif self.origin is not None:
+            self.origin.node = _lost(())
 
     def viewing(self, view: np.ndarray) -> TapedArray:
         marked = view.view(TapedArray)
@@ -351,7 +351,7 @@ class TapedArray(np.ndarray):
         if node_of(value) or self.origin is None or self.size != self.origin.array.size:
             _spoil(self)
         else:
-            self.origin.owner = Owner()
+            self.origin.node = None
 
     def sort(self, *args: Any, **options: Any) -> None:
         plain(self).sort(*args, **options)

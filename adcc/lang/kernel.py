@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from adcc.chains.calls import reverse
 from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic
 from adcc.ir.nodes import Buffer, Value
 from adcc.lang import registry
@@ -25,6 +26,7 @@ from adcc.parse.functions import Function, translate
 from adcc.parse.source import MISSING, Source, bind_arguments
 from adcc.parse.trace import Dialect, Trace, active, error
 from adcc.runtime.config import settings
+from adcc.runtime.log import Origin
 from adcc.runtime.native import keep_watching_interrupts
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
@@ -52,6 +54,7 @@ class Kernel:
     def __init__(self, source: Source, owner: Any = None) -> None:
         self._source = source
         self._owner = owner
+        self._identity = object()
         self._forget()
         functools.update_wrapper(self, source.function)
         registry.add_kernel(self)
@@ -111,7 +114,7 @@ class Kernel:
         """Runs the kernel's adjoint: adds to the inputs' gradients, from the outputs'."""
         compiled, arguments = self._prepare(args, kwargs)
         self._before_launch(compiled, arguments, is_adjoint=True)
-        compiled.program.launch_adjoint(arguments.scalars, arguments.arrays)
+        reverse(compiled.program, arguments.scalars, arguments.arrays)
 
     def _before_launch(self, compiled: Compiled, arguments: Arguments, *, is_adjoint: bool) -> None:
         if compiled.may_run_long:
@@ -176,6 +179,10 @@ class Kernel:
         else:
             compiled = self._compile(args, key)
             captured, compilations = compiled.captured, self._compiled.setdefault(key, compilations)
+            explicit = len(arguments.scalars) + len(arguments.extents)
+            compiled.program.origin = Origin((self._identity, _without_objects(key)), explicit)
+            for evicted in compilations[: 1 - _MOST_COMPILATIONS]:
+                evicted.program.origin.is_evicted = True
             compilations[:] = [*compilations[1 - _MOST_COMPILATIONS :], compiled]
             for observer in registry.compile_observers:
                 observer(self, args, compiled.program)
@@ -184,7 +191,7 @@ class Kernel:
         if shortcut:
             self._shortcuts = self._shortcuts or Shortcuts(parameters, self._checked_launch, compilations[0])
             self._launch = self._shortcuts.launch
-            self._shortcuts.add(given, compilations, arguments)
+            self._shortcuts.add(given, compilations, compiled, arguments)
         arguments.scalars += (*arguments.extents, *captured)
         return compiled, arguments
 
@@ -205,6 +212,15 @@ class Kernel:
 
         dialect = Dialect(defaults.fp, defaults.ip, settings.options.bounds, make_matrix, BUILTINS)
         return Compiled(translate(self._source, dialect, bind, self._history), templates, differentiated)
+
+
+def _without_objects(key: Any) -> Hashable:
+    """An equivalent of a compilation's key that keeps no template alive."""
+    if isinstance(key, tuple):
+        return tuple(map(_without_objects, key))
+    if isinstance(key, Parameter):
+        return key.name
+    return id(key) if type(key).__eq__ is object.__eq__ else key
 
 
 def kernel(fn: Callable[..., Any]) -> Kernel:

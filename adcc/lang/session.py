@@ -11,6 +11,7 @@ from adcc.lang.profiler import stopwatch
 from adcc.parse.trace import caller_span, error, suggest
 from adcc.runtime.arch import backend_for
 from adcc.runtime.config import settings
+from adcc.runtime.log import log
 
 
 class Arch(enum.Enum):
@@ -73,6 +74,7 @@ def init(arch: Any = None, default_fp: Any = None, default_ip: Any = None, **opt
         message = f"this program asks for a GPU and forbids falling back to the CPU, but {obstacle}"
         raise error("no-gpu", message, "run it where there is a GPU, or remove `enable_fallback=False`")
     registry.clear()
+    log.release()
     stopwatch.restart(bool(options.get("kernel_profiler")))
     defaults.fp, defaults.ip = fp, ip
     requested = {_OPTIONS[name]: v for name, v in options.items() if name in _OPTIONS and v is not None}

@@ -10,13 +10,15 @@ from numpy import ndarray
 from adcc.lang.compiled import Compiled
 from adcc.lang.parameters import Arguments, Parameter, ScalarParameter
 from adcc.parse.memory import Memory
-from adcc.runtime.native import keep_watching_interrupts
-from adcc.runtime.program import PackedArrays, SameArrays, this_thread
+from adcc.runtime.log import places_of
+from adcc.runtime.monitors import monitors
+from adcc.runtime.native import address, keep_watching_interrupts
+from adcc.runtime.program import PackedArrays, SameArrays, interposers, onlookers, this_thread
 
 _MOST_PLACES = 256  # a caller may pass new memory every time
 _first_byte: Callable[[Any], c_char] = c_char.from_buffer
 
-# With the arrays, their extents, and weak references.
+# With the arrays (foreign ones packed for each compilation), their extents, and weak references.
 _Shortcut = tuple[Sequence[Compiled], Any, tuple[int, ...], list[Any]]
 
 # Written out for each signature, since loops over the arguments would double the time of a launch.
@@ -31,7 +33,11 @@ def launch(*args, **kwargs):
         return None
     known = by_id.get(({ids}))
     if known is None:
-        known = by_place.get(places(({others}))) if by_place and this_thread.context is None else None
+        if by_place and this_thread.context is None and not (monitors or onlookers or interposers):
+            try:
+                known = by_place.get(({places}))
+            except (TypeError, ValueError):
+                pass
         if known is None:
             return checked(*args)
     compilations, arrays, extents, _ = known
@@ -41,10 +47,16 @@ def launch(*args, **kwargs):
         if captured is not None:
             if compiled.may_run_long:
                 keep_watching_interrupts()
-            numbers = compiled.program.launch(scalars + captured if captured else scalars, arrays)
+            if type(arrays) is not dict:
+                numbers = compiled.program.launch(scalars + captured if captured else scalars, arrays)
+            elif compiled in arrays:
+                numbers = compiled.program.launch_packed(scalars + captured, arrays[compiled], args)
+            else:
+                break
             return None if compiled.result is None else compiled.returned(numbers)
     return checked(*args)
 """
+_PLACE = "(addressof(first_byte({0})), {0}.shape, {0}.dtype) if type({0}) is ndarray else id({0}), "
 
 
 class Shortcuts:
@@ -64,14 +76,16 @@ class Shortcuts:
             arity=self._arity,
             arguments="".join(f"a{k}, " for k in range(self._arity)),
             ids="".join(f"id(a{k}), " for k in self._others),
-            others="".join(f"a{k}, " for k in self._others),
+            places="".join(_PLACE.format(f"a{k}") for k in self._others),
             conversions="".join(
                 f"    if {p.needs_converting(a)}: {a} = convert_{a}({a})\n" for a, p in scalars.items()
             ),
             scalars="".join(f"{name}, " for name in scalars),
         )
         names: dict[str, Any] = {f"convert_{name}": part.convert for name, part in scalars.items()}
-        names |= {"by_id": self._by_id, "by_place": self._by_place, "places": _places, "this_thread": this_thread}
+        names |= {"by_id": self._by_id, "by_place": self._by_place, "this_thread": this_thread}
+        names |= {"monitors": monitors, "onlookers": onlookers, "interposers": interposers}
+        names |= {"addressof": addressof, "first_byte": _first_byte, "ndarray": ndarray}
         names |= {"checked": checked, "keep_watching_interrupts": keep_watching_interrupts}
         is_plain = not (self._others or first.captured or first.may_run_long) and first.result is None
         names |= {
@@ -82,7 +96,9 @@ class Shortcuts:
         exec(source, names)
         self.launch: Callable[..., Any] = names.pop("launch")
 
-    def add(self, args: tuple[Any, ...], compilations: Sequence[Compiled], arguments: Arguments) -> None:
+    def add(
+        self, args: tuple[Any, ...], compilations: Sequence[Compiled], used: Compiled, arguments: Arguments
+    ) -> None:
         """`compilations` is the kernel's own list for these arguments, which grows."""
         if len(args) != self._arity or (arguments.has_foreign and this_thread.context is not None):
             return
@@ -96,7 +112,14 @@ class Shortcuts:
         elif has_copies or compilations[0].program.backend.on_device or (key := _places(others)) is None:
             return
         else:
-            table, arrays = self._by_place, PackedArrays.of(arguments.arrays)
+            table, lent = self._by_place, [array.addresses[0] for array in arguments.arrays if array.foreign]
+            given = {(address(a), a.shape, a.dtype): k for k, a in enumerate(args) if type(a) is ndarray}
+            positions = [given[place] for place in places_of(arguments.arrays) if place in given]
+            if len(positions) != len(lent):
+                return
+            earlier = table[key][1] if key in table else {}
+            arrays = {compiled: packed for compiled, packed in earlier.items() if compiled in compilations}
+            arrays[used] = PackedArrays.of(used.program, arguments.arrays, positions)
             if len(table) >= _MOST_PLACES:
                 table.clear()
         # An id may be reused once its owner is gone.

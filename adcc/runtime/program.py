@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any, Protocol
 
@@ -12,7 +13,7 @@ from adcc.adjoint.curvature import add_curvature
 from adcc.adjoint.cuts import Cuts, detach_loads, find_cuts
 from adcc.compiler.build import Build
 from adcc.compiler.footprint import BoxOf, BoxSource, Footprint, box_source
-from adcc.compiler.hazards import HazardCheck
+from adcc.compiler.hazards import Accesses, is_read
 from adcc.compiler.options import Options
 from adcc.compiler.passes import Variant
 from adcc.compiler.pipeline import Pipeline
@@ -24,7 +25,9 @@ from adcc.ir.survey import Survey
 from adcc.parse.captures import Captures
 from adcc.runtime.arch import backend_for
 from adcc.runtime.config import settings
+from adcc.runtime.from_start import FromStart
 from adcc.runtime.jit import Executable
+from adcc.runtime.log import Origin, Place, Source, Writer, log, places_of
 from adcc.runtime.monitors import monitors, timing
 from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.seeds import Seeds
@@ -39,26 +42,62 @@ class Interceptor(Protocol):
     def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None: ...
 
 
+class Scope(Protocol):
+    """Is told what a custom gradient's functions do on a tape; see `chains/scopes.py`."""
+
+    def launching(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> list[Any]:
+        """Gives the launch's inputs, to which its seed must be added."""
+
+    def write(self, storage: Storage, index: tuple[int, ...] | None) -> None: ...
+
+
+class Interposer(Protocol):
+    """Shows earlier values to a custom backward function off a tape; see `chains/functions.py`."""
+
+    def launching(
+        self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]
+    ) -> AbstractContextManager[bool]:
+        """Gives whether it changed any."""
+
+    def reading(self, storage: Storage, index: tuple[int, ...] | None) -> AbstractContextManager[bool]: ...
+
+
 class _PerThread(threading.local):
     context: Interceptor | None = None
+    scope: Scope | None = None
+    interposer: Interposer | None = None
+    seed = 0  # of the latest launch that drew random numbers
 
 
 this_thread = _PerThread()
 onlookers: list[Callable[[Program, Sequence[Storage]], None]] = []  # told of launches that no tape intercepts
+interposers: list[Interposer] = []  # of all threads, since this is quicker to test than `this_thread`
+_NOT_GRANTED = Writer()
 
 
 class SameArrays(list[Storage]):
     """Arrays that are launched together again and again, so that their addresses are worth remembering."""
 
     header: tuple[Binding | None, bytes] = (None, b"")
+    source: tuple[Program | None, Any] = (None, None)
+    taped_source: tuple[Program | None, Any] = (None, None)
 
 
 class PackedArrays(bytes):
-    """Arrays in the host's memory as a block of arguments holds them. Keeps none alive, and no tape can take it."""
+    """Arrays in the host's memory as a block of arguments holds them. Keeps none alive, and no tape can take it.
+
+    It serves one program. The foreign arrays lie at `places`, and are at `positions` among the kernel's arguments.
+    """
+
+    source: Source
+    places: tuple[Place, ...]
+    positions: Sequence[int]
 
     @classmethod
-    def of(cls, arrays: Sequence[Storage]) -> PackedArrays:
-        return cls(b"".join([struct.pack(f"={CHANNELS}Q", *array.addresses) for array in arrays]))
+    def of(cls, program: Program, arrays: Sequence[Storage], positions: Sequence[int]) -> PackedArrays:
+        packed = cls(b"".join([struct.pack(f"={CHANNELS}Q", *array.addresses) for array in arrays]))
+        packed.source, packed.places, packed.positions = log.source(program, arrays), places_of(arrays), positions
+        return packed
 
 
 class Binding:
@@ -126,10 +165,14 @@ class Program:
         self.pipeline = Pipeline(kernel, options or settings.options)
         self.backend = backend_for(self.pipeline.options.arch)
         self._executables: dict[Variant, Executable] = {}
-        self._forward: Binding | None = None
+        self._forward: Any = None  # the Binding off a tape
+        self._plain: Writer = _NOT_GRANTED  # the source in the log, if a launch needs nothing but scalars
+        self._taped: Source | None = None
+        self._takes_floats = any(param.dtype.is_float for param in kernel.params)
+        self.origin = Origin()
         self._conditions: dict[Stmt, Callable[..., Any]] = {}
         self._footprints: dict[frozenset[Buffer] | None, Footprint] = {}
-        self.seeds = Seeds(kernel.name)
+        self.seeds = Seeds()
         self.captures: Captures | None = None  # how the front end got the kernel's values from Python
 
     def launch(
@@ -145,40 +188,157 @@ class Program:
                 return self.launch(scalars, arrays, True)
         context = this_thread.context
         if context is not None:
-            return context.launch(self, scalars, arrays)
-        if onlookers:
-            for onlooker in onlookers[:]:
-                onlooker(self, arrays)
+            return self._launch_in(context, scalars, arrays)
+        if onlookers or interposers:
+            return self._launch_observed(scalars, arrays)
+        source = self._plain
+        if source.left <= 0:
+            return self._launch_logged(scalars, arrays)
+        source.left -= 1
+        source.extend((source, scalars))
         bound = self._forward
-        if bound is None:
-            bound = self._forward = Binding(self, Variant())
-        if not bound.is_plain:
-            return bound.run(self.inputs(scalars), arrays)
         block = bound.pack_plain(*scalars)
         status = bound.call(block)
         if status or deferred:
+            log.start_generation()  # a replay would not stop where the launch did
             raise_failure(status, block)
         return ()
 
-    def launch_adjoint(self, scalars: Sequence[Any] = (), arrays: Sequence[Storage] = ()) -> None:
-        """`kernel.grad(...)`: adds to the gradients, from what the forward launch left in memory."""
+    def launch_packed(self, scalars: Sequence[Any], arrays: PackedArrays, args: Sequence[Any]) -> Sequence[Any]:
+        """Off a tape, while nothing looks on. `args` are the kernel's."""
+        inputs, source = self.inputs(scalars), arrays.source
+        if source.left <= 0:
+            log.grant(source)
+        source.left -= 1
+        positions = arrays.positions
+        if source.is_small and len(positions) == 1:
+            contents = [args[positions[0]].tobytes()]
+        else:
+            contents = log.contents(source, [args[position] for position in positions])
+        source.extend((source, (inputs, arrays.places, contents)))
+        if self._forward is None:
+            self._forward = Binding(self, Variant())
+        try:
+            return self._forward.run(inputs, arrays)
+        except BaseException:
+            log.start_generation()
+            raise
+
+    def _launch_logged(self, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
+        inputs = scalars if self.kernel.seed is None else self.inputs(scalars)
+        if type(arrays) is SameArrays:
+            known = arrays.source
+            if known[0] is not self:
+                known = arrays.source = self, log.source(self, arrays)
+            source = known[1]
+        else:
+            source = log.source(self, arrays) if arrays else self._source
+        if self._forward is None:
+            self._forward = Binding(self, Variant())
+            self._plain = source if self._forward.is_plain else _NOT_GRANTED
+        if source.left > 0 and not source.kept:
+            source.left -= 1
+            source.extend((source, inputs))
+        else:
+            log.add(source, inputs, arrays)
+        try:
+            return self._forward.run(inputs, arrays)
+        except BaseException:
+            log.start_generation()
+            raise
+
+    def _launch_observed(self, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
+        for onlooker in onlookers[:]:
+            onlooker(self, arrays)
+        if this_thread.interposer is None:
+            return self._launch_logged(scalars, arrays)
+        with this_thread.interposer.launching(self, scalars, arrays) as has_changed:
+            if not has_changed:
+                return self._launch_logged(scalars, arrays)
+            inputs = self.inputs(scalars)
+            log.add(log.source(self, arrays, is_taped=True), inputs, arrays)
+            return Binding(self, Variant()).run(inputs, arrays)
+
+    def _launch_in(self, context: Interceptor, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
+        """The log notes it too, since `kernel.grad` must know what was overwritten."""
+        source, scope = self._taped, this_thread.scope
+        if source is None:
+            source = self._taped_source(arrays)
+        scoped = None if scope is None else scope.launching(self, scalars, arrays)
+        results = context.launch(self, scalars, arrays)
+        if self.kernel.seed is not None:
+            scalars = (*scalars, this_thread.seed)
+            if scoped is not None:
+                scoped.append(this_thread.seed)
+        inputs = self._plain_inputs(scalars) if self._takes_floats else scalars
+        if source.left > 0 and not arrays:
+            source.left -= 1
+            source.extend((source, inputs))
+        else:
+            log.add(source, inputs, arrays)
+        return results
+
+    def _taped_source(self, arrays: Sequence[Storage]) -> Source:
+        if type(arrays) is SameArrays:
+            if arrays.taped_source[0] is not self:
+                arrays.taped_source = self, log.source(self, arrays, is_taped=True)
+            return arrays.taped_source[1]
+        source = log.source(self, arrays, is_taped=True)
+        self._taped = None if arrays else source
+        return source
+
+    def _plain_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """A tape's floats may keep the tape alive."""
+        return self._inputs_struct.unpack(self._inputs_struct.pack(*inputs))
+
+    def launch_adjoint(self, inputs: Sequence[Any], arrays: Sequence[Storage], *, from_start: bool = False) -> None:
+        """Adds to the gradients. `inputs` end with the launch's seed, if any. See `run_adjoint` for the values."""
         context = this_thread.context
         with timing("backward", self):
             if context is None:
-                self.run_adjoint(self._standalone, scalars, arrays)
+                (self._run_from_start if from_start else self._run_alone)(inputs, arrays)
                 for storage in (*self.fields.values(), *arrays):
                     storage.leftover = True
             else:
-                context.launch_adjoint(self, scalars, arrays)
+                context.launch_adjoint(self, inputs, arrays)
 
-    def run_adjoint(self, bound: Binding, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
-        inputs = (*scalars, self.seeds.for_adjoint(scalars)) if self.kernel.seed else scalars
-        self._hazards.check(inputs)
-        bound.run(inputs, arrays)
+    def run_adjoint(self, bound: Binding, inputs: Sequence[Any], arrays: Sequence[Storage]) -> None:
+        """Memory must be as the launch left it or, if the launch has `overwritten` any, as it found it."""
+        if self.accesses.overwritten(inputs):
+            self._run_from_start(inputs, arrays, bound.variant.duals)
+        else:
+            bound.run(inputs, arrays)
+
+    def _run_alone(self, inputs: Sequence[Any], arrays: Sequence[Storage]) -> None:
+        self._standalone.run(inputs, arrays)
+
+    def _run_from_start(
+        self, inputs: Sequence[Any], arrays: Sequence[Storage], duals: frozenset[Buffer] | None = None
+    ) -> None:
+        bound, storages = Binding(self, Variant("forward", duals)), self.storages(arrays)
+        block, scratch = bound.block(inputs, arrays)
+
+        def state(buffer: Buffer) -> list[Any]:
+            if buffer in storages:
+                return [storages[buffer].channel(channel) for channel in (0, DUAL)[: 1 + (buffer in (duals or ()))]]
+            slots = self.backend.scratch_array(scratch)[self.layout.offset(buffer) // SLOT :]
+            return [slots[:1], slots[DUAL : DUAL + 1]]
+
+        executables = bound.executable, self.executable(Variant("adjoint", duals))
+        states = [state(buffer) for buffer in self.build.interface.buffers]
+        sweep = FromStart(executables, self.footprint(frozenset()).stages, block, inputs, states)
+        sweep.run([storages[buffer].channel(GRAD) for buffer in self.sets_gradients if buffer in storages])
+
+    def overwrites(self, scalars: Sequence[Any]) -> bool:
+        """Whether a launch may destroy values that its adjoint needs."""
+        return bool(self.accesses.overwritten((*scalars, 0) if self.kernel.seed else scalars))
 
     def inputs(self, scalars: Sequence[Any]) -> Sequence[Any]:
-        """The scalars, and a new seed if the kernel draws random numbers. `kernel.grad` will reuse that seed."""
-        return scalars if self.kernel.seed is None else (*scalars, self.seeds.for_launch(scalars))
+        """The scalars, and a new seed if the kernel draws random numbers."""
+        if self.kernel.seed is None:
+            return scalars
+        seed = this_thread.seed = settings.next_seed()
+        return (*scalars, seed)
 
     def storages(self, arrays: Sequence[Storage]) -> dict[Buffer, Storage]:
         """The memory of each field and array in a launch."""
@@ -281,9 +441,7 @@ class Program:
         kernel = add_curvature(self.kernel)
         if kernel is self.kernel:
             return self
-        program = Program(kernel, self.fields, self.pipeline.options)
-        program.seeds = self.seeds
-        return program
+        return Program(kernel, self.fields, self.pipeline.options)
 
     @cached_property
     def cuts(self) -> Cuts:
@@ -308,8 +466,29 @@ class Program:
         return Binding(self, Variant("standalone"))
 
     @cached_property
-    def _hazards(self) -> HazardCheck:
-        return HazardCheck(self.kernel, self.pipeline.standalone[1])
+    def accesses(self) -> Accesses:
+        return Accesses(self.pipeline)
+
+    @cached_property
+    def reads(self) -> set[Buffer]:
+        """Those whose old contents can matter to more than the same element."""
+        return {stmt.target for stmt in self.kernel.walk() if is_read(stmt)}
+
+    @cached_property
+    def reads_gradients(self) -> bool:
+        return any(buffer.channel for buffer in self.reads)
+
+    @cached_property
+    def is_differentiable(self) -> bool:
+        return any(buffer.needs_grad and buffer.role is not Role.SCRATCH for buffer in self.kernel.buffers)
+
+    @cached_property
+    def _source(self) -> Source:
+        return log.source(self, ())
+
+    @cached_property
+    def _inputs_struct(self) -> struct.Struct:
+        return struct.Struct("=" + "".join(slot_format(value.dtype) for value in self.kernel.inputs))
 
     @cached_property
     def _result_readers(self) -> list[tuple[Callable[[Any, int], tuple[Any, ...]], int]]:

@@ -2,16 +2,48 @@
 
 from typing import Any
 
+from adcc.ir.nodes import GRAD
+from adcc.runtime.log import log
+from adcc.runtime.program import interposers, this_thread
 from adcc.runtime.storage import Storage
-from adcc.tape.context import current, read, write
+from adcc.tape.context import read, write
+
+_watched, _entries = log.watched.get, log.entries
 
 
 def host_read(storage: Storage, channel: int, index: tuple[int, ...] | None = None) -> Any:
-    context = current()
-    return (read if context is None else context.host_read)(storage, channel, index)
+    context: Any = this_thread.context
+    if context is not None:
+        return context.host_read(storage, channel, index)
+    if not channel and (track := _watched(id(storage))) is not None:
+        track.read_at = log.base + (len(_entries) >> 1)
+        if interposers and this_thread.interposer:
+            with this_thread.interposer.reading(storage, index):
+                return read(storage, channel, index)
+    return read(storage, channel, index)
 
 
 def host_write(storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
     """Pass the user's value as it is: on a tape, it may carry a derivative."""
-    context = current()
-    (write if context is None else context.host_write)(storage, channel, index, value)
+    context: Any = this_thread.context
+    track = _watched(id(storage))
+    if context is not None:
+        if not channel:
+            if track is not None:
+                log.write_unseen(track, index)
+            if this_thread.scope is not None:
+                this_thread.scope.write(storage, index)
+        return context.host_write(storage, channel, index, value)
+    if track is not None:
+        if channel:
+            if log.calls and channel == GRAD:
+                log.write_gradient(track, index, value)
+        elif index is not None and track.left > 0:
+            track.left -= 1
+            track.extend((track, (index, value, track.read_at)))
+        else:
+            log.write(track, index, value)
+    if index is None or channel:
+        return write(storage, channel, index, value)
+    storage.values[index] = value
+    return None

@@ -1,7 +1,6 @@
-"""`kernel.grad()` off a tape: right from what memory holds, or a message."""
+"""`kernel.grad()` off a tape: the adjoint of one launch, whatever that launch overwrote."""
 
 import numpy as np
-import pytest
 
 import adcc as ti
 from tests.support import close, complex_step, field, noise
@@ -65,7 +64,7 @@ def test_a_linear_update_in_place_needs_nothing_saved():
     close(x.grad, 0.5)
 
 
-def test_a_destroyed_value_is_an_error_only_when_the_arguments_make_it_one():
+def test_a_value_that_the_arguments_make_it_destroy_is_recovered():
     x = field(noise(2, 4))
 
     @ti.kernel
@@ -77,11 +76,14 @@ def test_a_destroyed_value_is_an_error_only_when_the_arguments_make_it_one():
     x.grad[1, 2] = 1
     square.grad(1, 0)
     close(x.grad[0, 2], 2 * x[0, 2])
-    with pytest.raises(ti.KernelError, match=r"(?s)overwrites values of `x`.*x\[new, i\].*Tape"):
-        square.grad(1, 1)
+    before = x[1, 2]
+    square(1, 1)
+    x.grad[1, 2] = 1
+    square.grad(1, 1)
+    close([x.grad[1, 2], x[1, 2]], [2 * before, before**2])
 
 
-def test_a_value_that_a_later_loop_destroys_is_an_error():
+def test_a_value_that_a_later_loop_destroys_is_recovered():
     x, y = field(noise(4)), field(noise(4))
 
     @ti.kernel
@@ -91,11 +93,14 @@ def test_a_value_that_a_later_loop_destroys_is_an_error():
         for i in x:
             x[i] = 0.0
 
-    with pytest.raises(ti.KernelError, match="overwrites values of `x`"):
-        both.grad()
+    both()
+    y.grad.fill(1)
+    both.grad()
+    close(x.grad, 2 * noise(4))
+    close(x, 0)
 
 
-def test_an_overwrite_that_cannot_be_decided_draws_one_warning(recwarn):
+def test_with_no_launch_it_differentiates_one_from_the_present_values():
     x, at = field(noise(4)), field([2, 3])
 
     @ti.kernel
@@ -103,9 +108,10 @@ def test_an_overwrite_that_cannot_be_decided_draws_one_warning(recwarn):
         for i in at:
             x[at[i]] = x[i] ** 2
 
+    x.grad.fill(1)
     spread.grad()
-    spread.grad()
-    assert [warning.message.diagnostic.code for warning in recwarn] == ["overwritten-value"]
+    close(x.grad, [*(1 + 2 * noise(4)[:2]), 0, 0])
+    close(x, noise(4))
 
 
 def test_it_draws_the_random_numbers_of_the_launch_with_the_same_arguments():
@@ -124,7 +130,7 @@ def test_it_draws_the_random_numbers_of_the_launch_with_the_same_arguments():
     close(x.grad, y.to_numpy())
 
 
-def test_it_warns_when_it_cannot_tell_whose_random_numbers_to_draw():
+def test_launches_with_the_same_arguments_each_keep_their_random_numbers():
     x, y = field(np.ones(8)), field(np.zeros(8))
 
     @ti.kernel
@@ -134,6 +140,7 @@ def test_it_warns_when_it_cannot_tell_whose_random_numbers_to_draw():
 
     shake()
     shake()
+    y.grad.fill(1)
     shake.grad()
-    with pytest.warns(ti.AdccWarning, match="several launches"):
-        shake.grad()
+    shake.grad()
+    close(x.grad, y.to_numpy())

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from adcc.compiler.hazards import HazardCheck
 from adcc.driver.inventory import Inventory
 from adcc.driver.selection import Compiled
-from adcc.ir.diagnostics import AdccError, AdccWarning
 from adcc.ir.effects import ACCESSES, WRITES
 from adcc.ir.nodes import CHANNEL_SUFFIXES, GRAD, Buffer, Const, Kernel, Role, Value
 from adcc.ir.types import DType
@@ -150,12 +147,7 @@ def _needs_start(program: Program) -> bool:
     hazards = program.pipeline.standalone[1]
     if not hazards or program.kernel.inputs:
         return bool(hazards)
-    try:
-        with warnings.catch_warnings(action="error", category=AdccWarning):
-            HazardCheck(program.kernel, hazards).check(())
-    except (AdccError, AdccWarning):
-        return True
-    return False
+    return bool(program.accesses.overwritten(()))
 
 
 def _channels_in_use(program: Program, direction: str) -> dict[Buffer, bool]:

@@ -6,62 +6,88 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from adcc.lang.ad.python_state import PythonState
+from adcc.chains.functions import Link
+from adcc.chains.scopes import Scope
+from adcc.lang.ad.python_state import Contents, PythonState
 from adcc.lang.dtypes import ArgumentError
 from adcc.lang.kernel import Kernel
 from adcc.parse.trace import error
 from adcc.parse.values import Tensor
+from adcc.runtime.log import log
 from adcc.tape.context import current
 from adcc.tape.recorder import Recorder
 from adcc.tape.steps import launches
 
 _Function = Callable[..., Any]
-_REPLACED = "_adcc_gradient_is_replaced"
+_LINK, _INNER = "_adcc_link", "_adcc_backward"
 
 
 def grad_replaced(func: _Function) -> _Function:
     """On a tape, the function given to `grad_for` stands in for the adjoints of all that this one launches."""
 
+    link = Link(getattr(func, "__name__", "function"))
+
     @functools.wraps(func, updated=())
     def replaced(*args: Any, **kwargs: Any) -> Any:
-        context, forward = current(), functools.partial(_bound(func, args), **kwargs)
+        context = current()
         if context is None:
-            return forward()
-        backward = replaced.grad  # type: ignore[attr-defined]
+            return _call_in_chain(link, func, args, kwargs)
+        forward, backward = functools.partial(_bound(func, args), **kwargs), replaced.grad  # type: ignore[attr-defined]
         if backward is None and context.needs_backward:
             remedy = f"define it under `@ti.ad.grad_for({func.__name__})`"
             raise error("no-backward", f"`{func.__name__}` has no backward function", remedy)
         kept = {name: _by_value(value) for name, value in kwargs.items()}
-        backward = functools.partial(_bound(backward, tuple(map(_by_value, args))), **kept)
+        backward = functools.partial(_bound(getattr(backward, _INNER, backward), tuple(map(_by_value, args))), **kept)
         if isinstance(context, Recorder) and context.needs_backward:
-            return _call_keeping_python_state(context, forward, backward)
+            return _call_keeping_state(context, forward, backward, Contents([*args, *kwargs.values()]))
         return context.call_custom(forward, backward)
 
-    vars(replaced).update({_REPLACED: True, "grad": None})
+    vars(replaced).update({_LINK: link, "grad": None})
     return replaced
 
 
-def _call_keeping_python_state(recorder: Recorder, forward: _Function, backward: _Function) -> Any:
+def _call_in_chain(link: Link, func: _Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    start = log.end
+    result = _bound(func, args)(**kwargs) if isinstance(func, Kernel) else func(*args, **kwargs)
+    link.returned(args, start)
+    return result
+
+
+def _call_keeping_state(recorder: Recorder, forward: _Function, backward: _Function, arguments: Contents) -> Any:
+    @functools.wraps(forward)
+    def scoped() -> Any:
+        nonlocal scope
+        with (scope := Scope()).opened():
+            return forward()
+
     @functools.wraps(backward)
     def restoring() -> None:
-        with state.restored():
+        with state.restored(), arguments.restored(), Scope(scope).opened():
             backward()
 
-    first = len(recorder.journal)
-    result = recorder.call_custom(forward, restoring)
+    first, scope = len(recorder.journal), Scope()
+    result = recorder.call_custom(scoped, restoring)
     state = PythonState(launches(recorder.journal[first:]))
+    arguments.forget_results()
     return result
 
 
 def grad_for(primal: _Function) -> Callable[[_Function], _Function]:
     """Marks the backward function of `primal`. It gets the same arguments, and the state that `primal` left."""
-    if not getattr(primal, _REPLACED, False):
+    link: Link | None = getattr(primal, _LINK, None)
+    if link is None:
         name = getattr(primal, "__name__", primal)
         remedy = "decorate it with `@ti.ad.grad_replaced`"
         raise error("bad-arguments", f"the gradient of `{name}` is not replaceable", remedy, ArgumentError)
 
     def register(func: _Function) -> _Function:
-        primal.grad = func  # type: ignore[attr-defined]
+        @functools.wraps(func, updated=())
+        def grad(*args: Any, **kwargs: Any) -> Any:
+            call = functools.partial(_bound(func, args), **kwargs)
+            return link.backward(args, call) if current() is None else call()
+
+        setattr(grad, _INNER, func)
+        primal.grad = grad  # type: ignore[attr-defined]
         return func
 
     return register
@@ -69,15 +95,21 @@ def grad_for(primal: _Function) -> Callable[[_Function], _Function]:
 
 def no_grad(func: _Function) -> _Function:
     """All that the function writes counts as a constant."""
+    link = Link(getattr(func, "__name__", "function"))
 
     @functools.wraps(func, updated=())
     def detached(*args: Any, **kwargs: Any) -> Any:
-        context, call = current(), _bound(func, args)
+        context = current()
         if context is None:
-            return call(**kwargs)
+            return _call_in_chain(link, func, args, kwargs)
         with context.detached():
-            return call(**kwargs)
+            return _bound(func, args)(**kwargs)
 
+    def grad(*args: Any, **kwargs: Any) -> None:
+        if current() is None:
+            link.cut(args)
+
+    detached.grad = grad  # type: ignore[attr-defined]
     return detached
 
 

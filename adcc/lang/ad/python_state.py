@@ -6,9 +6,11 @@ kernels get copies.
 
 import contextlib
 import operator
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -19,11 +21,82 @@ from adcc.parse.values import Record, Tensor, members_of
 from adcc.tape.snapshot import Saved
 from adcc.tape.steps import Launch
 
+_copies: WeakValueDictionary[int, Saved] = WeakValueDictionary()  # by the id of the array
+
 
 class _Variable(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], object]
     value: Any
+
+
+class Contents:
+    """What the lists, dicts, sets and NumPy arrays among a call's arguments hold. They stay the same objects, so that
+    a backward function can leave results in them.
+    """
+
+    def __init__(self, arguments: Iterable[Any]) -> None:
+        self._kept: dict[int, tuple[Any, Any]] = {}
+        pending = list(arguments)
+        while pending:
+            value = pending.pop()
+            if isinstance(value, tuple):
+                pending += value
+            elif id(value) not in self._kept and (held := _held(value)) is not None:
+                self._kept[id(value)] = value, held
+                if not isinstance(value, np.ndarray):
+                    pending += held.values() if isinstance(held, dict) else held
+
+    def forget_results(self) -> None:
+        """Call it after the forward function. What that changed, it left for the backward function."""
+        pending = [value for value, held in self._kept.values() if not _is_same(value, held)]
+        self._kept |= Contents(pending)._kept
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for value, held in self._kept.values():
+                if not _is_same(value, held):
+                    undo.callback(_put, value, _held(value))
+                    _put(value, held)
+            yield
+
+
+def _held(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return _copy_of(value) if value.dtype.kind in "biuf" else None
+    if isinstance(value, Tensor) and isinstance(value._entries, list):
+        return value._entries[:]
+    return dict(value) if isinstance(value, dict) else list(value) if isinstance(value, (list, set, deque)) else None
+
+
+def _copy_of(array: np.ndarray) -> Saved:
+    """Calls that are given the same unchanged array share one copy."""
+    saved = _copies.get(id(array))
+    if saved is None or saved.pairs[0][0] is not array or not saved.is_current():
+        saved = _copies[id(array)] = Saved([array])
+    return saved
+
+
+def _is_same(value: Any, held: Any) -> bool:
+    if isinstance(held, Saved):
+        return held.is_current()
+    now = _held(value)
+    pairs = (
+        zip([*now, *now.values()], [*held, *held.values()], strict=True)
+        if isinstance(now, dict)
+        else zip(now, held, strict=True)
+    )
+    return len(now) == len(held) and all(a is b for a, b in pairs)
+
+
+def _put(value: Any, held: Any) -> None:
+    if isinstance(held, Saved):
+        held.restore()
+        return
+    target = value._entries if isinstance(value, Tensor) else value
+    target.clear()
+    (target.update if isinstance(target, (dict, set)) else target.extend)(held)
 
 
 class PythonState:

@@ -1,0 +1,79 @@
+"""Where a call of `kernel.grad` arrives."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from adcc.chains.chain import Chain, Plan
+from adcc.chains.history import History
+from adcc.chains.recovery import REMEDY
+from adcc.chains.scopes import Scope
+from adcc.ir.diagnostics import KernelError
+from adcc.parse.trace import error
+from adcc.runtime import memory
+from adcc.runtime.from_start import view_of
+from adcc.runtime.log import log
+from adcc.runtime.program import Program, this_thread
+from adcc.runtime.storage import Storage
+from adcc.tape.context import Context, current
+
+_history = History(log)
+_chains: WeakKeyDictionary[threading.Thread, Chain] = WeakKeyDictionary()
+
+
+def _release() -> None:
+    for chain in list(_chains.values()):
+        chain.past.release()
+
+
+log.on_drop.append(_release)
+
+
+@contextmanager
+def this_chain() -> Iterator[Chain]:
+    """This thread's, over the launches of all threads."""
+    with log.lock:
+        thread = threading.current_thread()
+        chain = _chains.get(thread) or _chains.setdefault(thread, Chain(_history))
+        log.copies.refill()
+        _history.update()
+        yield chain
+
+
+def reverse(program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
+    """Adds to the gradients, and leaves the values as they are."""
+    context, scope = current(), this_thread.scope
+    if context is not None and isinstance(scope, Scope):
+        _reverse(scope.chain(), context, program, scalars, arrays)
+    else:
+        with this_chain() as chain:
+            _reverse(chain, context, program, scalars, arrays)
+
+
+def _reverse(
+    chain: Chain, context: Context | None, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]
+) -> None:
+    plan = chain.plan(program, scalars, arrays)
+    if context is None:
+        chain.run(plan, arrays)
+    else:
+        _run_in(context, plan, arrays)
+    chain.finish(plan, arrays)
+
+
+def _run_in(context: Context, plan: Plan, arrays: Sequence[Storage]) -> None:
+    """Through the context, which may keep the values elsewhere."""
+    olds = [old for old in plan.olds if not old.is_current()]
+    if olds and (context.duals or plan.from_start != bool(plan.program.accesses.overwritten(plan.inputs))):
+        message = f"`{plan.program.kernel.name}.grad()` needs values of `{olds[0].storage.name}` that were overwritten"
+        raise error("overwritten-value", f"{message}, and they cannot be recovered here", REMEDY, KernelError)
+    with ExitStack() as undo:
+        for old in olds:
+            now = memory.to_host(old.storage.values)
+            values = now.copy()
+            view_of(values, old.box)[...] = memory.to_host(old.values)
+            undo.callback(context.host_write, old.storage, 0, None, now)
+            context.host_write(old.storage, 0, None, values)
+        plan.program.launch_adjoint(plan.inputs, arrays)

@@ -46,7 +46,10 @@ def reverse(program: Program, scalars: Sequence[Any], arrays: Sequence[Storage])
     """Adds to the gradients, and leaves the values as they are."""
     context, scope = current(), this_thread.scope
     if context is not None and isinstance(scope, Scope):
-        _reverse(scope.chain(), context, program, scalars, arrays)
+        if scope.is_as_left(program, scalars, arrays):
+            program.launch_adjoint(scalars, arrays)
+        else:
+            _reverse(scope.chain(), context, program, scalars, arrays)
     else:
         with this_chain() as chain:
             _reverse(chain, context, program, scalars, arrays)

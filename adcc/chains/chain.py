@@ -19,7 +19,7 @@ from adcc.ir.diagnostics import KernelError
 from adcc.ir.nodes import GRAD, Buffer
 from adcc.parse.trace import error
 from adcc.runtime import memory
-from adcc.runtime.copies import Kept, sample
+from adcc.runtime.copies import sample
 from adcc.runtime.from_start import view_of
 from adcc.runtime.log import Place, Track, places_of
 from adcc.runtime.program import Program
@@ -90,7 +90,7 @@ class Chain:
             self.progress.reversed(plan.launch, arrays)
 
     def _match(self, twins: Twins, call: Launch, arrays: Sequence[Storage]) -> Launch | None:
-        """A foreign array must lie where the launch's did, or hold the same; one with a gradient preferably the first."""
+        """A foreign array must lie where the launch's did, or hold the same; one with a gradient rather the first."""
         lent = [array for array in arrays if array.foreign]
 
         def fits(twin: Launch, *, is_strict: bool = True) -> bool:
@@ -269,10 +269,10 @@ def _reaches(write: Launch | HostWrite, place: Place, box: Box) -> bool:
 
 def _holds(launch: Launch, number: int, array: Storage) -> bool | None:
     """Whether the array holds what the launch's did, as far as can be told."""
-    given, kept = launch.given(number), launch.contents[number]
+    given, sampled = launch.given(number), launch.sample(number)
     if given is not None:
         return same(array.values, given)
-    return kept.sample == sample(array.values) if isinstance(kept, Kept) and kept.sample is not None else None
+    return None if sampled is None else sampled == sample(array.values)
 
 
 def _digest(array: memory.Array) -> Any:

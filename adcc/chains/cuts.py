@@ -24,13 +24,18 @@ def cut_gradients(progress: Progress, launch: Launch) -> None:
     for track, mask in cuts.items():
         for index in track.gradient_writes if max(track.seeded, track.wiped) == history.log.calls else ():
             mask[... if index is None else index] = False
-    for buffer, box in program.accesses.certain_uses(launch.inputs).items() if cuts and program else ():
-        track_used = launch.memory(buffer)
-        if isinstance(track_used, Track) and track_used in cuts and (storage := track_used.storage()):
-            hidden = view_of(cuts[track_used], box)
-            if hidden.any():
-                gradient = view_of(storage.channel(GRAD), box)
-                gradient[...] = np.where(hidden, 0, memory.to_host(gradient))
+    if not cuts or program is None:
+        return
+    accesses = program.accesses
+    for boxes in (accesses.certain_uses, accesses.reads):
+        for buffer, box in boxes(launch.inputs).items():
+            used = launch.memory(buffer)
+            if isinstance(used, Track) and used in cuts and (storage := used.storage()):
+                hidden = view_of(cuts[used], box)
+                # A table of controls, read at an index that comes from data, keeps the gradients of its entries.
+                if (boxes is accesses.certain_uses or used in history.computed) and hidden.any():
+                    gradient = view_of(storage.channel(GRAD), box)
+                    gradient[...] = np.where(hidden, 0, memory.to_host(gradient))
                 hidden[...] = False
 
 

@@ -16,6 +16,8 @@ from adcc.runtime.log import Track, Writer, log
 from adcc.runtime.program import Program, interposers, this_thread
 from adcc.runtime.storage import Storage
 
+_entries = log.entries
+
 
 class Link(Writer):
     """One function. Its calls are told apart by their integers and their object."""
@@ -24,10 +26,14 @@ class Link(Writer):
         super().__init__(256)
         self._name = name
 
-    def returned(self, args: Sequence[Any], start: int) -> None:
-        """Call it after the function, which began when the log ended at `start`."""
-        if log.end != start:
-            log.mark(self, (_key(args), start))
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        start = log.base + (len(_entries) >> 1)
+        result = function(*args, **kwargs)
+        if self.left <= 0:
+            log.grant(self)
+        self.left -= 1
+        self.extend((self, (args if not args or (len(args) == 1 and type(args[0]) is int) else _key(args), start)))
+        return result
 
     def backward(self, args: Sequence[Any], function: Callable[[], Any]) -> Any:
         """The function's kernels and reads see fields as the forward call left them."""

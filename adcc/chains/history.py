@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -13,7 +14,6 @@ import numpy as np
 from adcc.chains.writes import Writes
 from adcc.compiler.boxes import Box, whole_box
 from adcc.ir.nodes import Buffer
-from adcc.runtime import memory
 from adcc.runtime.copies import Kept
 from adcc.runtime.log import COPY, Log, Place, Source, Track, Writer
 from adcc.runtime.program import Program
@@ -51,10 +51,16 @@ class Launch:
         place = self.source.memory[buffer]
         return place if isinstance(place, Track) else self.places[place][0]
 
-    def given(self, number: int) -> memory.Array | None:
-        """What a foreign array held before the launch, if that was kept."""
+    def given(self, number: int) -> Any:
+        """What a foreign array held before the launch, or None if that was not kept."""
         kept, (_, shape, dtype) = self.contents[number], self.places[number]
-        return np.frombuffer(kept, dtype).reshape(shape) if isinstance(kept, bytes) else kept and kept.array
+        if isinstance(kept, bytes):
+            return np.frombuffer(kept, dtype).reshape(shape) if len(kept) == math.prod(shape) * dtype.itemsize else None
+        return kept and kept.array
+
+    def sample(self, number: int) -> bytes | None:
+        kept = self.contents[number]
+        return kept.sample if isinstance(kept, Kept) else kept
 
     def stand_in(self, number: int) -> Storage | None:
         """For a foreign array in a replay, or None if the launch read contents that were not kept."""
@@ -109,7 +115,7 @@ def position_of(event: Event) -> int:
 
 
 def key_of(source: Source, inputs: Sequence[Any]) -> Hashable:
-    scalars = [number if number == number else "nan" for number in inputs[: source.origin.explicit]]  # noqa: PLR0124
+    scalars = [number if number == number else "nan" for number in inputs[: source.origin.explicit]]
     return source.origin.family, source.arrays, *scalars
 
 
@@ -158,7 +164,9 @@ class History:
             self._last_launch = position
             return Launch(position, writer, *entry) if writer.kept else Launch(position, writer, entry)
         if isinstance(writer, Track):
-            return HostWrite(position, writer, entry[0], entry[1], entry[2] > self._last_launch)
+            index, value, read_at, *layout = entry
+            value = np.frombuffer(value, layout[0]).reshape(layout[1]) if layout else value
+            return HostWrite(position, writer, index, value, read_at > self._last_launch)
         return Copy(position, *entry) if writer is COPY else Return(position, (writer, entry[0]), entry[1])
 
     def _reindex(self) -> None:
@@ -168,6 +176,7 @@ class History:
         self.twins: dict[Hashable, Twins] = {}
         self.returns: dict[Hashable, list[Return]] = {}
         self.lost: dict[Hashable, Launch] = {}  # by family and arrays
+        self.computed: set[Memory] = set()  # what any launch writes
         self.last_lent: dict[int, int] = {}  # by address
         for event in self._thinned.values():
             if isinstance(event, Launch):
@@ -188,6 +197,7 @@ class History:
                     twins.open.append(event)
             self.last_lent.update((place[0], event.position) for place in event.places)
             for written, box in self.written_by(event):
+                self.computed.add(written)
                 self.writes[written].add(event.position, event, box)
         elif isinstance(event, HostWrite):
             if (storage := event.track.storage()) is not None:

@@ -114,7 +114,7 @@ class Recovery:
             yield write, where
 
     def _is_trailing(self, write: Write) -> bool:
-        """Whether no call of `grad` came between the event and the write, so that it may be part of the forward pass."""
+        """Whether no call of `grad` came between the event and the write, so it may be part of the forward pass."""
         return self._progress.run_of(write.position) == self._progress.run_of(self._position)
 
     def _is_respected(self, write: Write, track: Track, box: Box) -> bool:

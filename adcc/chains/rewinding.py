@@ -79,7 +79,7 @@ class Rewinder:
                 memory.put_back(view, copy)
 
     def _prepare(self, target: int) -> int:
-        """Saves what the next stretch will overwrite, and returns its end: one step if all fit, or else half the way."""
+        """Saves what the next stretch will overwrite, and returns its end: one step if all fit, or else halfway."""
         steps = target - self._position
         views = self._written(self._position + 1)
         size = _OVERHEAD + sum(view.nbytes + _OVERHEAD for view in views)

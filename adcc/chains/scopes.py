@@ -25,6 +25,11 @@ class Scope:
         self._steps: list[tuple[Any, ...]] = earlier._steps[:] if earlier else []
         self._chain: Chain | None = None
 
+    def restarted(self) -> Scope:
+        """The checker may call a forward function again."""
+        self._steps, self._chain = [], None
+        return self
+
     @contextmanager
     def opened(self) -> Iterator[None]:
         outer, this_thread.scope = this_thread.scope, self
@@ -40,7 +45,7 @@ class Scope:
             storages = program.storages(arrays)
             copies = {storages[buffer]: self._keep(storages[buffer]) for buffer in both}
         contents = [copies.get(array) or _contents(array) for array in arrays if array.foreign]
-        self._steps.append((program, inputs := list(scalars), arrays, contents, copies))
+        self._steps.append((program, inputs := list(scalars), list(arrays), contents, copies))
         return inputs
 
     def write(self, storage: Storage, index: tuple[int, ...] | None) -> None:
@@ -53,6 +58,21 @@ class Scope:
         _held[0] += size
         weakref.finalize(self, _give_back, size)
         return Kept(storage.values.copy(order="K"))
+
+    def is_as_left(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> bool:
+        """A quick test for the usual call: its kernel was launched once, and nothing that it read has changed since."""
+        if self._chain or program.kernel.seed or any(array.foreign for array in arrays) or program.overwrites(scalars):
+            return False
+        family, steps = program.origin.family, self._steps
+        own = [k for k, step in enumerate(steps) if isinstance(step[0], Program) and step[0].origin.family == family]
+        if len(own) != 1 or steps[own[0]][:3] != (program, list(scalars), arrays):
+            return False
+        read = {storage for buffer, storage in program.storages(arrays).items() if buffer in program.reads}
+        for writer, _, *rest in steps[own[0] + 1 :]:
+            written = [s for b, s in writer.storages(rest[0]).items() if b in writer.writes] if rest else [writer]
+            if not read.isdisjoint(written):
+                return False
+        return True
 
     def chain(self) -> Chain:
         if self._chain is None:
@@ -72,9 +92,9 @@ class Scope:
         return self._chain
 
 
-def _contents(array: Storage) -> bytes | Kept:
+def _contents(array: Storage) -> bytes | None:
     values = array.values
-    return values.tobytes() if values.nbytes <= SMALL and not array.on_device else Kept(None, sample(values))
+    return values.tobytes() if values.nbytes <= SMALL and not array.on_device else sample(values)
 
 
 def _give_back(size: int) -> None:

@@ -13,7 +13,8 @@ from adcc.parse.memory import Memory
 from adcc.runtime.log import places_of
 from adcc.runtime.monitors import monitors
 from adcc.runtime.native import address, keep_watching_interrupts
-from adcc.runtime.program import PackedArrays, SameArrays, interposers, onlookers, this_thread
+from adcc.runtime.program import PackedArrays, SameArrays, fail, interposers, onlookers, this_thread
+from adcc.runtime.reports import deferred
 
 _MOST_PLACES = 256  # a caller may pass new memory every time
 _first_byte: Callable[[Any], c_char] = c_char.from_buffer
@@ -29,7 +30,17 @@ def launch(*args, **kwargs):
     ({arguments}) = args
 {conversions}
     if first_guard is not None and first_guard() is not None:
-        first_program.launch(({scalars}))
+        quick = first_program.quick
+        source = quick.source
+        if source.left > 0 and this_thread.context is None and not (monitors or onlookers or interposers):
+            source.left -= 1
+            source.extend((source, ({scalars})))
+            block = quick.pack(quick.header, {scalars})
+            status = quick.call(block)
+            if status or deferred:
+                fail(status, block)
+        else:
+            first_program.launch(({scalars}))
         return None
     known = by_id.get(({ids}))
     if known is None:
@@ -47,13 +58,38 @@ def launch(*args, **kwargs):
         if captured is not None:
             if compiled.may_run_long:
                 keep_watching_interrupts()
+            program, inputs = compiled.program, scalars + captured if captured else scalars
             if type(arrays) is not dict:
-                numbers = compiled.program.launch(scalars + captured if captured else scalars, arrays)
-            elif compiled in arrays:
-                numbers = compiled.program.launch_packed(scalars + captured, arrays[compiled], args)
-            else:
+                quick = (arrays or program).quick
+                source, entry = quick.source, inputs
+                if not (
+                    source.left > 0
+                    and quick.program is program
+                    and this_thread.context is None
+                    and not (monitors or onlookers or interposers)
+                ):
+                    numbers = program.launch(inputs, arrays)
+                    return None if compiled.result is None else compiled.returned(numbers)
+            elif (packed := arrays.get(compiled)) is None:
                 break
-            return None if compiled.result is None else compiled.returned(numbers)
+            else:
+                quick = packed.quick
+                source = quick.source
+                if not (source.left > 0 and source.is_quick):
+                    numbers = program.launch_packed(inputs, packed, args)
+                    return None if compiled.result is None else compiled.returned(numbers)
+                contents = ()
+                for position, step in packed.sampled:
+                    array = args[position]
+                    contents += ((array if step == 1 else array.ravel()[::step]).tobytes() if step else None,)
+                entry = inputs, packed.places, contents
+            source.left -= 1
+            source.extend((source, entry))
+            block = quick.pack(quick.header, *inputs)
+            status = quick.call(block)
+            if status or deferred:
+                fail(status, block)
+            return None
     return checked(*args)
 """
 _PLACE = "(addressof(first_byte({0})), {0}.shape, {0}.dtype) if type({0}) is ndarray else id({0}), "
@@ -84,6 +120,7 @@ class Shortcuts:
         )
         names: dict[str, Any] = {f"convert_{name}": part.convert for name, part in scalars.items()}
         names |= {"by_id": self._by_id, "by_place": self._by_place, "this_thread": this_thread}
+        names |= {"deferred": deferred, "fail": fail}
         names |= {"monitors": monitors, "onlookers": onlookers, "interposers": interposers}
         names |= {"addressof": addressof, "first_byte": _first_byte, "ndarray": ndarray}
         names |= {"checked": checked, "keep_watching_interrupts": keep_watching_interrupts}
@@ -100,7 +137,7 @@ class Shortcuts:
         self, args: tuple[Any, ...], compilations: Sequence[Compiled], used: Compiled, arguments: Arguments
     ) -> None:
         """`compilations` is the kernel's own list for these arguments, which grows."""
-        if len(args) != self._arity or (arguments.has_foreign and this_thread.context is not None):
+        if arguments.tensors or len(args) != self._arity or (arguments.has_foreign and this_thread.context is not None):
             return
         others, kinds, extents = tuple([args[k] for k in self._others]), self._others.values(), tuple(arguments.extents)
         if not all(map(_stays_the_same, kinds, others)):

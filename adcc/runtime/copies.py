@@ -70,5 +70,9 @@ class Copies:
 
 
 def sample(array: memory.Array) -> bytes | None:
-    """Some elements of a C-contiguous array. A device is not asked, since that would mean waiting for it."""
-    return array.ravel()[:: array.size // _SAMPLED | 1].tobytes() if isinstance(array, np.ndarray) else None
+    """Of a C-contiguous array. A device is not asked, since that would mean waiting for it."""
+    return array.ravel()[:: sample_step(array.size)].tobytes() if isinstance(array, np.ndarray) else None
+
+
+def sample_step(size: int) -> int:
+    return size // _SAMPLED | 1

@@ -29,7 +29,9 @@ _GIVEN = 16 << 20  # of the arrays from the host, after which a new generation s
 _ENTRY, _SOURCE, _BATCH = 128, 1024, 256
 _MOST_THINNED = _MOST_SOURCES = 1024
 _SWITCH = 256 << 10  # the credit that going from replayable launches to others costs
+_SLOW = 32 << 10
 _TAIL = 1024
+INLINE = 512  # bytes that the host writes, which are kept in the entry itself
 
 Place = tuple[int, tuple[int, ...], np.dtype]  # the address, shape and type of a foreign array
 _discard = deque[Any](maxlen=0).extend
@@ -56,12 +58,15 @@ class Writer:
 
 
 class Track(Writer):
-    """Stands for a storage, and writes the host's entries for it: (index, value, `read_at`). None is a lost value."""
+    """Stands for a storage, and writes the host's entries for it: (index, value, `read_at`).
+
+    None is a lost value. One that is bytes is followed by its type and shape.
+    """
 
     __slots__ = ("copied_in", "gradient_writes", "is_read", "read_at", "seeded", "storage", "wiped")
 
     def __init__(self, storage: Storage, forget: Callable[[Any], object]) -> None:
-        super().__init__(2 * _ENTRY)
+        super().__init__(2 * _ENTRY + (size if (size := storage.values.nbytes) <= INLINE else 0))
         self.storage = weakref.ref(storage, forget)
         self.copied_in = -1
         self.is_read = False  # by a launch that can be replayed
@@ -86,17 +91,32 @@ class Source(Writer):
     replayed: it ran on a tape, or computed values from gradients.
     """
 
-    __slots__ = ("arrays", "is_small", "is_taped", "kept", "memory", "name", "opaque", "origin", "program", "written")
+    __slots__ = (
+        "arrays",
+        "is_quick",
+        "is_taped",
+        "kept",
+        "large",
+        "memory",
+        "name",
+        "opaque",
+        "origin",
+        "program",
+        "written",
+    )
 
     def __init__(self, program: Any, memory: dict[Buffer, Track | int], sizes: Sequence[int], is_taped: bool) -> None:
-        super().__init__(_ENTRY + 16 * len(program.kernel.inputs) + sum(_ENTRY + min(size, SMALL) for size in sizes))
+        super().__init__(
+            _ENTRY + 16 * len(program.kernel.inputs) + sum(_ENTRY + (n if n <= SMALL else 256) for n in sizes)
+        )
         self.program, self.origin, self.name = weakref.ref(program), program.origin, program.kernel.name
         self.memory, self.is_taped = memory, is_taped
         self.arrays = tuple([memory[buffer] for buffer in program.arrays])
         self.opaque = is_taped or program.reads_gradients
         self.written = [track for buffer in program.writes if isinstance(track := memory[buffer], Track)]
         self.kept = [buffer in program.reads for buffer, place in memory.items() if isinstance(place, int)]
-        self.is_small = all(self.kept) and max(sizes, default=0) <= SMALL
+        self.large = sum(size for size, kept in zip(sizes, self.kept, strict=True) if kept and size > SMALL)
+        self.is_quick = True  # in this batch, large arrays are only sampled
 
 
 COPY = Writer()  # its entries are (track, kept): the storage's values at that point
@@ -139,7 +159,9 @@ class Log:
         return tracks[key]
 
     def source(self, program: Any, arrays: Sequence[Storage], *, is_taped: bool = False) -> Source:
-        key = (is_taped, *[(a.values.shape, a.values.dtype) if a.foreign else self.track(a) for a in arrays])
+        key: Any = is_taped
+        for array in arrays:
+            key = (key, array.values.shape, array.values.dtype) if array.foreign else (key, self.track(array))
         known = self._sources.get(program) or self._sources.setdefault(program, {})
         if (source := known.get(key)) is None:
             if len(known) >= _MOST_SOURCES:
@@ -147,7 +169,6 @@ class Log:
             numbers, storages = count(), program.storages(arrays).items()
             memory = {b: next(numbers) if s.foreign and b in program.arrays else self.track(s) for b, s in storages}
             source = known[key] = Source(program, memory, [a.values.nbytes for a in arrays if a.foreign], is_taped)
-            self._weight += _SOURCE
         return source
 
     def add(self, source: Source, inputs: Any, arrays: Sequence[Storage], contents: Any = None) -> None:
@@ -156,23 +177,26 @@ class Log:
             self.grant(source)
         source.left -= 1
         if source.kept and source.extend is not _discard:
-            values = [array.values for array in arrays if array.foreign]
-            if contents is None:
-                contents = [None] * len(values) if source.is_taped else self.contents(source, values)
-            inputs = inputs, places_of(arrays), contents
+            places, kept = [], []
+            for array in arrays:
+                if array.foreign:
+                    values = array.values
+                    places.append((array.addresses[0], values.shape, values.dtype))
+                    is_wanted = contents is None and not source.is_taped and source.kept[len(kept)]
+                    kept.append(self._contents(source, values) if is_wanted else None)
+            inputs = tuple(inputs), tuple(places), contents or tuple(kept)
         source.extend((source, inputs))
 
-    def contents(self, source: Source, arrays: Sequence[memory.Array]) -> list[bytes | Kept | None]:
+    def contents(self, source: Source, arrays: Sequence[memory.Array]) -> tuple[bytes | Kept | None, ...]:
         """Of foreign arrays, which the host can change unseen."""
-        if source.extend is _discard:
-            return []
-        return [self._contents(array) if is_kept else None for array, is_kept in zip(arrays, source.kept, strict=True)]
+        return tuple([self._contents(source, a) if kept else None for a, kept in zip(arrays, source.kept, strict=True)])
 
-    def _contents(self, array: memory.Array) -> bytes | Kept:
-        if array.nbytes <= SMALL and isinstance(array, np.ndarray):
+    def _contents(self, source: Source, array: memory.Array) -> bytes | Kept | None:
+        is_here = isinstance(array, np.ndarray)
+        if is_here and array.nbytes <= SMALL:
             return array.tobytes()
-        if array.nbytes > self.copies.credit:
-            return Kept(None, sample(array))
+        if is_here and source.is_quick:
+            return sample(array)
         kept = self._given(array)
         kept.sample = sample(array)
         return kept
@@ -191,13 +215,10 @@ class Log:
             self.grant(track)
         track.left -= 1
         if isinstance(value, np.ndarray):
-            if value.nbytes <= _ENTRY:
-                value = value.copy()
-            elif track.is_read and value.nbytes <= self.copies.credit:
-                value = self._given(value)
-            else:
-                value = None
-        track.extend((track, (index, value, track.read_at)))
+            if value.nbytes <= INLINE:
+                return track.extend((track, (index, value.tobytes(), track.read_at, value.dtype, value.shape)))
+            value = self._given(value) if track.is_read and value.nbytes <= self.copies.credit else None
+        return track.extend((track, (index, value, track.read_at)))
 
     def write_unseen(self, track: Track, index: tuple[int, ...] | None) -> None:
         """For a write on a tape, which may be undone without notice."""
@@ -225,7 +246,7 @@ class Log:
             with self.lock:
                 self._close_segment()
 
-    def grant(self, writer: Source | Track) -> None:
+    def grant(self, writer: Writer) -> None:
         with self.lock:
             self.copies.earn()
             if self._weight >= SEGMENT:
@@ -235,10 +256,9 @@ class Log:
             if isinstance(writer, Source) and not self._admit(writer):
                 if len(self._muted) >= _MOST_SOURCES:
                     self._revoke(self._muted)
-                writer.extend, writer.left, self._muted[writer] = _discard, _BATCH, None
-                self._weight = max(self._weight - _SOURCE, 0)
+                writer.extend, writer.left, writer.is_quick, self._muted[writer] = _discard, _BATCH, True, None
                 return
-            written = writer.written if isinstance(writer, Source) else [writer]
+            written = writer.written if isinstance(writer, Source) else [writer] if isinstance(writer, Track) else []
             opaque = isinstance(writer, Source) and writer.opaque
             if written and opaque != self._was_opaque and self.copies.spend(_SWITCH):
                 self._revoke(self._granted)  # what an opaque launch leaves is known only from a later copy
@@ -249,7 +269,12 @@ class Log:
                 if opaque:
                     track.copied_in = -1
             writer.extend, writer.left, writer.batch = self.entries.extend, writer.batch, min(2 * writer.batch, _BATCH)
+            if isinstance(writer, Source) and writer.large and not writer.is_taped:
+                # Going by the slow way costs as much as a copy of some size, so that is paid for too.
+                is_paid = self.copies.credit >= writer.left * (writer.large + _SLOW)
+                writer.is_quick = not (is_paid and self.copies.spend(writer.left * _SLOW))
             self._weight += writer.left * writer.weight
+            self._weight += _SOURCE * (writer not in self._writers)
             self._granted[writer] = None
             self._writers.add(writer)
 

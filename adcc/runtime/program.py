@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from adcc.adjoint.curvature import add_curvature
 from adcc.adjoint.cuts import Cuts, detach_loads, find_cuts
@@ -25,6 +25,7 @@ from adcc.ir.survey import Survey
 from adcc.parse.captures import Captures
 from adcc.runtime.arch import backend_for
 from adcc.runtime.config import settings
+from adcc.runtime.copies import SMALL, sample_step
 from adcc.runtime.from_start import FromStart
 from adcc.runtime.jit import Executable
 from adcc.runtime.log import Origin, Place, Source, Writer, log, places_of
@@ -75,11 +76,27 @@ interposers: list[Interposer] = []  # of all threads, since this is quicker to t
 _NOT_GRANTED = Writer()
 
 
+class Quick:
+    """All that an ordinary launch off a tape takes; `lang/shortcuts.py` spells it out, to save the calls."""
+
+    __slots__ = ("call", "header", "pack", "program", "source")
+
+    def __init__(self, bound: Binding | None = None, source: Writer = _NOT_GRANTED, header: bytes = b"") -> None:
+        self.program, self.source, self.header = bound and bound.program, source, header
+        self.pack, self.call = bound and bound.pack, bound and bound.call
+
+
+def fail(status: int, block: bytes) -> NoReturn:
+    log.start_generation()  # a replay would not stop where the launch did
+    raise_failure(status, block)
+
+
 class SameArrays(list[Storage]):
     """Arrays that are launched together again and again, so that their addresses are worth remembering."""
 
     header: tuple[Binding | None, bytes] = (None, b"")
     source: tuple[Program | None, Any] = (None, None)
+    quick = Quick()
     taped_source: tuple[Program | None, Any] = (None, None)
 
 
@@ -92,11 +109,15 @@ class PackedArrays(bytes):
     source: Source
     places: tuple[Place, ...]
     positions: Sequence[int]
+    sampled: Sequence[tuple[int, int]]  # each position, with the step between the elements that the log keeps, or 0
+    quick = Quick()
 
     @classmethod
     def of(cls, program: Program, arrays: Sequence[Storage], positions: Sequence[int]) -> PackedArrays:
         packed = cls(b"".join([struct.pack(f"={CHANNELS}Q", *array.addresses) for array in arrays]))
         packed.source, packed.places, packed.positions = log.source(program, arrays), places_of(arrays), positions
+        steps = [1 if a.values.nbytes <= SMALL else sample_step(a.values.size) for a in arrays if a.foreign]
+        packed.sampled = [(k, step * kept) for k, step, kept in zip(positions, steps, packed.source.kept, strict=True)]
         return packed
 
 
@@ -165,8 +186,8 @@ class Program:
         self.pipeline = Pipeline(kernel, options or settings.options)
         self.backend = backend_for(self.pipeline.options.arch)
         self._executables: dict[Variant, Executable] = {}
-        self._forward: Any = None  # the Binding off a tape
-        self._plain: Writer = _NOT_GRANTED  # the source in the log, if a launch needs nothing but scalars
+        self.quick = Quick()
+        self._plain_taped: Writer = _NOT_GRANTED  # the source on tapes, if its scalars are all that the log needs
         self._taped: Source | None = None
         self._takes_floats = any(param.dtype.is_float for param in kernel.params)
         self.origin = Origin()
@@ -188,21 +209,15 @@ class Program:
                 return self.launch(scalars, arrays, True)
         context = this_thread.context
         if context is not None:
-            return self._launch_in(context, scalars, arrays)
+            source = self._plain_taped
+            if source.left <= 0 or this_thread.scope is not None:
+                return self._launch_in(context, scalars, arrays)
+            source.left -= 1
+            source.extend((source, scalars))
+            return context.launch(self, scalars, arrays)
         if onlookers or interposers:
             return self._launch_observed(scalars, arrays)
-        source = self._plain
-        if source.left <= 0:
-            return self._launch_logged(scalars, arrays)
-        source.left -= 1
-        source.extend((source, scalars))
-        bound = self._forward
-        block = bound.pack_plain(*scalars)
-        status = bound.call(block)
-        if status or deferred:
-            log.start_generation()  # a replay would not stop where the launch did
-            raise_failure(status, block)
-        return ()
+        return self._launch_logged(scalars, arrays)
 
     def launch_packed(self, scalars: Sequence[Any], arrays: PackedArrays, args: Sequence[Any]) -> Sequence[Any]:
         """Off a tape, while nothing looks on. `args` are the kernel's."""
@@ -210,39 +225,43 @@ class Program:
         if source.left <= 0:
             log.grant(source)
         source.left -= 1
-        positions = arrays.positions
-        if source.is_small and len(positions) == 1:
-            contents = [args[positions[0]].tobytes()]
-        else:
-            contents = log.contents(source, [args[position] for position in positions])
+        contents = log.contents(source, [args[position] for position in arrays.positions])
         source.extend((source, (inputs, arrays.places, contents)))
-        if self._forward is None:
-            self._forward = Binding(self, Variant())
+        bound = self._forward
+        if arrays.quick.program is None and self._is_simple:
+            arrays.quick = Quick(bound, source, bound.header + arrays)
         try:
-            return self._forward.run(inputs, arrays)
+            return bound.run(inputs, arrays)  # type: ignore[arg-type]
         except BaseException:
             log.start_generation()
             raise
 
     def _launch_logged(self, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
-        inputs = scalars if self.kernel.seed is None else self.inputs(scalars)
-        if type(arrays) is SameArrays:
-            known = arrays.source
-            if known[0] is not self:
-                known = arrays.source = self, log.source(self, arrays)
-            source = known[1]
+        inputs, bound = scalars if self.kernel.seed is None else self.inputs(scalars), self._forward
+        if not arrays:
+            source = self._source
+        elif type(arrays) is not SameArrays:
+            source = log.source(self, arrays)
+        elif arrays.source[0] is self:
+            source = arrays.source[1]
         else:
-            source = log.source(self, arrays) if arrays else self._source
-        if self._forward is None:
-            self._forward = Binding(self, Variant())
-            self._plain = source if self._forward.is_plain else _NOT_GRANTED
+            source = log.source(self, arrays)
+            arrays.source = self, source
+            if self._is_simple:
+                arrays.quick = Quick(bound, source, bound.block(inputs, arrays)[0][: self.layout.header_bytes])
         if source.left > 0 and not source.kept:
             source.left -= 1
             source.extend((source, inputs))
         else:
             log.add(source, inputs, arrays)
         try:
-            return self._forward.run(inputs, arrays)
+            if not bound.is_plain:
+                return bound.run(inputs, arrays)
+            block = bound.pack_plain(*scalars)
+            status = bound.call(block)
+            if status or deferred:
+                raise_failure(status, block)
+            return ()
         except BaseException:
             log.start_generation()
             raise
@@ -285,6 +304,8 @@ class Program:
             return arrays.taped_source[1]
         source = log.source(self, arrays, is_taped=True)
         self._taped = None if arrays else source
+        if not (arrays or self._takes_floats or self.kernel.seed):
+            self._plain_taped = source
         return source
 
     def _plain_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -484,7 +505,18 @@ class Program:
 
     @cached_property
     def _source(self) -> Source:
-        return log.source(self, ())
+        source = log.source(self, ())
+        if self._is_simple:
+            self.quick = Quick(self._forward, source, self._forward.header)
+        return source
+
+    @cached_property
+    def _forward(self) -> Binding:
+        return Binding(self, Variant())
+
+    @cached_property
+    def _is_simple(self) -> bool:
+        return not (self.layout.cells or self.kernel.seed or self.sets_gradients)
 
     @cached_property
     def _inputs_struct(self) -> struct.Struct:

@@ -43,7 +43,7 @@ def host_write(storage: Storage, channel: int, index: tuple[int, ...] | None, va
             track.extend((track, (index, value, track.read_at)))
         else:
             log.write(track, index, value)
-    if index is None or channel:
+    if channel:
         return write(storage, channel, index, value)
-    storage.values[index] = value
+    storage.values[... if index is None else index] = value
     return None

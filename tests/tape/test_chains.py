@@ -535,8 +535,8 @@ def test_decorated_functions_in_a_chain():
         x[0] = 0.9
 
     step = ti.ad.grad_replaced(lambda: cube(x, y))
-    ti.ad.grad_for(step)(lambda: by_hand())  # noqa: PLW0108
-    pinned = ti.ad.no_grad(lambda: pin())  # noqa: PLW0108
+    ti.ad.grad_for(step)(lambda: by_hand())
+    pinned = ti.ad.no_grad(lambda: pin())
     for _ in range(2):
         step(), copy(y, x), pinned()
     x.grad.fill(1)

@@ -13,7 +13,6 @@ from adcc.lang.dtypes import ArgumentError
 from adcc.lang.kernel import Kernel
 from adcc.parse.trace import error
 from adcc.parse.values import Tensor
-from adcc.runtime.log import log
 from adcc.tape.context import current
 from adcc.tape.recorder import Recorder
 from adcc.tape.steps import launches
@@ -25,13 +24,13 @@ _LINK, _INNER = "_adcc_link", "_adcc_backward"
 def grad_replaced(func: _Function) -> _Function:
     """On a tape, the function given to `grad_for` stands in for the adjoints of all that this one launches."""
 
-    link = Link(getattr(func, "__name__", "function"))
+    link, function = Link(getattr(func, "__name__", "function")), _unbound(func)
 
     @functools.wraps(func, updated=())
     def replaced(*args: Any, **kwargs: Any) -> Any:
         context = current()
         if context is None:
-            return _call_in_chain(link, func, args, kwargs)
+            return link.call(function, args, kwargs)
         forward, backward = functools.partial(_bound(func, args), **kwargs), replaced.grad  # type: ignore[attr-defined]
         if backward is None and context.needs_backward:
             remedy = f"define it under `@ti.ad.grad_for({func.__name__})`"
@@ -46,18 +45,14 @@ def grad_replaced(func: _Function) -> _Function:
     return replaced
 
 
-def _call_in_chain(link: Link, func: _Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    start = log.end
-    result = _bound(func, args)(**kwargs) if isinstance(func, Kernel) else func(*args, **kwargs)
-    link.returned(args, start)
-    return result
+def _unbound(func: _Function) -> _Function:
+    return (lambda *args, **kwargs: _bound(func, args)(**kwargs)) if isinstance(func, Kernel) else func
 
 
 def _call_keeping_state(recorder: Recorder, forward: _Function, backward: _Function, arguments: Contents) -> Any:
     @functools.wraps(forward)
     def scoped() -> Any:
-        nonlocal scope
-        with (scope := Scope()).opened():
+        with scope.restarted().opened():
             return forward()
 
     @functools.wraps(backward)
@@ -95,13 +90,13 @@ def grad_for(primal: _Function) -> Callable[[_Function], _Function]:
 
 def no_grad(func: _Function) -> _Function:
     """All that the function writes counts as a constant."""
-    link = Link(getattr(func, "__name__", "function"))
+    link, function = Link(getattr(func, "__name__", "function")), _unbound(func)
 
     @functools.wraps(func, updated=())
     def detached(*args: Any, **kwargs: Any) -> Any:
         context = current()
         if context is None:
-            return _call_in_chain(link, func, args, kwargs)
+            return link.call(function, args, kwargs)
         with context.detached():
             return _bound(func, args)(**kwargs)
 

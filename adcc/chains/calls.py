@@ -7,8 +7,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from adcc.chains.chain import Chain, Plan
+from adcc.chains.cuts import cut_gradients
 from adcc.chains.history import History
-from adcc.chains.recovery import REMEDY
+from adcc.chains.recovery import REMEDY, swapped_in
 from adcc.chains.scopes import Scope
 from adcc.ir.diagnostics import KernelError
 from adcc.parse.trace import error
@@ -37,7 +38,7 @@ def this_chain() -> Iterator[Chain]:
     with log.lock:
         thread = threading.current_thread()
         chain = _chains.get(thread) or _chains.setdefault(thread, Chain(_history))
-        log.copies.refill()
+        log.note_reversal()
         _history.update()
         yield chain
 
@@ -49,21 +50,21 @@ def reverse(program: Program, scalars: Sequence[Any], arrays: Sequence[Storage])
         if scope.is_as_left(program, scalars, arrays):
             program.launch_adjoint(scalars, arrays)
         else:
-            _reverse(scope.chain(), context, program, scalars, arrays)
-    else:
-        with this_chain() as chain:
-            _reverse(chain, context, program, scalars, arrays)
-
-
-def _reverse(
-    chain: Chain, context: Context | None, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]
-) -> None:
-    plan = chain.plan(program, scalars, arrays)
+            chain = scope.chain()
+            _run_in(context, plan := chain.plan(program, scalars, arrays), arrays)
+            chain.finish(plan, arrays)
+        return
+    with this_chain() as chain:
+        plan = chain.plan(program, scalars, arrays)
+        if context is None and plan.launch is not None:
+            cut_gradients(chain.progress, plan.launch)
     if context is None:
-        chain.run(plan, arrays)
+        with swapped_in(plan.olds):
+            plan.program.launch_adjoint(plan.inputs, arrays, from_start=plan.from_start)
     else:
         _run_in(context, plan, arrays)
-    chain.finish(plan, arrays)
+    with log.lock:
+        chain.finish(plan, arrays)
 
 
 def _run_in(context: Context, plan: Plan, arrays: Sequence[Storage]) -> None:

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adcc.chains.cuts import cut_gradients
 from adcc.chains.history import History, HostWrite, Launch, Twins, is_alive, key_of
 from adcc.chains.matching import Progress
-from adcc.chains.recovery import REMEDY, Old, Recovery, gone, same, swapped_in
+from adcc.chains.recovery import REMEDY, Old, Recovery, gone, same
 from adcc.chains.rewinding import Past
 from adcc.chains.writes import overlaps
 from adcc.compiler.boxes import Box, whole_box
@@ -21,7 +20,7 @@ from adcc.parse.trace import error
 from adcc.runtime import memory
 from adcc.runtime.copies import sample
 from adcc.runtime.from_start import view_of
-from adcc.runtime.log import Place, Track, places_of
+from adcc.runtime.log import Place, Track, address_of, places_of
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
@@ -76,13 +75,6 @@ class Chain:
                 remedy = "launch the kernel again for the new values, or use `ti.ad.Tape` for the old ones"
                 raise error("overwritten-value", message, remedy, KernelError)
         return plan
-
-    def run(self, plan: Plan, arrays: Sequence[Storage]) -> None:
-        """Off a tape."""
-        if plan.launch is not None:
-            cut_gradients(self.progress, plan.launch)
-        with swapped_in(plan.olds):
-            plan.program.launch_adjoint(plan.inputs, arrays, from_start=plan.from_start)
 
     def finish(self, plan: Plan, arrays: Sequence[Storage]) -> None:
         self.history.log.calls += 1
@@ -188,7 +180,7 @@ class Chain:
         self, launch: Launch, buffer: Buffer, array: Storage, box: Box, from_start: bool, is_trial: bool
     ) -> Old | None:
         """The host writes these unseen. What has changed since the last call of `grad` was put back."""
-        program, history, address = launch.program, self.history, array.addresses[0]
+        program, history, address = launch.program, self.history, address_of(array)
         number = launch.source.memory[buffer]
         assert program is not None and isinstance(number, int)
         if not is_trial:

@@ -22,7 +22,7 @@ def cut_gradients(progress: Progress, launch: Launch) -> None:
     else:
         cuts.clear()
     for track, mask in cuts.items():
-        for index in track.gradient_writes if max(track.seeded, track.wiped) == history.log.calls else ():
+        for index in track.gradient_writes if max(track.seeded, track.wiped) >= progress.last_call else ():
             mask[... if index is None else index] = False
     if not cuts or program is None:
         return

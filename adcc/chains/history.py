@@ -37,7 +37,7 @@ class Launch:
 
     @property
     def program(self) -> Program | None:
-        return self.source.program()
+        return None if self.source.origin.is_stale else self.source.program()
 
     @property
     def key(self) -> Hashable:

@@ -14,7 +14,7 @@ from typing import Any
 
 from adcc.chains.history import History, Launch, Memory, Twins, position_of
 from adcc.ir.nodes import GRAD
-from adcc.runtime.log import Track
+from adcc.runtime.log import Track, address_of
 from adcc.runtime.storage import Storage
 
 _MOST_CARRIED = 4096
@@ -45,7 +45,7 @@ class Progress:
         self.cuts: dict[Track, Any] = {}  # see `cuts.py`
         self.cursor = -1  # the position of the latest launch reversed
         self._reversed: list[Launch] = []
-        self._last_call = -1
+        self.last_call = -1
         self._node: Any = None
 
     def run_of(self, position: int) -> int:
@@ -123,9 +123,9 @@ class Progress:
         if self._node is not None and task == self._node[0] and node != self._node[1]:
             return False
         outputs = _outputs(launch)
-        if not any(isinstance(written, int) or written.seeded >= self._last_call for written in outputs):
+        if not any(isinstance(written, int) or written.seeded >= self.last_call for written in outputs):
             return False
-        lent = {array.addresses[0]: array for array in arrays if array.foreign}
+        lent = {address_of(array): array for array in arrays if array.foreign}
 
         def is_wiped(memory: Memory) -> bool:
             if self._was_wiped(memory):
@@ -144,7 +144,7 @@ class Progress:
             del twins.open[bisect_left(twins.open, launch.position, key=position_of)]
             self._reversed.append(launch)
         launch.reversals += 1
-        self.cursor, self._last_call = launch.position, log.calls
+        self.cursor, self.last_call = launch.position, log.calls
         self._node = node if (node := _autograd_node())[0] >= 0 else None
         if len(self.carried) > _MOST_CARRIED:
             self.carried.clear()

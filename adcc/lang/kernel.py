@@ -60,6 +60,8 @@ class Kernel:
         registry.add_kernel(self)
 
     def _forget(self) -> None:
+        for compiled in itertools.chain.from_iterable(vars(self).get("_compiled", {}).values()):
+            compiled.program.origin.is_stale = True
         self._launch: Callable[..., Any] = self._checked_launch
         self._shortcuts: Shortcuts | None = None
         self._compiled: dict[Hashable, list[Compiled]] = {}

@@ -22,26 +22,31 @@ _first_byte: Callable[[Any], c_char] = c_char.from_buffer
 # With the arrays (foreign ones packed for each compilation), their extents, and weak references.
 _Shortcut = tuple[Sequence[Compiled], Any, tuple[int, ...], list[Any]]
 
-# Written out for each signature, since loops over the arguments would double the time of a launch.
+# Written out for each signature, since loops over the arguments would double the time of a launch. Functions
+# are put in variables first, since calling an attribute that is no method takes Python's slow path.
 _LAUNCH = """
 def launch(*args, **kwargs):
     if kwargs or len(args) != {arity}:
         return checked(*args, **kwargs)
     ({arguments}) = args
 {conversions}
-    if first_guard is not None and first_guard() is not None:
-        quick = first_program.quick
-        source = quick.source
-        if source.left > 0 and this_thread.context is None and not (monitors or onlookers or interposers):
-            source.left -= 1
-            source.extend((source, ({scalars})))
-            block = quick.pack(quick.header, {scalars})
-            status = quick.call(block)
-            if status or deferred:
-                fail(status, block)
-        else:
-            first_program.launch(({scalars}))
-        return None
+    first = {first}
+    if first is not None:
+        guard, program, _ = first
+        if guard() is not None:
+            quick = program.quick
+            source = quick.source
+            if source.left > 0 and this_thread.context is None and not (monitors or onlookers or interposers):
+                source.left -= 1
+                extend, pack, call = source.extend, quick.pack, quick.call
+                extend((source, ({scalars})))
+                block = pack(quick.header, {scalars})
+                status = call(block)
+                if status or deferred:
+                    fail(status, block)
+            else:
+                program.launch(({scalars}))
+            return None
     known = by_id.get(({ids}))
     if known is None:
         if by_place and this_thread.context is None and not (monitors or onlookers or interposers):
@@ -54,7 +59,8 @@ def launch(*args, **kwargs):
     compilations, arrays, extents, _ = known
     scalars = ({scalars}) + extents if extents else ({scalars})
     for compiled in compilations:
-        captured = compiled.guard()
+        guard = compiled.guard
+        captured = guard()
         if captured is not None:
             if compiled.may_run_long:
                 keep_watching_interrupts()
@@ -84,9 +90,10 @@ def launch(*args, **kwargs):
                     contents += ((array if step == 1 else array.ravel()[::step]).tobytes() if step else None,)
                 entry = inputs, packed.places, contents
             source.left -= 1
-            source.extend((source, entry))
-            block = quick.pack(quick.header, *inputs)
-            status = quick.call(block)
+            extend, pack, call = source.extend, quick.pack, quick.call
+            extend((source, entry))
+            block = pack(quick.header, *inputs) if captured or extents else pack(quick.header, {scalars})
+            status = call(block)
             if status or deferred:
                 fail(status, block)
             return None
@@ -99,7 +106,7 @@ class Shortcuts:
     """Templates and ndarrays are known by their ids, and NumPy arrays by where they lie.
 
     `launch` takes the kernel's arguments. If it knows no shortcut for them, it hands them to `checked`.
-    The `first` compilation of a kernel that takes only scalars needs no lookup at all.
+    With no arrays, the `first` compilation is tried before all else.
     """
 
     def __init__(self, parameters: Sequence[Parameter], checked: Callable[..., Any], first: Compiled) -> None:
@@ -108,7 +115,11 @@ class Shortcuts:
         self._arity = len(parameters)
         self._by_id: dict[Hashable, _Shortcut] = {}
         self._by_place: dict[Hashable, _Shortcut] = {}
+        self._plain: dict[Hashable, Any] = {}
+        ids = ", ".join(f"id(a{k})" for k in self._others)
+        takes_arrays = "array" in self._others.values()
         source = _LAUNCH.format(
+            first="None" if takes_arrays else f"plain.get(({ids}))" if ids else "only",
             arity=self._arity,
             arguments="".join(f"a{k}, " for k in range(self._arity)),
             ids="".join(f"id(a{k}), " for k in self._others),
@@ -124,11 +135,7 @@ class Shortcuts:
         names |= {"monitors": monitors, "onlookers": onlookers, "interposers": interposers}
         names |= {"addressof": addressof, "first_byte": _first_byte, "ndarray": ndarray}
         names |= {"checked": checked, "keep_watching_interrupts": keep_watching_interrupts}
-        is_plain = not (self._others or first.captured or first.may_run_long) and first.result is None
-        names |= {
-            "first_guard": first.guard if is_plain else None,
-            "first_program": first.program if is_plain else None,
-        }
+        names |= {"plain": self._plain, "only": _if_plain(first)}
         names["__name__"] = __name__  # so that messages pass over it to the caller
         exec(source, names)
         self.launch: Callable[..., Any] = names.pop("launch")
@@ -146,6 +153,8 @@ class Shortcuts:
         arrays: Any
         if not arguments.has_foreign:
             table, key, arrays = self._by_id, tuple(map(id, others)), SameArrays(arguments.arrays)
+            if "array" not in kinds:
+                self._plain.setdefault(key[0] if len(key) == 1 else key, _if_plain(compilations[0]))
         elif has_copies or compilations[0].program.backend.on_device or (key := _places(others)) is None:
             return
         else:
@@ -163,6 +172,12 @@ class Shortcuts:
         mortal = [other for other, kind in zip(others, kinds, strict=True) if _may_die(kind, other)]
         watchers = [weakref.ref(other, lambda _: table.pop(key, None)) for other in mortal]
         table[key] = compilations, arrays or (), extents, watchers
+
+
+def _if_plain(compiled: Compiled) -> tuple[Any, ...] | None:
+    """With the compilation itself, which keeps its templates alive."""
+    is_plain = not (compiled.captured or compiled.may_run_long) and compiled.result is None
+    return (compiled.guard, compiled.program, compiled) if is_plain else None
 
 
 def _places(others: tuple[Any, ...]) -> Any:

@@ -8,6 +8,7 @@ The log keeps no program, field or array alive.
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
 from collections import deque
@@ -26,11 +27,12 @@ from adcc.runtime.storage import Storage
 SEGMENT = 4 << 20  # bytes of entries; two whole segments are kept besides the one being filled
 STATE = 64 << 20  # of the storages that one generation copies
 _GIVEN = 16 << 20  # of the arrays from the host, after which a new generation starts
-_ENTRY, _SOURCE, _BATCH = 128, 1024, 256
+_ENTRY, _SOURCE, _BATCH = 128, 1024, 512
 _MOST_THINNED = _MOST_SOURCES = 1024
 _SWITCH = 256 << 10  # the credit that going from replayable launches to others costs
 _SLOW = 32 << 10
-_TAIL = 1024
+_LONG_LOOP = 4096
+_TAIL = 512
 INLINE = 512  # bytes that the host writes, which are kept in the entry itself
 
 Place = tuple[int, tuple[int, ...], np.dtype]  # the address, shape and type of a foreign array
@@ -44,6 +46,7 @@ class Origin:
     family: Hashable = None
     explicit: int = 0
     is_evicted: bool = False  # dropped for another of its family, so no other program can stand in for it
+    is_stale: bool = False  # its kernel compiles anew, perhaps for fields that have since got gradients
     is_lost: bool = False  # it has launches of which the log has no trace
 
 
@@ -143,6 +146,8 @@ class Log:
         self._sources: weakref.WeakKeyDictionary[Any, dict[Hashable, Source]] = weakref.WeakKeyDictionary()
         self._granted: dict[Writer, None] = {}
         self._muted: dict[Writer, None] = {}
+        self._skipping: dict[Writer, None] = {}
+        self._launched_at = 0  # the position of the latest grant to a launch
         self._segments: deque[tuple[int, set[Writer]]] = deque()  # where each whole one ends, and who wrote to it
         self._writers: set[Writer] = set()
         self._weight = self._generation = self._state_bytes = self._given_bytes = 0
@@ -181,7 +186,7 @@ class Log:
             for array in arrays:
                 if array.foreign:
                     values = array.values
-                    places.append((array.addresses[0], values.shape, values.dtype))
+                    places.append((address_of(array), values.shape, values.dtype))
                     is_wanted = contents is None and not source.is_taped and source.kept[len(kept)]
                     kept.append(self._contents(source, values) if is_wanted else None)
             inputs = tuple(inputs), tuple(places), contents or tuple(kept)
@@ -211,7 +216,7 @@ class Log:
 
     def write(self, track: Track, index: tuple[int, ...] | None, value: Any) -> None:
         """Call it before the host writes values."""
-        if track.left <= 0:
+        if track.left <= 0 and not self._skips(track):
             self.grant(track)
         track.left -= 1
         if isinstance(value, np.ndarray):
@@ -220,10 +225,29 @@ class Log:
             value = self._given(value) if track.is_read and value.nbytes <= self.copies.credit else None
         return track.extend((track, (index, value, track.read_at)))
 
+    def _skips(self, track: Track) -> bool:
+        """A long loop of writes would push the launches out, so the rest of it is one write, whose value is lost."""
+        if track.batch < _BATCH:
+            return False
+        with self.lock:
+            if track not in self._skipping:
+                if self.end - self._launched_at < _LONG_LOOP:
+                    return False
+                if self._granted.keys() - self.watched.values():  # only a new grant shows that they still launch
+                    self._revoke(self._granted)
+                    self._launched_at = self.end - _LONG_LOOP + _BATCH
+                    return False
+                self.grant(track)
+                self.entries.extend((track, (None, None, sys.maxsize)))
+                track.copied_in, self._skipping[track] = -1, None
+            track.extend, track.left = _discard, sys.maxsize
+            return True
+
     def write_unseen(self, track: Track, index: tuple[int, ...] | None) -> None:
         """For a write on a tape, which may be undone without notice."""
         with self.lock:
             self._revoke(self._granted if track.copied_in >= 0 else {})
+            self._revoke(self._skipping)
             track.copied_in = -1
             self.mark(track, (index, None, track.read_at))
 
@@ -237,6 +261,12 @@ class Log:
             if (storage := track.storage()) is not None and storage.channels[GRAD] is not None:
                 track.note_gradient(self.calls, None, is_zero=True)
 
+    def note_reversal(self) -> None:
+        """Call it when `grad` is called. What the host writes after that needs entries of its own."""
+        self.copies.refill()
+        self._launched_at = self.end
+        self._revoke(self._skipping)
+
     def mark(self, writer: Writer, entry: Any) -> None:
         """Adds an entry that needs no copy."""
         self.entries.extend((writer, entry))
@@ -249,6 +279,9 @@ class Log:
     def grant(self, writer: Writer) -> None:
         with self.lock:
             self.copies.earn()
+            if not isinstance(writer, Track):
+                self._launched_at = self.end
+                self._revoke(self._skipping)
             if self._weight >= SEGMENT:
                 self._close_segment()
             elif self._given_bytes > _GIVEN:
@@ -355,8 +388,13 @@ class Log:
                 callback()
 
 
+def address_of(array: Storage) -> int:
+    """A strided array is launched as a copy, which lies somewhere new each time."""
+    return array.addresses[0] if array.original is None else memory.address(array.original)
+
+
 def places_of(arrays: Sequence[Storage]) -> tuple[Place, ...]:
-    return tuple([(a.addresses[0], a.values.shape, a.values.dtype) for a in arrays if a.foreign])
+    return tuple([(address_of(a), a.values.shape, a.values.dtype) for a in arrays if a.foreign])
 
 
 log = Log()

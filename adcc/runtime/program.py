@@ -213,7 +213,8 @@ class Program:
             if source.left <= 0 or this_thread.scope is not None:
                 return self._launch_in(context, scalars, arrays)
             source.left -= 1
-            source.extend((source, scalars))
+            extend = source.extend
+            extend((source, scalars))
             return context.launch(self, scalars, arrays)
         if onlookers or interposers:
             return self._launch_observed(scalars, arrays)

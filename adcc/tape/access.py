@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from numpy import ndarray
+
 from adcc.ir.nodes import GRAD
-from adcc.runtime.log import log
+from adcc.runtime.log import INLINE, log
 from adcc.runtime.program import interposers, this_thread
 from adcc.runtime.storage import Storage
 from adcc.tape.context import read, write
@@ -38,9 +40,16 @@ def host_write(storage: Storage, channel: int, index: tuple[int, ...] | None, va
         if channel:
             if log.calls and channel == GRAD:
                 log.write_gradient(track, index, value)
-        elif index is not None and track.left > 0:
+        elif track.left <= 0:
+            log.write(track, index, value)
+        elif index is not None or type(value) is not ndarray:
             track.left -= 1
-            track.extend((track, (index, value, track.read_at)))
+            extend = track.extend
+            extend((track, (index, value, track.read_at)))
+        elif value.nbytes <= INLINE:
+            track.left -= 1
+            extend = track.extend
+            extend((track, (None, value.tobytes(), track.read_at, value.dtype, value.shape)))
         else:
             log.write(track, index, value)
     if channel:

@@ -588,3 +588,37 @@ def test_the_log_is_bounded_and_keeps_nothing_alive(short_log):
     assert len(log.log.entries) < 2000
     gc.collect()
     assert [ref() for ref in alive] == [None, None]
+
+
+def test_a_long_loop_of_writes_does_not_push_the_launches_out(monkeypatch):
+    monkeypatch.setattr(log, "SEGMENT", 1 << 20)
+    x, u = field(START), field(np.ones(N))
+    for value in (0.7, 0.9):
+        bend(x, u)
+        for k in range(30_000):
+            u[k % N] = value
+    bend(x, u)
+    x.grad.fill(1)
+    for _ in range(3):
+        bend.grad(x, u)
+    close(x.grad, bent([1, 0.7, 0.9]))
+
+
+def test_a_strided_array_that_is_reused():
+    x, table = ndarray(START), np.zeros((N, 2))
+    for table[:] in (0.5, 0.8):
+        bend_arrays(x, table[:, 0])
+    x.grad.fill(1)
+    for _ in range(2):
+        bend_arrays.grad(x, table[:, 0])
+    close(x.grad, bent([0.5, 0.8]))
+
+
+def test_gradients_that_are_placed_after_the_launch():
+    x, y = ti.field(float, N), ti.field(float, N)
+    x.from_numpy(START)
+    cube(x, y)
+    ti.root.lazy_grad()
+    y.grad.fill(1)
+    cube.grad(x, y)
+    close(x.grad, 3 * START**2)

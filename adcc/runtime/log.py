@@ -182,7 +182,7 @@ class Log:
             self.grant(source)
         source.left -= 1
         if source.kept and source.extend is not _discard:
-            places, kept = [], []
+            places, kept = list[Place](), list[Any]()
             for array in arrays:
                 if array.foreign:
                     values = array.values

@@ -580,12 +580,12 @@ def test_a_custom_gradient_sees_its_arguments_as_they_were(make):
 
 def test_the_log_is_bounded_and_keeps_nothing_alive(short_log):
     def run(x, u):
-        for _ in range(5000):
+        for _ in range(20_000):
             bend_arrays(x, u)
         return [weakref.ref(x._storage), weakref.ref(u)]
 
     alive = run(ndarray(START), np.ones(N))
-    assert len(log.log.entries) < 2000
+    assert log.log.end - log.log.base <= 4 * log._BATCH  # a short segment holds one batch
     gc.collect()
     assert [ref() for ref in alive] == [None, None]
 

@@ -46,7 +46,6 @@ class Chain:
 
     def plan(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Plan:
         history, progress = self.history, self.progress
-        history.update()
         source = history.log.source(program, arrays)
         call = Launch(history.end, source, scalars, places_of(arrays))
         twins = history.twins.get(key_of(source, scalars)) or Twins()
@@ -122,7 +121,7 @@ class Chain:
         if program.kernel.seed is not None:
             message = f"`{call.source.name}.grad()` needs the random numbers of a launch that is no longer remembered"
             raise error("overwritten-value", message, REMEDY.partition(", or")[0], KernelError)
-        launch = replace(call, position=position, contents=[None] * len(call.places), is_thinned=True)
+        launch = replace(call, position=position, contents=[None] * len(call.places), is_thinned=True, is_open=False)
         plan = self._recover(launch, call, arrays)
         if plan.from_start and not self._was_written_late(launch):
             (buffer, *_), name = program.accesses.overwritten(call.inputs), call.source.name
@@ -156,8 +155,9 @@ class Chain:
         needs = accesses.needs(launch.inputs)
         from_start = bool(overwritten) or any(self._was_reused(launch, buffer) for buffer in needs)
         boxes = accesses.reads if from_start else accesses.needs
+        past = None if launch.is_thinned and not launch.is_open else self.past
         is_link = not launch.reversals and progress.feeds(launch)
-        recovery = Recovery(progress, self.past, launch.position, f"{launch.source.name}.grad()", is_link=is_link)
+        recovery = Recovery(progress, past, launch.position, f"{launch.source.name}.grad()", is_link=is_link)
         olds = []
         for buffer, box in (boxes(launch.inputs) if from_start else needs).items():
             if isinstance(place := launch.source.memory[buffer], Track):

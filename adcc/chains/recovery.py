@@ -64,9 +64,12 @@ def gone(name: str, needer: str, writer: str, spans: Mapping[str, Span | None]) 
 
 
 class Recovery:
-    """For the event at `position`. Unless it is a `link` of a chain under way, every late write is meant for it."""
+    """For the event at `position`. Unless it is a `link` of a chain under way, every late write is meant for it.
 
-    def __init__(self, progress: Progress, past: Past, position: int, needer: str, *, is_link: bool) -> None:
+    With no `past`, the position is only a bound, so no earlier values can be had.
+    """
+
+    def __init__(self, progress: Progress, past: Past | None, position: int, needer: str, *, is_link: bool) -> None:
         self._progress, self._history, self._past = progress, progress.history, past
         self._position, self._needer, self._is_link = position, needer, is_link
 
@@ -78,14 +81,17 @@ class Recovery:
         assert storage is not None
         box = intersection(box, whole_box(storage.values.shape))
         start, writes = self._position + (not before), self._history.writes[track]
-        if is_empty(box) or (latest := next(writes.overlapping(box, start), None)) is None:
+        since = writes.hull_from(start)
+        if since is None or not overlaps(since, box) or is_empty(box):
+            return None
+        if (latest := next(writes.overlapping(box, start), None)) is None:
             return None
         late = list(self._late(track, box, start))
         put_back = [(write, where) for write, where in late if self._is_respected(write, track, where)]
-        changed = intersection(box, writes.hull(start) or box)
+        changed = intersection(box, since)
         if is_input and any(contains(where, changed) for _, where in put_back):
             return None
-        values = self._past.values(track, start)
+        values = self._past.values(track, start) if self._past else None
         if values is None:
             if self._covers(track, box, start, late):
                 return None

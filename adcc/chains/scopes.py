@@ -89,6 +89,7 @@ class Scope:
             log.add(log.source(program, arrays), inputs, arrays, contents)
         self._alive += self._steps  # the log keeps nothing alive
         self._steps = []
+        self._chain.history.update()
         return self._chain
 
 

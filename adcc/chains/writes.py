@@ -12,7 +12,9 @@ _FAN = 8
 
 
 def overlaps(a: Box, b: Box) -> bool:
-    return all(a[k] <= b[k + 1] and b[k] <= a[k + 1] for k in range(0, len(a), 2))
+    if a[0] > b[1] or b[0] > a[1]:  # the first axis usually decides
+        return False
+    return all(a[k] <= b[k + 1] and b[k] <= a[k + 1] for k in range(2, len(a), 2))
 
 
 def contains(outer: Box, inner: Box) -> bool:
@@ -26,6 +28,7 @@ class Writes(Generic[Item]):
         self.positions: list[int] = []
         self._items: list[Item] = []
         self._levels: list[list[Box]] = [[]]
+        self._tail: tuple[int, int, Box | None] = (0, 0, None)  # the hull of a stretch that was last asked for
 
     def add(self, position: int, item: Item, box: Box) -> None:
         self.positions.append(position)
@@ -57,6 +60,16 @@ class Writes(Generic[Item]):
             while high % (size * _FAN) == 0 and not overlaps(self._levels[level][high // (size * _FAN) - 1], box):
                 size, level = size * _FAN, level + 1
             high -= size
+
+    def hull_from(self, start: int) -> Box | None:
+        """A chain asks for one more write each time."""
+        low, high, (first, last, box) = bisect_left(self.positions, start), len(self.positions), self._tail
+        if box is None or not (0 <= first - low <= _FAN and 0 <= high - last <= _FAN):
+            box = self.hull(start)
+        else:
+            box = reduce(union, self._levels[0][low:first] + self._levels[0][last:], box)
+        self._tail = low, high, box
+        return box
 
     def hull(self, start: int, stop: float = float("inf")) -> Box | None:
         low, high, boxes = bisect_left(self.positions, start), bisect_left(self.positions, stop), []

@@ -66,13 +66,13 @@ class Track(Writer):
     None is a lost value. One that is bytes is followed by its type and shape.
     """
 
-    __slots__ = ("copied_in", "gradient_writes", "is_read", "read_at", "seeded", "storage", "wiped")
+    __slots__ = ("copied_in", "gradient_writes", "is_chained", "read_at", "seeded", "storage", "wiped")
 
     def __init__(self, storage: Storage, forget: Callable[[Any], object]) -> None:
         super().__init__(2 * _ENTRY + (size if (size := storage.values.nbytes) <= INLINE else 0))
         self.storage = weakref.ref(storage, forget)
         self.copied_in = -1
-        self.is_read = False  # by a launch that can be replayed
+        self.is_chained = False  # used by a launch that can be replayed
         self.read_at = -1  # the position of the host's latest read
         self.seeded = self.wiped = -1  # the count of `grad` calls when the program last set, or zeroed, its gradient
         self.gradient_writes: list[tuple[int, ...] | None] = []  # since the latest of those calls
@@ -122,6 +122,7 @@ class Source(Writer):
         self.is_quick = True  # in this batch, large arrays are only sampled
 
 
+UNKNOWN = (None, None, sys.maxsize)  # a write by the host of which nothing is kept
 COPY = Writer()  # its entries are (track, kept): the storage's values at that point
 
 
@@ -219,10 +220,12 @@ class Log:
         if track.left <= 0 and not self._skips(track):
             self.grant(track)
         track.left -= 1
+        if not track.is_chained:
+            return track.extend((track, UNKNOWN))
         if isinstance(value, np.ndarray):
             if value.nbytes <= INLINE:
                 return track.extend((track, (index, value.tobytes(), track.read_at, value.dtype, value.shape)))
-            value = self._given(value) if track.is_read and value.nbytes <= self.copies.credit else None
+            value = self._given(value) if value.nbytes <= self.copies.credit else None
         return track.extend((track, (index, value, track.read_at)))
 
     def _skips(self, track: Track) -> bool:
@@ -238,7 +241,7 @@ class Log:
                     self._launched_at = self.end - _LONG_LOOP + _BATCH
                     return False
                 self.grant(track)
-                self.entries.extend((track, (None, None, sys.maxsize)))
+                self.entries.extend((track, UNKNOWN))
                 track.copied_in, self._skipping[track] = -1, None
             track.extend, track.left = _discard, sys.maxsize
             return True
@@ -249,7 +252,7 @@ class Log:
             self._revoke(self._granted if track.copied_in >= 0 else {})
             self._revoke(self._skipping)
             track.copied_in = -1
-            self.mark(track, (index, None, track.read_at))
+            self.mark(track, (index, None, track.read_at) if track.is_chained else UNKNOWN)
 
     def write_gradient(self, track: Track, index: tuple[int, ...] | None, value: Any) -> None:
         is_zero = not (value.size and (value.flat[0] or value.any())) if isinstance(value, np.ndarray) else not value
@@ -297,7 +300,7 @@ class Log:
                 self._revoke(self._granted)  # what an opaque launch leaves is known only from a later copy
                 self._was_opaque = opaque
             for track in written:
-                if not (isinstance(writer, Source) and writer.is_taped) and (track.is_read or not opaque):
+                if not (isinstance(writer, Source) and writer.is_taped) and track.is_chained:
                     self._copy(track)
                 if opaque:
                     track.copied_in = -1
@@ -317,10 +320,10 @@ class Log:
         assert program is not None
         if not (program.is_differentiable or any(id(track.storage()) in self.watched for track in source.written)):
             return False
-        for buffer, track in source.memory.items():
+        for track in source.memory.values():
             if isinstance(track, Track):
-                if not track.is_read and not source.opaque and buffer in program.reads:
-                    track.is_read, track.left = True, 0
+                if not track.is_chained and not source.opaque:
+                    track.is_chained, track.left = True, 0
                 if (key := id(track.storage())) not in self.watched:
                     self.watched[key] = track
                     self._revoke(self._muted)

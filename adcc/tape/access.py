@@ -5,7 +5,7 @@ from typing import Any
 from numpy import ndarray
 
 from adcc.ir.nodes import GRAD
-from adcc.runtime.log import INLINE, log
+from adcc.runtime.log import INLINE, UNKNOWN, log
 from adcc.runtime.program import interposers, this_thread
 from adcc.runtime.storage import Storage
 from adcc.tape.context import read, write
@@ -42,6 +42,10 @@ def host_write(storage: Storage, channel: int, index: tuple[int, ...] | None, va
                 log.write_gradient(track, index, value)
         elif track.left <= 0:
             log.write(track, index, value)
+        elif not track.is_chained:
+            track.left -= 1
+            extend = track.extend
+            extend((track, UNKNOWN))
         elif index is not None or type(value) is not ndarray:
             track.left -= 1
             extend = track.extend

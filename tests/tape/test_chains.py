@@ -378,6 +378,16 @@ def test_a_chain_longer_than_the_log_is_right_or_an_error(short_log):
         [bend.grad(x, u) for _ in range(1000)]
 
 
+@pytest.mark.parametrize("steps", range(300, 306))
+def test_the_last_launch_dropped_from_the_log_does_not_lend_its_values_to_earlier_ones(short_log, steps):
+    x, y = field(START), field(np.zeros(N))
+    for _ in range(steps):
+        cube(x, y), copy(y, x)
+    x.grad.fill(1)
+    with pytest.raises(ti.KernelError, match="no longer kept"):
+        [(copy.grad(y, x), cube.grad(x, y)) for _ in range(steps)]
+
+
 def test_many_epochs_with_an_update_from_the_gradients(short_log):
     x, u, expected = field(START), field(np.ones(N)), np.ones(N)
 

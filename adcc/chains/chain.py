@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adcc.chains.history import History, HostWrite, Launch, Twins, is_alive, key_of
+from adcc.chains.history import History, HostWrite, Launch, Twins, key_of
 from adcc.chains.matching import Progress
 from adcc.chains.recovery import REMEDY, Old, Recovery, gone, same
 from adcc.chains.rewinding import Past
@@ -20,7 +20,7 @@ from adcc.parse.trace import error
 from adcc.runtime import memory
 from adcc.runtime.copies import sample
 from adcc.runtime.from_start import view_of
-from adcc.runtime.log import Place, Track, address_of, places_of
+from adcc.runtime.log import Place, Track, address_of, is_alive, places_of
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 

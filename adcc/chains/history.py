@@ -15,7 +15,7 @@ from adcc.chains.writes import Writes
 from adcc.compiler.boxes import Box, whole_box
 from adcc.ir.nodes import Buffer
 from adcc.runtime.copies import Kept
-from adcc.runtime.log import COPY, Log, Place, Source, Track, Writer
+from adcc.runtime.log import COPY, Log, Place, Source, Track, Writer, is_alive
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
@@ -117,10 +117,6 @@ def position_of(event: Event) -> int:
 def key_of(source: Source, inputs: Sequence[Any]) -> Hashable:
     scalars = [number if number == number else "nan" for number in inputs[: source.origin.explicit]]
     return source.origin.family, source.arrays, *scalars
-
-
-def is_alive(source: Source) -> bool:
-    return all(isinstance(track, int) or track.storage() for track in source.memory.values())
 
 
 def box_of(index: tuple[int, ...] | None, shape: Sequence[int]) -> Box:

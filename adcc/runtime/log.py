@@ -374,7 +374,7 @@ class Log:
             self.thinned[writer] = self.base + at // 2, self.entries[at + 1]
         for writer in list(self.thinned)[:-_MOST_THINNED]:
             del self.thinned[writer]
-            if isinstance(writer, Source) and all(isinstance(t, int) or t.storage() for t in writer.memory.values()):
+            if isinstance(writer, Source) and is_alive(writer):
                 writer.origin.is_lost = True
         del self.entries[:size]
         self.base = end
@@ -383,12 +383,21 @@ class Log:
             callback()
 
     def release(self) -> None:
-        """Frees the copies. The entries stay, since ndarrays outlive `ti.init`."""
+        """Frees all but the last entry of each writer that is still alive, since ndarrays outlive `ti.init`."""
         with self.lock:
             self.copies.clear()
+            self._revoke(self._skipping)
             self.start_generation()
-            for callback in self.on_drop:
-                callback()
+            self._drop(self.end, self._writers.union(*[writers for _, writers in self._segments]))
+            self._segments.clear()
+            self._weight, self._writers = 0, set()
+            self.thinned = {writer: last for writer, last in self.thinned.items() if is_alive(writer)}
+
+
+def is_alive(writer: Writer) -> bool:
+    """Whether all its storages are."""
+    tracks = writer.memory.values() if isinstance(writer, Source) else [writer]
+    return all(track.storage() for track in tracks if isinstance(track, Track))
 
 
 def address_of(array: Storage) -> int:

@@ -10,48 +10,103 @@ from numpy import ndarray
 from adcc.lang.compiled import Compiled
 from adcc.lang.parameters import Arguments, Parameter, ScalarParameter
 from adcc.parse.memory import Memory
-from adcc.runtime.native import keep_watching_interrupts
-from adcc.runtime.program import PackedArrays, SameArrays, this_thread
+from adcc.runtime.log import places_of
+from adcc.runtime.monitors import monitors
+from adcc.runtime.native import address, keep_watching_interrupts
+from adcc.runtime.program import PackedArrays, SameArrays, fail, interposers, onlookers, this_thread
+from adcc.runtime.reports import deferred
 
 _MOST_PLACES = 256  # a caller may pass new memory every time
 _first_byte: Callable[[Any], c_char] = c_char.from_buffer
 
-# With the arrays, their extents, and weak references.
+# With the arrays (foreign ones packed for each compilation), their extents, and weak references.
 _Shortcut = tuple[Sequence[Compiled], Any, tuple[int, ...], list[Any]]
 
-# Written out for each signature, since loops over the arguments would double the time of a launch.
+# Written out for each signature, since loops over the arguments would double the time of a launch. Functions
+# are put in variables first, since calling an attribute that is no method takes Python's slow path.
 _LAUNCH = """
 def launch(*args, **kwargs):
     if kwargs or len(args) != {arity}:
         return checked(*args, **kwargs)
     ({arguments}) = args
 {conversions}
-    if first_guard is not None and first_guard() is not None:
-        first_program.launch(({scalars}))
-        return None
+    first = {first}
+    if first is not None:
+        guard, program, _ = first
+        if guard() is not None:
+            quick = program.quick
+            source = quick.source
+            if source.left > 0 and this_thread.context is None and not (monitors or onlookers or interposers):
+                source.left -= 1
+                extend, pack, call = source.extend, quick.pack, quick.call
+                extend((source, ({scalars})))
+                block = pack(quick.header, {scalars})
+                status = call(block)
+                if status or deferred:
+                    fail(status, block)
+            else:
+                program.launch(({scalars}))
+            return None
     known = by_id.get(({ids}))
     if known is None:
-        known = by_place.get(places(({others}))) if by_place and this_thread.context is None else None
+        if by_place and this_thread.context is None and not (monitors or onlookers or interposers):
+            try:
+                known = by_place.get(({places}))
+            except (TypeError, ValueError):
+                pass
         if known is None:
             return checked(*args)
     compilations, arrays, extents, _ = known
     scalars = ({scalars}) + extents if extents else ({scalars})
     for compiled in compilations:
-        captured = compiled.guard()
+        guard = compiled.guard
+        captured = guard()
         if captured is not None:
             if compiled.may_run_long:
                 keep_watching_interrupts()
-            numbers = compiled.program.launch(scalars + captured if captured else scalars, arrays)
-            return None if compiled.result is None else compiled.returned(numbers)
+            program, inputs = compiled.program, scalars + captured if captured else scalars
+            if type(arrays) is not dict:
+                quick = (arrays or program).quick
+                source, entry = quick.source, inputs
+                if not (
+                    source.left > 0
+                    and quick.program is program
+                    and this_thread.context is None
+                    and not (monitors or onlookers or interposers)
+                ):
+                    numbers = program.launch(inputs, arrays)
+                    return None if compiled.result is None else compiled.returned(numbers)
+            elif (packed := arrays.get(compiled)) is None:
+                break
+            else:
+                quick = packed.quick
+                source = quick.source
+                if not (source.left > 0 and source.is_quick):
+                    numbers = program.launch_packed(inputs, packed, args)
+                    return None if compiled.result is None else compiled.returned(numbers)
+                contents = ()
+                for position, step in packed.sampled:
+                    array = args[position]
+                    contents += ((array if step == 1 else array.ravel()[::step]).tobytes() if step else None,)
+                entry = inputs, packed.places, contents
+            source.left -= 1
+            extend, pack, call = source.extend, quick.pack, quick.call
+            extend((source, entry))
+            block = pack(quick.header, *inputs) if captured or extents else pack(quick.header, {scalars})
+            status = call(block)
+            if status or deferred:
+                fail(status, block)
+            return None
     return checked(*args)
 """
+_PLACE = "(addressof(first_byte({0})), {0}.shape, {0}.dtype) if type({0}) is ndarray else id({0}), "
 
 
 class Shortcuts:
     """Templates and ndarrays are known by their ids, and NumPy arrays by where they lie.
 
     `launch` takes the kernel's arguments. If it knows no shortcut for them, it hands them to `checked`.
-    The `first` compilation of a kernel that takes only scalars needs no lookup at all.
+    With no arrays, the `first` compilation is tried before all else.
     """
 
     def __init__(self, parameters: Sequence[Parameter], checked: Callable[..., Any], first: Compiled) -> None:
@@ -60,31 +115,36 @@ class Shortcuts:
         self._arity = len(parameters)
         self._by_id: dict[Hashable, _Shortcut] = {}
         self._by_place: dict[Hashable, _Shortcut] = {}
+        self._plain: dict[Hashable, Any] = {}
+        ids = ", ".join(f"id(a{k})" for k in self._others)
+        takes_arrays = "array" in self._others.values()
         source = _LAUNCH.format(
+            first="None" if takes_arrays else f"plain.get(({ids}))" if ids else "only",
             arity=self._arity,
             arguments="".join(f"a{k}, " for k in range(self._arity)),
             ids="".join(f"id(a{k}), " for k in self._others),
-            others="".join(f"a{k}, " for k in self._others),
+            places="".join(_PLACE.format(f"a{k}") for k in self._others),
             conversions="".join(
                 f"    if {p.needs_converting(a)}: {a} = convert_{a}({a})\n" for a, p in scalars.items()
             ),
             scalars="".join(f"{name}, " for name in scalars),
         )
         names: dict[str, Any] = {f"convert_{name}": part.convert for name, part in scalars.items()}
-        names |= {"by_id": self._by_id, "by_place": self._by_place, "places": _places, "this_thread": this_thread}
+        names |= {"by_id": self._by_id, "by_place": self._by_place, "this_thread": this_thread}
+        names |= {"deferred": deferred, "fail": fail}
+        names |= {"monitors": monitors, "onlookers": onlookers, "interposers": interposers}
+        names |= {"addressof": addressof, "first_byte": _first_byte, "ndarray": ndarray}
         names |= {"checked": checked, "keep_watching_interrupts": keep_watching_interrupts}
-        is_plain = not (self._others or first.captured or first.may_run_long) and first.result is None
-        names |= {
-            "first_guard": first.guard if is_plain else None,
-            "first_program": first.program if is_plain else None,
-        }
+        names |= {"plain": self._plain, "only": _if_plain(first)}
         names["__name__"] = __name__  # so that messages pass over it to the caller
         exec(source, names)
         self.launch: Callable[..., Any] = names.pop("launch")
 
-    def add(self, args: tuple[Any, ...], compilations: Sequence[Compiled], arguments: Arguments) -> None:
+    def add(
+        self, args: tuple[Any, ...], compilations: Sequence[Compiled], used: Compiled, arguments: Arguments
+    ) -> None:
         """`compilations` is the kernel's own list for these arguments, which grows."""
-        if len(args) != self._arity or (arguments.has_foreign and this_thread.context is not None):
+        if arguments.tensors or len(args) != self._arity or (arguments.has_foreign and this_thread.context is not None):
             return
         others, kinds, extents = tuple([args[k] for k in self._others]), self._others.values(), tuple(arguments.extents)
         if not all(map(_stays_the_same, kinds, others)):
@@ -93,16 +153,31 @@ class Shortcuts:
         arrays: Any
         if not arguments.has_foreign:
             table, key, arrays = self._by_id, tuple(map(id, others)), SameArrays(arguments.arrays)
+            if "array" not in kinds:
+                self._plain.setdefault(key[0] if len(key) == 1 else key, _if_plain(compilations[0]))
         elif has_copies or compilations[0].program.backend.on_device or (key := _places(others)) is None:
             return
         else:
-            table, arrays = self._by_place, PackedArrays.of(arguments.arrays)
+            table, lent = self._by_place, [array.addresses[0] for array in arguments.arrays if array.foreign]
+            given = {(address(a), a.shape, a.dtype): k for k, a in enumerate(args) if type(a) is ndarray}
+            positions = [given[place] for place in places_of(arguments.arrays) if place in given]
+            if len(positions) != len(lent):
+                return
+            earlier = table[key][1] if key in table else {}
+            arrays = {compiled: packed for compiled, packed in earlier.items() if compiled in compilations}
+            arrays[used] = PackedArrays.of(used.program, arguments.arrays, positions)
             if len(table) >= _MOST_PLACES:
                 table.clear()
         # An id may be reused once its owner is gone.
         mortal = [other for other, kind in zip(others, kinds, strict=True) if _may_die(kind, other)]
         watchers = [weakref.ref(other, lambda _: table.pop(key, None)) for other in mortal]
         table[key] = compilations, arrays or (), extents, watchers
+
+
+def _if_plain(compiled: Compiled) -> tuple[Any, ...] | None:
+    """With the compilation itself, which keeps its templates alive."""
+    is_plain = not (compiled.captured or compiled.may_run_long) and compiled.result is None
+    return (compiled.guard, compiled.program, compiled) if is_plain else None
 
 
 def _places(others: tuple[Any, ...]) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from adcc.adjoint.activity import ActivityGraph
 from adcc.ir.effects import ACCESSES
 from adcc.ir.nodes import Buffer, Kernel, Role, Stmt, const
-from adcc.ir.rewrite import Rewriter
+from adcc.ir.rewrite import Rewriter, map_stages
 from adcc.ir.types import F64
 
 
@@ -43,3 +43,15 @@ def through_arrays(kernel: Kernel, params: Sequence[int]) -> Kernel:
         b.store(returned, [const(slot)], b.cast(b.load(cell, ()), F64))
     added = [buffer for buffer in (given, returned) if buffer.static_size]
     return replace(kernel, buffers=(*kernel.buffers, *added), stages=(b.finish(),))
+
+
+def detach_loads(kernel: Kernel) -> Kernel:
+    """The kernel as it runs under `no_grad`: all that it writes is a constant."""
+
+    class Detacher(Rewriter):
+        def stmt(self, stmt: Stmt) -> None:
+            super().stmt(stmt)
+            if stmt.buffer is not None and stmt.results and stmt.result.dtype.is_float:
+                self.copies[stmt.result] = self.b.op("detach", self[stmt.result])
+
+    return map_stages(kernel, lambda stage: Detacher().run(stage))

@@ -184,10 +184,10 @@ class Chain:
         number = launch.source.memory[buffer]
         assert program is not None and isinstance(number, int)
         if not is_trial:
-            when, then, counted = self.progress.lent.get(address, (-1, None, None))
+            when, then, counted = self.progress.lent.get(view := (address, array.values.shape), (-1, None, None))
             digest = _digest(array.values)
             is_put_back = when > launch.position and (digest != then or counted is launch)
-            _remember(self.progress.lent, address, (history.end, digest, launch if is_put_back else None))
+            _remember(self.progress.lent, view, (history.end, digest, launch if is_put_back else None))
             if is_put_back:
                 return None
         is_written = buffer in program.writes

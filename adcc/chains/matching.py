@@ -41,7 +41,7 @@ class Progress:
         self.matched: list[int] = []
         self.carried: dict[Memory, _Carried] = {}
         self.python: dict[Hashable, tuple[int, Any, bool]] = {}  # by family: when, what it was given, and if it counted
-        self.lent: dict[int, tuple[int, Any, Any]] = {}  # by address: when, a digest, and for whom it was put back
+        self.lent: dict[Hashable, tuple[int, Any, Any]] = {}  # by view: when, a digest, and for whom it was put back
         self.cuts: dict[Track, Any] = {}  # see `cuts.py`
         self.cursor = -1  # the position of the latest launch reversed
         self._reversed: list[Launch] = []

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Any, NoReturn, Protocol
 
 from adcc.adjoint.curvature import add_curvature
-from adcc.adjoint.cuts import Cuts, detach_loads, find_cuts
+from adcc.adjoint.flows import detach_loads
 from adcc.compiler.build import Build
 from adcc.compiler.footprint import BoxOf, BoxSource, Footprint, box_source
 from adcc.compiler.hazards import Accesses, is_read
@@ -20,7 +20,7 @@ from adcc.compiler.pipeline import Pipeline
 from adcc.emit.abi import CHANNELS, SLOT, Layout, slot_format
 from adcc.ir.diagnostics import Span
 from adcc.ir.effects import ACCESSES, WRITES
-from adcc.ir.nodes import DUAL, GRAD, Buffer, Kernel, Role, Stmt
+from adcc.ir.nodes import DUAL, GRAD, Buffer, Kernel, Role
 from adcc.ir.survey import Survey
 from adcc.parse.captures import Captures
 from adcc.runtime.arch import backend_for
@@ -191,7 +191,6 @@ class Program:
         self._taped: Source | None = None
         self._takes_floats = any(param.dtype.is_float for param in kernel.params)
         self.origin = Origin()
-        self._conditions: dict[Stmt, Callable[..., Any]] = {}
         self._footprints: dict[frozenset[Buffer] | None, Footprint] = {}
         self.seeds = Seeds()
         self.captures: Captures | None = None  # how the front end got the kernel's values from Python
@@ -397,13 +396,6 @@ class Program:
             if buffer.needs_grad or (buffer in self.fields and self.fields[buffer].channels[DUAL] is not None)
         )
 
-    def may_run(self, access: Stmt, inputs: Sequence[Any]) -> bool:
-        """False if these arguments alone keep a launch out of the branch that one of `kernel`'s accesses is in."""
-        if access not in self._conditions:
-            source = box_source(self.kernel, self._survey, [self._survey.sites[access]])
-            self._conditions[access] = source.compile_condition(self.kernel)
-        return bool(self._conditions[access](*inputs))
-
     @property
     def cuda_pipeline(self) -> Pipeline:
         """Also for a kernel that was made on the CPU."""
@@ -412,10 +404,6 @@ class Program:
     @cached_property
     def arrays(self) -> list[Buffer]:
         return [buffer for buffer in self.kernel.buffers if buffer.role is Role.ARRAY]
-
-    @cached_property
-    def _survey(self) -> Survey:
-        return Survey(self.kernel.stages[0])
 
     @cached_property
     def build(self) -> Build:
@@ -464,14 +452,6 @@ class Program:
         if kernel is self.kernel:
             return self
         return Program(kernel, self.fields, self.pipeline.options)
-
-    @cached_property
-    def cuts(self) -> Cuts:
-        return find_cuts(self.kernel, {buffer for buffer in self.kernel.buffers if buffer.needs_grad})
-
-    @cached_property
-    def forward_mode_cuts(self) -> Cuts:
-        return find_cuts(self.kernel, self.buffers_with_duals())
 
     @cached_property
     def uses(self) -> dict[Buffer, list[BoxOf]]:

@@ -195,7 +195,6 @@ class Redirect(Context):
 
     def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
         instrumented = self._replayer.instrumented(program, None)
-        instrumented.program.seeds.adopt(program.seeds, scalars)
         self._redirect(self._inner.launch_adjoint, instrumented, scalars, arrays)
 
     def _redirect(

@@ -32,7 +32,7 @@ def grad_replaced(func: _Function) -> _Function:
         if context is None:
             return link.call(function, args, kwargs)
         forward, backward = functools.partial(_bound(func, args), **kwargs), replaced.grad  # type: ignore[attr-defined]
-        if backward is None and context.needs_backward:
+        if backward is None and context.needs_backward and not context.duals:
             remedy = f"define it under `@ti.ad.grad_for({func.__name__})`"
             raise error("no-backward", f"`{func.__name__}` has no backward function", remedy)
         kept = {name: _by_value(value) for name, value in kwargs.items()}

@@ -52,7 +52,7 @@ class Build:
 
         def describe() -> bytes:
             adjoints = None if followed is None else self.pipeline.adjoints_following(followed)
-            return footprint.describe(self.pipeline.staged, adjoints)
+            return footprint.describe(self.pipeline.staged, adjoints, self.pipeline.steering)
 
         return footprint.Footprint(self.interface, self._cached(f"footprint {self._positions(followed)}", describe))
 

@@ -17,7 +17,7 @@ from adcc.compiler.boxes import Box, empty_box
 from adcc.ir.affine import Affine
 from adcc.ir.boxes import hull
 from adcc.ir.effects import WRITES
-from adcc.ir.nodes import Buffer, Const, Kernel, Role, Stmt, Value
+from adcc.ir.nodes import Block, Buffer, Const, Kernel, Role, Stmt, Value
 from adcc.ir.ops import COMPARISONS, evaluate
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import pure_ancestors
@@ -50,10 +50,9 @@ class BoxSource(NamedTuple):
         return _define(_parameters(kernel), [*self.setup, f"return {self.condition}"])
 
 
-def box_source(kernel: Kernel, survey: Survey, sites: Sequence[Site]) -> BoxSource:
-    """For the box around some accesses to one buffer."""
+def _speller(kernel: Kernel, setup: list[str]) -> Callable[[Value], str]:
+    """Names values that the host knows, and adds the statements that compute them to `setup`."""
     names = {value: f"p{number}" for number, value in enumerate(kernel.inputs)}
-    setup: list[str] = []
 
     def atom(value: Value) -> str:
         if isinstance(value, Const):
@@ -62,6 +61,21 @@ def box_source(kernel: Kernel, survey: Survey, sites: Sequence[Site]) -> BoxSour
             names[stmt.result] = name = f"t{len(setup)}"
             setup.append(f"{name} = {_expression(stmt, [f'({atom(arg)})' for arg in stmt.args])}")
         return names[value]
+
+    return atom
+
+
+def host_function(kernel: Kernel, values: Sequence[Value]) -> Callable[..., tuple[Any, ...]]:
+    """Computes values that the host knows from a launch's inputs."""
+    setup: list[str] = []
+    names = "".join(f"{name}, " for name in map(_speller(kernel, setup), values))
+    return _define(_parameters(kernel), [*setup, f"return ({names})"])
+
+
+def box_source(kernel: Kernel, survey: Survey, sites: Sequence[Site]) -> BoxSource:
+    """For the box around some accesses to one buffer."""
+    setup: list[str] = []
+    atom = _speller(kernel, setup)
 
     def affine(form: Affine) -> str:
         terms = [atom(value) + f" * {factor}" * (factor != 1) for value, factor in form.terms.items()]
@@ -110,8 +124,8 @@ def _define(params: str, lines: Sequence[str]) -> Callable[..., Any]:
     return names["function"]
 
 
-def describe(kernel: Kernel, adjoints: Sequence[StageAdjoint] | None) -> bytes:
-    """What a `Footprint` is made from, in a form that can be cached. Without adjoints nothing is needed."""
+def describe(kernel: Kernel, adjoints: Sequence[StageAdjoint] | None, steering: Sequence[Block] = ()) -> bytes:
+    """What a `Footprint` is made from, in a form that can be cached. Without adjoints, only `steering` needs any."""
     numbers = {buffer: number for number, buffer in enumerate(kernel.buffers)}
 
     def boxes(survey: Survey, sites: Iterable[Site]) -> list[tuple[int, BoxSource]]:
@@ -134,7 +148,15 @@ def describe(kernel: Kernel, adjoints: Sequence[StageAdjoint] | None) -> bytes:
             sorted(numbers[buffer] for buffer in adjoint.replayed if buffer in numbers),
         ]
 
-    return json.dumps([stage(number) for number in range(len(kernel.stages))]).encode()
+    def loads(survey: Survey) -> list[tuple[int, BoxSource]]:
+        sites = (site for sites in survey.accesses.values() for site in sites if site.stmt.results)
+        return boxes(survey, (site for site in sites if site.stmt.target.role is not Role.SCRATCH))
+
+    stages = [stage(number) for number in range(len(kernel.stages))]
+    written = {number for _, writes, _, _ in stages for number, _ in writes}
+    covered = [need for _, _, after, _ in stages for need in after if need[0] not in written]
+    at_entry = [need for block in steering for need in loads(Survey(block)) if need not in covered]
+    return json.dumps([stages, at_entry]).encode()
 
 
 class StageFootprint(NamedTuple):
@@ -151,15 +173,20 @@ class Footprint:
 
     `admit(needed, inputs)` is the tape's fast path. `needed` has a box for each buffer, to which it adds this
     launch's needs. It returns False as soon as a write would destroy something needed.
+
+    `steering` is needed as the launch finds it, to tell later which elements the launch read.
     """
 
     def __init__(self, kernel: Kernel, description: bytes) -> None:
         self._kernel = kernel
+        stages, steering = json.loads(description)
+        self._steering = [(number, BoxSource(*source)) for number, source in steering]
         self._stages = [
             ([{number: BoxSource(*source) for number, source in group} for group in groups], replayed)
-            for *groups, replayed in json.loads(description)
+            for *groups, replayed in stages
         ]
         self.needs = {number for (before, _, after), _ in self._stages for number in (*before, *after)}
+        self.all_needs = self.needs | {number for number, _ in steering}
         overwritten = {number for (before, _, _), _ in self._stages for number in before}
         self.overwritten_cells = [number for number in overwritten if kernel.buffers[number].role is Role.SCRATCH]
         unpacking = f"[{_parameters(kernel)}] = inputs"
@@ -175,7 +202,17 @@ class Footprint:
             for (before, writes, after), replayed in self._stages
         ]
 
+    @cached_property
+    def steering(self) -> list[tuple[int, BoxOf]]:
+        return [(number, source.compile(self._kernel)) for number, source in self._steering]
+
     def _admission(self) -> Iterable[str]:
+        def test(number: int, source: BoxSource, lines: Callable[[Sequence[str], Buffer], list[str]]) -> Iterable[str]:
+            yield from (f"box = needed[{number}]", *source.setup, f"if {source.condition}:")
+            yield from (f" {line}" for line in lines(source.ends, self._kernel.buffers[number]))
+
+        for number, source in self._steering:
+            yield from test(number, source, _extension)
         is_cell = [buffer.role is Role.SCRATCH for buffer in self._kernel.buffers]
         for (before, writes, after), replayed in self._stages:
             if replayed or any(is_cell[number] for number in before):
@@ -183,8 +220,7 @@ class Footprint:
             for sources, lines in ((before, _extension), (writes, _refusal), (after, _extension)):
                 for number, source in sources.items():
                     if not is_cell[number]:
-                        yield from (f"box = needed[{number}]", *source.setup, f"if {source.condition}:")
-                        yield from (f" {line}" for line in lines(source.ends, self._kernel.buffers[number]))
+                        yield from test(number, source, lines)
 
 
 def _extension(ends: Sequence[str], buffer: Buffer) -> list[str]:

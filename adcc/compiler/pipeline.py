@@ -1,15 +1,16 @@
 """Runs a kernel through its target's passes, and keeps what its variants have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from adcc.adjoint.overwrites import StageAdjoint
 from adcc.adjoint.standalone import Hazard
 from adcc.compiler.options import Options
 from adcc.compiler.passes import PASSES, STAGING, Context, Pass, Unit, Variant
+from adcc.compiler.probes import steering_stages
 from adcc.emit.llvm.module import emit_llvm
 from adcc.emit.llvm.target import Target, host_target
-from adcc.ir.nodes import Buffer, Kernel
+from adcc.ir.nodes import Block, Buffer, Kernel
 from adcc.offload.cuda.tasks import DeviceKernel
 
 
@@ -57,6 +58,10 @@ class Pipeline:
     @property
     def standalone(self) -> tuple[Kernel, list[Hazard]]:
         return self._staged.standalone
+
+    @cached_property
+    def steering(self) -> Sequence[Block]:
+        return steering_stages(self.parsed)
 
     @cached_property
     def _staged(self) -> Unit:

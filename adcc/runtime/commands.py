@@ -17,7 +17,8 @@ from adcc.runtime.reports import deferred, raise_failure
 
 
 class Command(NamedTuple):
-    """Calls `function(block)`. `subject` is the Program that this launches, or the arrays that it copies or clears.
+    """Calls `function(block)`. `subject` is the Program that this launches, the array that it clears, or a
+    tuple of what it needs to put values back.
 
     With no function, the subject is work for Python.
     """
@@ -27,13 +28,17 @@ class Command(NamedTuple):
     subject: Any
 
 
+class Restore(partial[None]):
+    """Work for Python that only puts values back."""
+
+
 def python(work: object) -> Command:
     return Command(0, b"", work)
 
 
 def restore(array: memory.Array, copy: memory.Array) -> Command:
     if not (isinstance(array, np.ndarray) and array.flags.writeable):
-        return python(partial(memory.put_back, array, copy))
+        return python(Restore(memory.put_back, array, copy))
     return Command(*native.copy_call(array, copy), (array, copy))
 
 
@@ -64,6 +69,10 @@ class Commands:
             self.blocks.append(block)
             self.subjects.append(subject)
 
+    def truncate(self, count: int) -> None:
+        del self.functions[count:], self.blocks[count:], self.subjects[count:]
+        self._for_python = [position for position in self._for_python if position < count]
+
     def reversed(self) -> Commands:
         other = Commands()
         other.functions, other.blocks, other.subjects = self.functions[::-1], self.blocks[::-1], self.subjects[::-1]
@@ -81,6 +90,15 @@ class Commands:
                 other.extend(expand(self.subjects[stop]))
                 start = stop + 1
         return other
+
+    def restore_only(self, start: int, stop: int) -> None:
+        """Runs those of a stretch of commands that put values back, last first."""
+        for position in reversed(range(start, stop)):
+            subject, block = self.subjects[position], self.blocks[position]
+            if type(subject) is Restore:
+                subject()
+            elif type(subject) is tuple and ((status := native.entry(self.functions[position])(block)) or deferred):
+                raise_failure(status, block)
 
     def run(self) -> None:
         for work in self.running():

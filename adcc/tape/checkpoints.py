@@ -5,14 +5,16 @@ each run is recomputed from the nearest checkpoint, recorded by a new undo log, 
 same values in the same order, so the gradient has the same bits as without a limit.
 """
 
-from collections.abc import Container, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import islice
 
 from adcc.runtime.storage import refuse_moved
 from adcc.tape.budget import Budget
 from adcc.tape.cost import CheckpointCost
+from adcc.tape.elements import LEAST_BOX
 from adcc.tape.replay import replay
-from adcc.tape.reverse import Runner, UndoLog, Work
+from adcc.tape.reverse import Runner, UndoLog, Weigher, Work
 from adcc.tape.schedule import Schedule
 from adcc.tape.snapshot import Saved
 from adcc.tape.speculation import Narrowing
@@ -36,6 +38,9 @@ class Checkpoints(Runner):
         self._earlier, self._journal, self._budget, self._cost = earlier, journal, budget, cost
         self._starts = [len(journal)]  # of the runs
         self._run_weight = self._heaviest_run = 0
+        self._weigher = Weigher(self.activity, earlier.logs)
+        self._is_lighter = False  # whether a launch has weighed much less than its bound
+        earlier.logs.is_replayed = True
         self._schedule: Schedule[_State] = Schedule({})
         self._first: _State = self._schedule.checkpoints[0].state
 
@@ -50,7 +55,12 @@ class Checkpoints(Runner):
         weight = self._cost.weight(step)
         with self._cost.lending(step.arrays) if step.arrays else nullcontext(()) as given:
             self._place(step, weight, given)
-            super().launch(step)
+            if weight < LEAST_BOX or self.is_over_limit or any(array.foreign for array in step.arrays):
+                super().launch(step)
+            else:
+                real = min(self._weigher.weigh(step), weight)
+                self._is_lighter |= 8 * real < weight
+                self._run_weight -= weight - max(real, 1)
 
     def write(self, step: HostWrite) -> None:
         self._place(step, self._cost.weight(step))
@@ -65,7 +75,9 @@ class Checkpoints(Runner):
             self._keep_originals()
         if self.is_over_limit:
             return
-        if self._run_weight + weight > self._longest_run() and self._run_weight:
+        # Under the least limits a step's bound alone fills a run, but light steps must not each get their own.
+        longest = max(self._longest_run(), self._cost.largest_step * 5 // 4 * self._is_lighter)
+        if self._run_weight + weight > longest and self._run_weight:
             self._schedule.reach(len(self._starts), self._slots(), lambda: self._capture(self._cost.foreign.computed()))
             self._starts.append(len(self._journal) - 1)
             self._run_weight = 0
@@ -76,16 +88,19 @@ class Checkpoints(Runner):
 
     def _keep_originals(self) -> None:
         """An array that is about to change for the first time is as it was at every checkpoint."""
-        for key, original in self._capture(self._cost.foreign.computed(), leave=self._first).items():
+        state = self._cost.state
+        refuse_moved(() if self._first else self._cost.foreign.changing)
+        new = list(islice(reversed(state), len(state) - len(self._first)))[::-1]
+        computed = {key: saved for key in new if (saved := self._cost.foreign.as_computed(state[key]))}
+        for key, original in (computed | {key: Saved([state[key]]) for key in new if key not in computed}).items():
             for checkpoint in self._schedule.checkpoints:
                 checkpoint.state[key] = original
 
-    def _capture(self, computed: _State | None = None, leave: Container[int] = ()) -> _State:
+    def _capture(self, computed: _State | None = None) -> _State:
         """What is `computed` stands for the array itself, in which the host may have put something else for a while."""
-        refuse_moved(() if leave else self._cost.foreign.changing)
-        kept = {key: saved for key, saved in (computed or {}).items() if key not in leave}
-        others = (key for key in self._cost.state if key not in kept and key not in leave)
-        return kept | {key: Saved([self._cost.state[key]]) for key in others}
+        refuse_moved(self._cost.foreign.changing)
+        kept = computed or {}
+        return kept | {key: Saved([array]) for key, array in self._cost.state.items() if key not in kept}
 
     def _room(self) -> int:
         return self._budget.limit - self._earlier.meter.bytes - self._cost.given_bytes
@@ -100,23 +115,40 @@ class Checkpoints(Runner):
 
     # Backward
 
-    def rewind(self) -> Generator[Work, None, None]:
-        self._narrowing = Narrowing(self._journal, self.activity) if self._narrows else None
+    @contextmanager
+    def _keeping_final_values(self) -> Iterator[None]:
         cost, lent = self._cost, self._cost.foreign.latest
         final = [array for key, array in cost.state.items() if key not in cost.gradients]
         kept = Saved([*final, *(array.values for array, latest in lent.items() if not latest.is_current())])
         try:
+            yield
+        finally:
+            kept.restore()
+
+    def revisit(self, journal: Sequence[Step], visit: Callable[[Step], None]) -> None:
+        runner = Runner(self.activity)
+
+        def take(step: Step) -> None:
+            visit(step)
+            runner.add(step)
+
+        with self._keeping_final_values(), self._recomputing():
+            _restore(self._first)
+            self._earlier.revisit(journal[: self._starts[0]], visit)
+            replay(journal[self._starts[0] :], take)
+
+    def rewind(self) -> Generator[Work, None, None]:
+        self._narrowing = Narrowing(self._journal, self.activity) if self._narrows else None
+        with self._keeping_final_values():
             for number in reversed(range(len(self._starts))):
-                undo = UndoLog(self.activity)
+                undo = UndoLog(self.activity, logs=self._earlier.logs)
                 with self._recomputing():
                     self._advance_to(number)
                     replay(self._run(number), undo.add)
-                yield from undo.rewind_only()
+                yield from undo.way_back().running()
             with self._recomputing():
                 self._advance_to(0)
             yield from self._earlier.rewind()
-        finally:
-            kept.restore()
 
     @contextmanager
     def _recomputing(self) -> Iterator[None]:
@@ -127,9 +159,7 @@ class Checkpoints(Runner):
 
     def _advance_to(self, number: int) -> None:
         start, _, snapshot = self._schedule.return_to(number)
-        # Last first: an array that joined the snapshot afterwards may be a view of one that was in it.
-        for saved in reversed(snapshot.values()):
-            saved.restore()
+        _restore(snapshot)
         for passed in range(start, number):
             replay(self._run(passed), Runner(self.activity).add)
             if passed + 1 < number:
@@ -139,3 +169,9 @@ class Checkpoints(Runner):
         is_last = number + 1 == len(self._starts)
         steps = self._journal[self._starts[number] : None if is_last else self._starts[number + 1]]
         return self._narrowing.of(steps) if self._narrowing else steps
+
+
+def _restore(snapshot: _State) -> None:
+    # Last first: an array that joined the snapshot afterwards may be a view of one that was in it.
+    for saved in reversed(snapshot.values()):
+        saved.restore()

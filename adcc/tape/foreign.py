@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from adcc.runtime import memory
 from adcc.runtime.storage import Storage
 from adcc.tape.snapshot import Saved
 
@@ -44,6 +45,11 @@ class ForeignArrays:
     def computed(self) -> dict[int, Saved]:
         """By the identity of their values: those that a replay is relied on to give, as kernels left them."""
         return {id(array.values): self.latest[array] for array in self._computed}
+
+    def as_computed(self, values: memory.Array) -> Saved | None:
+        """One entry of `computed`."""
+        position = bisect_left(self._computed, memory.address(values), key=lambda other: other.addresses[0])
+        return next((self.latest[a] for a in self._computed[position : position + 1] if a.values is values), None)
 
     def _span(self, array: Storage) -> slice:
         """The part of `_computed` that the array overlaps."""

@@ -13,13 +13,13 @@ from adcc.ir.nodes import DUAL, GRAD
 from adcc.parse.trace import caller_span
 from adcc.runtime.storage import Storage, Tensor
 from adcc.tape.context import read, write
+from adcc.tape.directions import Directions
 from adcc.tape.host_graph import Node, Read, Reads
 from adcc.tape.journal import Journal
 from adcc.tape.observer import Observer
 from adcc.tape.steps import HostWrite
 from adcc.tape.strays import refusing_strays
 from adcc.tape.taped_numbers import Owner, TapedArray, TapedFloat, node_of, plain
-from adcc.tape.usage import Usage
 
 if TYPE_CHECKING:
     from adcc.tape.torch_graph import TorchGraph
@@ -56,8 +56,7 @@ class HostJournal(Journal):
         super().__init__(*options)
         self.observer, self.outlives_block = observer, observer is not None
         self.seeded: set[Storage] = set()
-        self._new_inputs = new_inputs
-        self._usages: dict[Storage, Usage] = {}
+        self._new_inputs, self._is_forward_mode = new_inputs, not self.reverses
         self._owner = Owner()
         self.capture: Callable[[Any], Tensor] | None = None  # lends any leaf that PyTorch's part depends on
         self.on_close = ExitStack()
@@ -65,6 +64,8 @@ class HostJournal(Journal):
     @contextmanager
     def opened(self) -> Iterator[None]:
         vars(self._owner).update(is_open=True, to_tensor=self._to_tensor, from_tensor=self.from_tensor)
+        if self.duals and self._new_inputs:
+            self._follow_directions()
         try:
             with self.intercepting(), refusing_strays(self):
                 yield
@@ -75,6 +76,15 @@ class HostJournal(Journal):
             self.activity.settle()
         if self.duals:
             self.activity.refuse_lost_tangents()
+        if self.directions:
+            self._correct_tangents(self.directions)
+
+    def _follow_directions(self) -> None:
+        self.directions = Directions(self.journal, self.inputs, self.activity)
+        for storage in self.storages:
+            self.directions.see(storage)
+        # Whoever prepares a storage at its first use leaves it no tangent.
+        self.on_first_use = self.on_first_use or self.directions.see
 
     @property
     def follows_host(self) -> bool:
@@ -86,6 +96,8 @@ class HostJournal(Journal):
         if self.observer:
             self.observer.before_read(storage, channel)
         value = read(self.use(storage), channel, index)
+        if self.in_custom and not channel and self._new_inputs and self.activity.is_declared(storage):
+            self.inputs.usages.of(storage).note(... if index is None else index, len(self.journal))
         if channel or self.in_custom or not self.activity.is_varied(storage):
             return value
         if not self.is_detached:
@@ -109,6 +121,8 @@ class HostJournal(Journal):
         node = Read(step, storage, index, value)
         if self.duals:
             self.activity.graph.take([node])
+        if self.directions:
+            self.directions.read_by_python.add(storage)
         return node
 
     def _origin(self, storage: Storage, index: tuple[int, ...]) -> object:
@@ -123,6 +137,8 @@ class HostJournal(Journal):
             self.seeded.update([storage] if channel == GRAD else ())
             if channel == GRAD and self.duals and not np.any(value):
                 write(storage, GRAD | DUAL, index, 0)
+            if channel == DUAL and self.directions:
+                self.directions.set_seed(storage, index, plain(value))
             write(storage, channel, index, plain(value))
             return
         step = HostWrite(storage, index, plain(value), None, self._source(value), in_custom=self.in_custom)
@@ -142,30 +158,18 @@ class HostJournal(Journal):
             step.source = source = None
         if source is not None and source.lost is not None:
             source.lost.returns_at = source.lost.returns_at or caller_span()
-        may_be_input = self._new_inputs and not self.in_custom and self.activity.is_declared(storage)
-        if step.old is not None:
-            step.hides = None
-        elif may_be_input and (source is None or source.may_be_input):
-            step.hides = self._hidden_by(step)
-        else:
-            step.hides = step.where
-            if may_be_input:
-                self._usage(storage).add(step.where)
+        step.hides = step.where if step.old is None else None
+        directions = self.directions
+        is_idle = directions and self._is_forward_mode and storage not in directions.seeds
+        if self._new_inputs and self.activity.is_declared(storage) and not is_idle:
+            self.inputs.consider(step)
+        if directions:
+            directions.before_write(step)
         self.add(step)
         if isinstance(value, np.ndarray):  # the host may reuse its array
             step.value = value.copy() if self.observer or self._is_replayed else None
         if self.observer:
             self.observer.after_write(step, value)
-
-    def _hidden_by(self, step: HostWrite) -> Any:
-        """A write is a new input, except where it hides an old value that an earlier step used."""
-        if len(self.journal) == self._other_steps and step.storage not in self._usages:
-            return None
-        hidden = self._usage(step.storage).hidden_by_write(self.journal, step.index)
-        return hidden if hidden is None or step.mask is None else step.mask if hidden is ... else step.mask & hidden
-
-    def _usage(self, storage: Storage) -> Usage:
-        return self._usages.get(storage) or self._usages.setdefault(storage, Usage(storage))
 
     def _source(self, value: Any) -> Node | None:
         """None too for what another thread's tape is following."""

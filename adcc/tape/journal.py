@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from itertools import chain
 
+from adcc.parse.trace import error
 from adcc.runtime.storage import Storage, refuse_moved
 from adcc.tape.activity import Activity
 from adcc.tape.budget import PLAIN_SHARE, Budget
 from adcc.tape.checkpoints import Checkpoints
 from adcc.tape.context import Context, Tangents
 from adcc.tape.cost import CheckpointCost
+from adcc.tape.directions import Directions
 from adcc.tape.host_graph import Reads
+from adcc.tape.inputs import NewInputs
 from adcc.tape.reverse import Runner, UndoLog, Work
 from adcc.tape.speculation import saved_in_hope
 from adcc.tape.steps import Custom, HostWrite, Launch, Step, launches
@@ -58,6 +62,8 @@ class Journal(Context):
         self.reverses = reverses
         self.activity = activity or Activity(duals=self.duals, reverses=reverses)
         self.stand_ins = self.activity.stand_ins
+        self.inputs = NewInputs(self.journal, self.activity.graph.channels)
+        self.directions: Directions | None = None
         self._other_steps = 0  # those that are not launches
         self._cost, self._steps_costed = CheckpointCost(self.activity), 0
         self._budget = Budget(memory_limit)
@@ -72,6 +78,8 @@ class Journal(Context):
             self._consider_checkpoints()
         self.journal.append(step)
         if isinstance(step, Launch):
+            if self.directions:
+                self.directions.before_launch(step)
             # Counted now as checkpointing would count it, so that an error can name a limit that will do.
             if step.arrays and self._budget.is_strict and self._runner is self._undo:
                 with self._cost_so_far().lending(step.arrays):
@@ -87,7 +95,8 @@ class Journal(Context):
 
     @property
     def _is_replayed(self) -> bool:
-        return isinstance(self._runner, Checkpoints) and not self._runner.is_over_limit
+        is_retaken = self.directions is not None and self.directions.retake is not None
+        return is_retaken or (isinstance(self._runner, Checkpoints) and not self._runner.is_over_limit)
 
     def _consider_checkpoints(self) -> None:
         budget = self._budget
@@ -108,6 +117,26 @@ class Journal(Context):
         self._steps_costed = len(self.journal)
         return self._cost
 
+    def settle(self) -> None:
+        """Finds what is useful, and which writes are new inputs. For a journal that is complete."""
+        self.activity.settle()
+        has_failed = isinstance(self._runner, Checkpoints) and self._runner.is_over_limit
+        if not (has_failed or self._meter.is_over_limit):  # or else it has not kept what it would take
+            self.inputs.decide(self._runner)
+
+    def _correct_tangents(self, directions: Directions) -> None:
+        if (write := directions.first_wrong_guess()) is None or directions.retake is None:
+            return
+        steps = self.journal[directions.retake.start :]
+        if isinstance(self._runner, Checkpoints) or any(isinstance(step, Custom) for step in steps):
+            message = (
+                f"Python read `{write.storage.name}`, overwrote it, and only then used what it had read; "
+                "tangents cannot follow that past a custom gradient, or on a tape that recomputes"
+            )
+            raise error("cut-gradient", message, "use reverse mode, or use the value before overwriting its element")
+        self._undo.forget(steps)
+        directions.retake.run(steps, self._runner.add)
+
     def _go_back(self, call: Callable[[Custom], object], lead: Callable[[BackwardPass], None] | None) -> None:
         """`lead` may take the pass some of the way."""
         refuse_moved(self.storages)
@@ -118,10 +147,11 @@ class Journal(Context):
             # Under a limit that merely holds the saved copies, checkpointing might start and then run out of room.
             without_checkpoints = max(self._undo.peak_bytes, PLAIN_SHARE * (self._meter.bytes + 1))
             raise budget.too_small(min(without_checkpoints, self._cost_so_far().least_limit))
-        self.activity.settle()
+        self.settle()
         self.activity.clear_gradients()
+        self.inputs.start_pass()
         with closing(self._runner.rewind()) as works:
-            backward = BackwardPass(works, self.activity, call)
+            backward = BackwardPass(chain(works, [self.inputs.end_pass]), self.activity, call)
             if lead:
                 lead(backward)
             backward.go_back_to(-1)

@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from adcc.adjoint.flows import through_arrays
-from adcc.ir.nodes import GRAD
 from adcc.ir.types import F64
 from adcc.parse.trace import error
 from adcc.runtime import memory, reports
@@ -17,6 +16,7 @@ from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.activity import Activity
 from adcc.tape.context import Tangents
+from adcc.tape.gradients import Gradients
 from adcc.tape.host import HostJournal
 from adcc.tape.lending import Lending
 from adcc.tape.observer import Observer
@@ -56,7 +56,8 @@ class Recorder(HostJournal):
     def backward(self, call: CallBackward = lambda custom: custom.backward()) -> None:
         """Adds to the gradients, starting from those that are set. `call` runs each custom backward function."""
         lead = self.torch.lead if "torch" in vars(self) else None
-        self._go_back(lambda custom: self._run_backward(custom, call), lead)
+        gradients = Gradients(self.journal, self.storages, self.tensors)
+        self._go_back(lambda custom: self._run_backward(custom, call, gradients), lead)
 
     # Launches
 
@@ -83,13 +84,14 @@ class Recorder(HostJournal):
         elif not self.in_custom and (program.kernel.results or TapedFloat in map(type, scalars)):
             program, arrays = self._with_numbers(program, scalars, arrays)
         prepared = self._prepare(program, arrays, self.in_custom, is_curved=self.needs_backward)
-        if prepared.bound.is_plain and program is origin and self.follows_host and not self.observer:
-            self._usual[program] = prepared
         if self.in_custom and self.stand_ins:
             self._keep_undeclared(program, arrays)
         if program.sets_gradients:
             program.note_seeds(arrays)
         step = Launch(prepared, inputs, arrays, *prepared.bound.block(inputs, arrays))
+        is_watched = self.observer or (self.directions and self.directions.concerns(step))
+        if prepared.bound.is_plain and program is origin and self.follows_host and not is_watched:
+            self._usual[program] = prepared
         if self.observer:
             self.observer.before_launch(step)
         with reports.silenced(step.block) if self.observer and self.observer.is_quiet else nullcontext():
@@ -223,7 +225,7 @@ class Recorder(HostJournal):
         if self._before_custom is not None and storage not in self._before_custom:
             self._before_custom[storage] = memory.to_host(storage.values) if storage in self.stand_ins else None
 
-    def _run_backward(self, step: Custom, call: CallBackward) -> None:
+    def _run_backward(self, step: Custom, call: CallBackward, gradients: Gradients) -> None:
         """On a recorder of its own, which then undoes all that the function wrote but gradients."""
         inner = Recorder(tangents=self._tangents, on_first_use=self.on_first_use, activity=self.activity)
         inner.storages, inner.tensors, inner._bindings, inner.in_custom = (
@@ -239,16 +241,12 @@ class Recorder(HostJournal):
                 call(step)
         finally:
             self.activity.on_growth.pop()
-            self.adopt_gradients()
-            kept = Saved(inner._gradients_passed_as_arrays())
+            gradients.adopt_after(step)
+            # To a kernel, the `.grad` of a tensor is an array like any other.
+            passed = {a for launch in launches(inner.journal) for a in launch.arrays if a.foreign and not a.is_gradient}
+            kept = Saved([array.values for array in passed if gradients.overlap(array.values)])
             inner._undo.commands.reversed().run()
             kept.restore()
-
-    def _gradients_passed_as_arrays(self) -> list[memory.Array]:
-        """To a kernel, the `.grad` of an ndarray or a tensor is an array like any other."""
-        passed = {array for step in launches(self.journal) for array in step.arrays if array.foreign}
-        known = [grad for storage in self.storages if (grad := storage.channels[GRAD]) is not None] if passed else []
-        return [array.values for array in passed if any(memory.overlap(array.values, grad) for grad in known)]
 
 
 def _recall_seeds(step: Custom) -> bool:

@@ -9,12 +9,14 @@
 it is taken.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from adcc.compiler.boxes import Box
 from adcc.compiler.footprint import BoxOf
 from adcc.compiler.stage_order import forward_sweep
 from adcc.emit.abi import SLOT
@@ -25,6 +27,7 @@ from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.storage import Storage
 from adcc.tape.activity import Activity
 from adcc.tape.context import write
+from adcc.tape.elements import LEAST_BOX, ElementLogs, StageLog
 from adcc.tape.host_graph import Reads
 from adcc.tape.late import LateAdjoint, LateAdjoints
 from adcc.tape.snapshot import Saved
@@ -65,6 +68,11 @@ class Runner:
                 _hide(carrier, DUAL, step.hides)
             if step.source is not None and step.mask is None:
                 write(carrier, DUAL, step.index, self.activity.graph.evaluate(step.source).dot)
+            elif step.source is not None:
+                dot = self.activity.graph.evaluate(step.source).dot
+                carrier.channel(DUAL)[step.mask] = np.broadcast_to(dot, carrier.values.shape)[step.mask]
+            elif step.tangent is not None:
+                carrier.channel(DUAL)[step.tangent[0]] = step.tangent[1]
 
     def reads(self, step: Reads) -> None:
         self.activity.graph.take(step.used)
@@ -76,29 +84,60 @@ class Runner:
         """Runs the way back, and leaves all values as it found them. The activity must be settled."""
         yield from ()
 
+    def revisit(self, journal: Sequence[Step], visit: Callable[[Step], None]) -> None:
+        """Shows it the steps in any order, with what steers each as that found it. Leaves all values as they were."""
+
 
 class UndoLog(Runner):
     """`commands` run last first. A step among them stands for commands that depend on what turns out to be useful."""
 
-    def __init__(self, activity: Activity, meter: Meter | None = None) -> None:
+    def __init__(self, activity: Activity, meter: Meter | None = None, logs: ElementLogs | None = None) -> None:
         super().__init__(activity)
         self.meter = meter or Meter()
+        self.logs = logs or ElementLogs()
         self.commands = Commands()
         self.watches: dict[Storage, Watch] = {}
         self._loan = Loan()
         self._of_fields: dict[Prepared, tuple[list[Watch | None], list[Any]]] = {}
         self._needs_everything = False
+        self._short: set[Watch] = set()  # those that may have come to need less since then
+        self._spans: dict[Step, tuple[int, int]] = {}  # of the commands, for each step that may have saved something
 
-    def rewind(self) -> Generator[Work, None, None]:
+    @contextmanager
+    def _keeping_final_values(self) -> Iterator[None]:
         final = Saved([view for watch in self.watches.values() for view in watch.disturbed()])
         try:
-            yield from self.rewind_only()
+            yield
         finally:
             final.restore()
 
-    def rewind_only(self) -> Iterator[Work]:
-        """Leaves whatever was written in no particular state."""
-        return self.commands.reversed().expanded(partial(self._settled, LateAdjoints(self.activity))).running()
+    def rewind(self) -> Generator[Work, None, None]:
+        with self._keeping_final_values():
+            yield from self.way_back().running()
+
+    def way_back(self) -> Commands:
+        """They leave whatever was written in no particular state."""
+        return self.commands.reversed().expanded(partial(self._settled, LateAdjoints(self.activity)))
+
+    def revisit(self, journal: Sequence[Step], visit: Callable[[Step], None]) -> None:
+        with self._keeping_final_values():
+            for step in reversed(journal):
+                if span := self._spans.get(step):
+                    self.commands.restore_only(*span)
+                visit(step)
+
+    def forget(self, steps: Sequence[Step]) -> None:
+        """The last ones, from a write on. They will be taken again."""
+        if steps[0] in self._spans:
+            self.commands.truncate(self._spans[steps[0]][0])
+            for step in steps:
+                self._spans.pop(step, None)
+            self.need_everything()
+
+    def _add(self, step: Step, added: Iterable[Command]) -> None:
+        start = len(self.commands.functions)
+        self.commands.extend(added)
+        self._spans[step] = start, len(self.commands.functions)
 
     def _settled(self, adjoints: LateAdjoints, work: Any) -> list[Command]:
         """In the order in which they run."""
@@ -116,7 +155,7 @@ class UndoLog(Runner):
             return []
         carrier = activity.carrier(work.storage)
         pulls = [commands.python(partial(activity.graph.pull, work.source, carrier, work.index))] if work.source else []
-        return pulls + self._hiding(carrier, work.hides)
+        return pulls + [commands.python(work.set_aside)] * bool(work.set_aside) + self._hiding(carrier, work.hides)
 
     def _hiding(self, storage: Storage, where: Any) -> list[Command]:
         channels = () if where is None else self.activity.graph.channels
@@ -131,13 +170,13 @@ class UndoLog(Runner):
         return self.meter.bytes + sum(view.nbytes for watch in self.watches.values() for view in watch.disturbed())
 
     def write(self, step: HostWrite) -> None:
-        watch = self._watch(step.storage)
-        self.commands.extend(_restoring(watch.before_write([i for i in step.index or () for _ in "lh"] or watch.whole)))
+        self._short.add(watch := self._watch(step.storage))
+        self._add(step, _restoring(watch.before_write([i for i in step.index or () for _ in "lh"] or watch.whole)))
         super().write(step)
         # A custom gradient replaces adjoints, but not tangents.
         if step.in_custom or (step.source is None and step.hides is None):
             return
-        if step.source is None and step.storage.channels[GRAD] is not None:
+        if step.source is None and step.storage.channels[GRAD] is not None and not step.may_be_input:
             self.commands.extend(self._hiding(step.storage, step.hides))
         elif self.activity.is_varied(step.storage):
             self.commands.extend([commands.python(step)])
@@ -148,14 +187,15 @@ class UndoLog(Runner):
 
     def custom(self, step: Custom) -> None:
         self.commands.extend([commands.python(step)])
-        for watch in map(self._watch, step.arrays):
-            self.commands.extend(_restoring(watch.save(watch.whole)))
+        watches = map(self._watch, step.arrays)
+        self._add(step, [command for watch in watches for command in _restoring(watch.save(watch.whole))])
         self.need_everything()
 
     def need_everything(self) -> None:
-        self._needs_everything = True
-        for watch in self.watches.values():
+        for watch in self._short if self._needs_everything else self.watches.values():
             watch.need(watch.whole)
+        self._needs_everything = True
+        self._short.clear()
 
     def launch(self, step: Launch) -> None:
         prepared, block = step.prepared, step.block
@@ -166,9 +206,11 @@ class UndoLog(Runner):
             for number, array in zip(prepared.array_numbers, step.arrays, strict=True):
                 watch = watches[number] = self._watch(array)
                 needed[number] = watch.needed
-                needs_foreign |= array.foreign and number in prepared.footprint.needs
+                needs_foreign |= array.foreign and number in prepared.footprint.all_needs
         if needs_foreign or not prepared.footprint.admit(needed, step.inputs):
-            _ByStages(step, watches, self._loan).run(self.commands)
+            if self._needs_everything:
+                self._short.update(filter(None, watches))
+            self._add(step, _ByStages(step, watches, self._loan, self.logs).run())
             return
         status = prepared.bound.call(block)
         if status or deferred:
@@ -201,10 +243,27 @@ class UndoLog(Runner):
         return self._of_fields[prepared]
 
 
+class Weigher(UndoLog):
+    """Takes launches and keeps nothing, but tells the most that an undo log would save for each."""
+
+    def __init__(self, activity: Activity, logs: ElementLogs) -> None:
+        super().__init__(activity, Meter(limit=-1), logs)
+
+    def weigh(self, step: Launch) -> int:
+        self.need_everything()
+        self.meter.bytes = 0
+        self.launch(step)
+        self.commands.truncate(0)
+        self._spans.clear()
+        return self.meter.bytes
+
+
 class _ByStages:
     """One launch, as `forward_sweep` needs it. A scratch cell is watched only if a stage overwrites what it needs."""
 
-    def __init__(self, step: Launch, watches: Iterable[Watch | None], loan: Loan) -> None:
+    def __init__(self, step: Launch, watches: Iterable[Watch | None], loan: Loan, logs: ElementLogs) -> None:
+        self._logs, self._next_stage = logs, 0
+        self._log: StageLog | None = None
         self._step, self._prepared, self._watches = step, step.prepared, list(watches)
         self._stages = step.prepared.footprint.stages
         self._cells: list[Watch] = []
@@ -214,10 +273,12 @@ class _ByStages:
             watch = self._watches[number] = Watch([slots[:1], slots[DUAL : DUAL + 1]], Meter(), loan)
             self._cells.append(watch)
 
-    def run(self, added: Commands) -> None:
-        added.extend(forward_sweep(self._stages, self))
+    def run(self) -> Iterator[Command]:
+        for buffer, box_of in self._prepared.footprint.steering:
+            yield from self.need(buffer, box_of)
+        yield from forward_sweep(self._stages, self)
         for watch in self._cells:  # so that the backward pass can run again
-            added.extend(_restoring(watch.save(watch.whole)))
+            yield from _restoring(watch.save(watch.whole))
 
     def stage(self, number: int) -> list[Command]:
         block, forward, adjoint = self._step.block, self._prepared.bound.executable, self._prepared.adjoint
@@ -225,6 +286,10 @@ class _ByStages:
         status = (native.entry(forward.stage_address(number)) if last else forward.call)(block)
         if status or deferred:
             raise_failure(status, block)
+        self._next_stage = number + 1
+        if self._log:
+            self._log.finish()
+            self._log = None
         if adjoint is None:
             return [commands.python(LateAdjoint(self._step, number if last else None))] * self._prepared.reverses
         return [
@@ -234,18 +299,31 @@ class _ByStages:
     def need(self, buffer: int, box_of: BoxOf) -> list[Command]:
         watch = self._watches[buffer]
         if watch and watch.foreign:  # the host may change it unseen, so it is saved at once
-            return self.save(buffer, box_of)
+            return _restoring(watch.save(box_of(*self._step.inputs)))
         if watch:
             watch.need(box_of(*self._step.inputs))
         return []
 
     def save(self, buffer: int, box_of: BoxOf) -> list[Command]:
-        watch = self._watches[buffer]
-        return _restoring(watch.save(box_of(*self._step.inputs)) if watch else None)
+        if (watch := self._watches[buffer]) is None:
+            return []
+        box = box_of(*self._step.inputs)
+        elements = self._elements(buffer, watch, box) if watch.nbytes >= LEAST_BOX else None
+        return _restoring(watch.save(box)) if elements is None else elements
 
     def save_needed(self, buffer: int, box_of: BoxOf) -> list[Command]:
-        watch = self._watches[buffer]
-        return _restoring(watch.before_write(box_of(*self._step.inputs)) if watch else None)
+        if (watch := self._watches[buffer]) is None:
+            return []
+        box = box_of(*self._step.inputs)
+        is_large = watch.nbytes >= LEAST_BOX and watch.needs_any(tuple(box))
+        elements = self._elements(buffer, watch, box) if is_large else None
+        return _restoring(watch.before_write(box)) if elements is None else elements
+
+    def _elements(self, buffer: int, watch: Watch, box: Box) -> list[Command] | None:
+        if watch.foreign or watch.size_within(tuple(box)) < LEAST_BOX:
+            return None
+        self._log = self._log or StageLog(self._logs, self._step, self._next_stage, self._watches)
+        return self._log.save(buffer, watch, box)
 
 
 def _restoring(saved: Saved | None) -> list[Command]:

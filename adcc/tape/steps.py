@@ -65,8 +65,9 @@ class Launch:
 class HostWrite:
     """Python set the element at `index` or, with none, those in `mask` or all. With no `value`, they are set already.
 
-    - An overwrite `hides` old values that earlier steps used (an index or a mask), so their derivatives end here.
-    - A new input does not: its gradient is what later launches make it.
+    - An overwrite `hides` the old values (an index or a mask), so their derivatives end here.
+    - One that `may_be_input` is settled by `inputs.py`. For a new input, the backward pass calls `set_aside` first, or
+      else it hides nothing. Under forward mode and second order, a new input gets a `tangent`.
     - An addition of a constant to what held `old` leaves all derivatives alone.
 
     The value may have a `source`, which gets its gradient. An `unseen` write went straight to the memory of a NumPy
@@ -82,6 +83,9 @@ class HostWrite:
     in_custom: bool = False
     mask: np.ndarray | None = None
     unseen: bool = False
+    may_be_input: bool = False
+    set_aside: Callable[[], None] | None = None
+    tangent: Any = None
     given: Sequence[Saved] = ()
     caller: Span | None = None
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from adcc.compiler.boxes import Box, empty_box, intersection, is_empty, slices, union, whole_box
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime import memory
+from adcc.runtime.monitors import monitors
 from adcc.runtime.storage import Storage
 from adcc.tape.foreign import LatestCopies
 from adcc.tape.snapshot import Saved
@@ -31,6 +32,10 @@ class Meter:
         self._mark = mark
         self.is_high = self.bytes > mark
 
+    @property
+    def is_over_limit(self) -> bool:
+        return self.bytes > self.limit
+
     def admit(self, size: int) -> bool:
         self.bytes += size
         self.is_high = self.bytes > self._mark
@@ -54,6 +59,12 @@ def _after_write(needed: Box, box: Box) -> tuple[Box, Box | None]:
     return empty_box(len(box) // 2) if overlap == needed else needed, overlap
 
 
+@functools.lru_cache(maxsize=1024)
+def _shared_size(a: Box, b: Box) -> int:
+    box = intersection(a, b)
+    return 0 if is_empty(box) else math.prod(box[k + 1] - box[k] + 1 for k in range(0, len(box), 2))
+
+
 class Watch:
     """`needed` is only ever changed in place."""
 
@@ -61,6 +72,7 @@ class Watch:
         self.arrays = [array if array.ndim else array[None] for array in arrays]
         self.foreign = foreign
         self.whole = tuple(whole_box(self.arrays[0].shape))
+        self.nbytes = self.arrays[0].nbytes
         self.needed = empty_box(self.arrays[0].ndim)
         self.saved_bytes = 0
         self._saved = empty_box(self.arrays[0].ndim)
@@ -94,6 +106,22 @@ class Watch:
             self._last_box, self._last_views = tuple(box), self._views(clipped)
             self._latest.clear()
         return self._latest.current(None, self._copy) if self.foreign else self._copy()
+
+    def size_within(self, box: Box) -> int:
+        """In bytes of values."""
+        return _shared_size(self.whole, box) * self.arrays[0].itemsize
+
+    def needs_any(self, box: Box) -> bool:
+        return _shared_size(tuple(self.needed), box) > 0
+
+    def admit_elements(self, box: Box, size: int) -> bool:
+        """Counts bytes that another is about to save from within the box, and returns whether it should."""
+        self._saved = union(self._saved, intersection(box, self.whole))
+        self.saved_bytes += size
+        if is_admitted := self._meter.admit(size):
+            for monitor in monitors[-1:]:
+                monitor.holding(self._loan, size)
+        return is_admitted
 
     def disturbed(self) -> list[memory.Array]:
         """All that restoring could change."""

@@ -70,11 +70,16 @@ def test_the_kinds_of_host_write(new_inputs):
         x[1] *= 3
         x.fill(2)
 
-    unused, used, reads, scaled, filled = recorded(run, new_inputs=new_inputs).journal[1:]
+    recorder = recorded(run, new_inputs=new_inputs)
+    recorder.settle()
+    unused, used, reads, scaled, filled = recorder.journal[1:]
+    assert [step.may_be_input for step in (unused, used, scaled, filled)] == [new_inputs, False, False, new_inputs]
     assert (unused.hides, unused.source) == (None if new_inputs else (5,), None)
     assert (used.hides, used.source) == ((0,), None)
     assert (scaled.hides, scaled.source.parents[0].step) == ((1,), reads)
-    assert list(np.arange(6)[filled.hides]) == list(range(4 if new_inputs else 6))
+    assert filled.hides is ...
+    if new_inputs:
+        assert list(np.flatnonzero(recorder.inputs.unread(filled))) == [4, 5]
 
 
 def test_a_replay_draws_the_recorded_numbers_and_leaves_the_stream_alone():
@@ -96,7 +101,7 @@ def test_the_commands_of_a_step_in_place():
     commands = list(recorded(lambda: (bend(x), add_up(x, loss), x.fill(0)))._undo.commands.reversed())
     assert all(command.function for command in commands)
     cleared, (_, after), of_add_up, (_, before), of_bend = (command.subject for command in commands)
-    assert cleared is x._storage.channel(GRAD)
+    assert cleared.__array_interface__ == x._storage.channel(GRAD).__array_interface__
     assert isinstance(of_bend, Program)
     assert [of_add_up.kernel.name, of_bend.kernel.name] == ["add_up", "bend"]
     close(before, noise(4))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from adcc.parse.trace import caller_span
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.foreign import LatestCopies
-from adcc.tape.host_graph import Reads
+from adcc.tape.host_graph import HostGraph, Node, Read, Reads, State
 from adcc.tape.observer import Observer
 from adcc.tape.recorder import Recorder
 from adcc.tape.snapshot import RandomState, Snapshot
@@ -20,11 +21,30 @@ from adcc.tape.steps import Custom, HostWrite, Launch, Step, flattened, launches
 from adcc.tape.taped_numbers import TapedFloat
 
 
+class _PartlyInput(Node):
+    """An array that is its parent within the mask, and constant elsewhere."""
+
+    __slots__ = ("mask",)
+
+    def __init__(self, parent: Read, mask: np.ndarray, value: np.ndarray) -> None:
+        super().__init__([parent], value.shape, value)
+        self.mask = mask
+
+    def forward(self, graph: HostGraph) -> State:
+        value, dot = graph.states[self.parents[0]]
+        value = np.where(self.mask, value, self.value) if graph.has_moved(self.parents) else self.value
+        return State(value, np.where(self.mask, dot, 0.0))
+
+    def backward(self, graph: HostGraph, bar: np.ndarray) -> None:
+        graph.bar(self.parents[0])[...] += np.where(self.mask, bar, 0.0)
+
+
 class History(Observer):
     """Open its `recorder`, set the seeds, and call `finish`.
 
-    `steps` are the journal's, with each custom gradient standing for its own. A write that is a new input goes into
-    `initial` instead, and a change to a foreign array is a write too.
+    `steps` are the journal's, with each custom gradient standing for its own. A new input goes into `initial`.
+    If its write must stay, to undo an earlier one, it copies what a first step read there. A change to a foreign array
+    is a write too.
     """
 
     def __init__(
@@ -46,14 +66,15 @@ class History(Observer):
         self._tell_of_first_use = on_first_use
         self._custom: Custom | None = None
         self._adding_to = self.steps
-        self._reads = 0  # among the steps
+        self._passive = 0  # among the steps: reads, and writes that may be inputs
         self._programs_seen: set[Program] = set()
         self._foreign = LatestCopies()
-        self._updates: dict[Storage, dict[Any, list[HostWrite]]] = {}  # by index
 
     def finish(self, loss: Storage | None) -> None:
         """The gradients that are set now become the seeds. Leftovers in those of mere inputs do not count."""
         self._notice_unseen_writes(self._foreign)
+        self.recorder.settle()
+        self._fold_new_inputs()
         self.steps[:] = [step for step in self.steps if not isinstance(step, Reads) or step.used]
         self.read_by_python.update(read.storage for step in self.steps if isinstance(step, Reads) for read in step.used)
         self.final = Snapshot(of_host=any(self.customs))
@@ -141,7 +162,7 @@ class History(Observer):
 
     def after_reads(self, step: Reads) -> None:
         self.steps.append(step)
-        self._reads += 1
+        self._passive += 1
 
     def after_write(self, step: HostWrite, number: Any) -> None:
         storage = step.storage
@@ -154,33 +175,37 @@ class History(Observer):
         if step.source is not None:
             self.followed.add(storage)
         elif is_constant and self.recorder.follows_host:
-            self.round_trips.note_write(step, len(self.steps) - self._reads)
-        if step.in_custom or not is_constant or self._fold_new_input(step):
+            self.round_trips.note_write(step, len(self.steps) - self._passive)
+        is_setup = is_constant and not step.in_custom and len(self.steps) == self._passive
+        if is_setup and storage.channels[GRAD] is None:
+            self._set_initial(step, step.where)
+        else:
             self._adding_to.append(step)
-        if step.old is not None:
-            self._updates.setdefault(storage, {}).setdefault(step.index, []).append(step)
+            self._passive += step.may_be_input
 
-    def _fold_new_input(self, step: HostWrite) -> bool:
-        """Returns whether anything is left of the write."""
-        storage, has_gradient = step.storage, step.storage.channels[GRAD] is not None
-        if storage in self.read_by_python or (len(self.steps) > self._reads and not has_gradient):
-            return True
-        if step.hides is None or not has_gradient:
-            self.initial[storage][step.where] = step.value if step.mask is None else step.value[step.mask]
-            self._cancel_updates(step)
-            return False
-        if isinstance(step.hides, np.ndarray):
-            step.mask = step.hides
-            np.copyto(self.initial[storage], step.value, where=~step.hides)
-            self._cancel_updates(step)
-        return True
+    def _set_initial(self, step: HostWrite, where: Any) -> None:
+        self.initial[step.storage][where] = step.value[where] if isinstance(where, np.ndarray) else step.value
 
-    def _cancel_updates(self, step: HostWrite) -> None:
-        """No launch saw the earlier updates of what is now a new input, so a replay must not apply them to it."""
-        updates = self._updates.get(step.storage, {})
-        for index in list(updates) if step.index is None else [step.index]:
-            for update in updates.pop(index, ()) if step.mask is None or not step.mask[index] else ():
-                update.value = update.old = self.initial[step.storage][index]
+    def _fold_new_inputs(self) -> None:
+        start, steps = Reads(), self.steps[:]
+        self.steps[:] = [start]
+        for step in steps:
+            if not (isinstance(step, HostWrite) and step.may_be_input):
+                self.steps.append(step)
+            elif step.hides is None:
+                self._set_initial(step, step.where)
+            else:
+                self.steps.append(replace(step, source=self._as_input(step, start), may_be_input=False, set_aside=None))
+        for read in start.used:
+            initial = self.initial[read.storage]
+            read.value = initial if read.index is None else initial.item(read.index)
+
+    def _as_input(self, step: HostWrite, start: Reads) -> Node | None:
+        if (where := self.recorder.inputs.unread(step)) is None:
+            return None
+        self._set_initial(step, where)
+        start.used[read := Read(start, step.storage, step.index, None)] = None
+        return read if step.index is not None else _PartlyInput(read, where, step.value)
 
     def _notice_unseen_writes(self, storages: Iterable[Storage]) -> None:
         for storage in filter(self._foreign.__contains__, storages):

@@ -102,7 +102,7 @@ def custom_gradient_tensors(count, loss):
 
 
 def _limited(kernel, arrays, loss):
-    x, limit = field(512), 4096 * len(arrays) // 2
+    x, limit = field(512), 400_000
     return taped(arrays, lambda array: (kernel(x, array), add_field(x, loss)), loss, memory_limit=limit)
 
 

@@ -119,7 +119,8 @@ class Checkpoints(Runner):
     def _keeping_final_values(self) -> Iterator[None]:
         cost, lent = self._cost, self._cost.foreign.latest
         final = [array for key, array in cost.state.items() if key not in cost.gradients]
-        kept = Saved([*final, *(array.values for array, latest in lent.items() if not latest.is_current())])
+        others = [array for array, latest in lent.items() if array in cost.foreign.passing or not latest.is_current()]
+        kept = Saved([*final, *(array.values for array in others)])
         try:
             yield
         finally:

@@ -17,6 +17,7 @@ from adcc.tape.snapshot import Saved
 from adcc.tape.steps import Custom, HostWrite, Launch, Step
 from adcc.tape.watch import state_of
 
+_MANY_ARRAYS = 8
 _FEWEST_STATES = 4  # the first, the last, and two that keep the recomputation far from quadratic
 
 
@@ -80,7 +81,15 @@ class CheckpointCost:
                 self._add_array(gradient)
         written = [storages.get(step.prepared.buffers[number]) for stage in stages for number in stage.writes]
         foreign = sum(array.values.nbytes for array in step.arrays if array.foreign) * len(stages)
-        return sum(map(self._add_state, filter(None, written))) + foreign
+        return sum(map(self._add_written, filter(None, written))) + foreign
+
+    def _add_written(self, storage: Storage) -> int:
+        """A program that makes new arrays at every step must not have them all in every checkpoint."""
+        is_one_of_many = len(self.foreign.changing) >= _MANY_ARRAYS and storage not in self.foreign.changing
+        if not (storage.foreign and is_one_of_many) or storage.is_gradient or self._activity.duals:
+            return self._add_state(storage)
+        self.foreign.let_pass(storage)
+        return storage.values.nbytes
 
     def _add_state(self, storage: Storage) -> int:
         if storage.foreign:

@@ -28,6 +28,7 @@ class ForeignArrays:
     def __init__(self) -> None:
         self.latest = LatestCopies()
         self.changing: dict[Storage, None] = {}  # those that the host has changed, and those that the owner adds
+        self.passing: dict[Storage, int] = {}  # how many more changes each may have before it counts as `changing`
         self.given_bytes = 0
         self._computed: list[Storage] = []  # those that are as a kernel left them, by address; they do not overlap
 
@@ -41,6 +42,12 @@ class ForeignArrays:
             if array in self.changing and self.latest[array] is not self.latest.of(array):
                 position = self._stop_relying_on_overlaps(array)
                 self._computed[position : position + self._is_computed(array)] = [array]
+
+    def let_pass(self, array: Storage) -> None:
+        """What kernels write to it is kept as if the host had. So is its final value."""
+        if array not in self.passing:
+            self.passing[array] = 2
+            self.given_bytes += array.values.nbytes
 
     def computed(self) -> dict[int, Saved]:
         """By the identity of their values: those that a replay is relied on to give, as kernels left them."""
@@ -76,6 +83,9 @@ class ForeignArrays:
             return None if self._is_computed(array) else latest
         self.given_bytes += array.values.nbytes
         if earlier is not None:
-            self.changing[array] = None
+            if self.passing.get(array):
+                self.passing[array] -= 1
+            else:
+                self.changing[array] = None
             del self._computed[self._span(array)]
         return latest

@@ -202,3 +202,29 @@ def test_ten_times_as_many_run_about_ten_times_as_much_python(case):
     count = 6 if case.__name__.endswith("fields") else 40
     few, many = (scaling["lines"](scaling["prepared"](case, n)) for n in (count, 10 * count))
     assert many < 13 * few
+
+
+@ti.kernel
+def advance(old: ti.types.ndarray(), new: ti.types.ndarray(), x: ti.template()):
+    for i in new:
+        new[i] = 0.5 * new[i] + ti.sin(old[i] + x[i])
+    for i in x:
+        x[i] = ti.sin(x[i]) * new[i % 4]
+
+
+@pytest.mark.parametrize("arrays", [12, 40, 121])
+@pytest.mark.parametrize("are_rows", [False, True])
+def test_many_written_arrays_under_a_limit_keep_their_values_and_pass_gradients_on(arrays, are_rows):
+    x, loss = field(noise(256)), field(0.0)
+
+    def taped(limit):
+        x.from_numpy(noise(256))
+        states = [row if are_rows else row.copy() for row in noise(arrays, 4)]
+        with ti.ad.Tape(loss, memory_limit=limit):
+            for t in range(120):
+                advance(states[t % arrays], states[(t + 1) % arrays], x)
+            scaling["add_field"](x, loss)
+        return np.array(states).tobytes(), x.grad.to_numpy().tobytes()
+
+    assert taped(60_000) == taped(None)
+    assert x.grad[0] != 0

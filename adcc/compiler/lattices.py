@@ -9,6 +9,7 @@ from adcc.ir.rewrite import loop_bounds
 from adcc.ir.survey import Site, Survey
 
 _NO_WRAP = 2**31
+_UNKNOWN = slice(None)
 
 _Terms = tuple[tuple[int, int], ...]  # the numbers of values or of loops, each with its factor
 
@@ -45,10 +46,13 @@ class Lattices:
     def at(self, values: Sequence[Any], shape: Sequence[int]) -> Iterator[tuple[tuple[slice, ...], bool]]:
         """From `values_of(*inputs)`: subscripts that cover the accesses, and whether each is touched in full."""
         for guards, loops, axes, is_exact in self._patterns:
-            spans = [(values[start], values[stop] - 1) for start, stop in loops]
-            if all(bool(values[test]) == holds for test, holds in guards) and all(a <= b for a, b in spans):
-                parts = [axis and _slice(axis, values, spans, n) for axis, n in zip(axes, shape, strict=True)]
-                yield tuple([part or slice(None) for part in parts]), is_exact and None not in parts
+            if guards and any(bool(values[test]) != holds for test, holds in guards):
+                continue
+            spans = [(values[start], values[stop] - 1) for start, stop in loops] if loops else ()
+            if spans and any(first > last for first, last in spans):
+                continue
+            parts = [_slice(axis, values, spans, shape[k]) if axis else _UNKNOWN for k, axis in enumerate(axes)]
+            yield tuple(parts), is_exact and _UNKNOWN not in parts
 
     def _number(self, value: Value) -> int:
         return self._numbers.setdefault(value, len(self._numbers))
@@ -80,12 +84,14 @@ class Lattices:
         return _Pattern(guards, tuple(loops.values()), axes, is_exact)
 
 
-def _slice(axis: _Axis, values: Sequence[Any], spans: Sequence[tuple[int, int]], extent: int) -> slice | None:
-    """None if the index may have wrapped."""
-    low = high = axis.constant + sum(values[number] * factor for number, factor in axis.values)
+def _slice(axis: _Axis, values: Sequence[Any], spans: Sequence[tuple[int, int]], extent: int) -> slice:
+    low = axis.constant
+    for number, factor in axis.values:
+        low += values[number] * factor
+    high = low
     for place, factor in axis.loops:
         low, high = low + factor * spans[place][factor < 0], high + factor * spans[place][factor > 0]
     if low < -_NO_WRAP or high >= _NO_WRAP:
-        return None
+        return _UNKNOWN
     step = abs(axis.loops[0][1]) if len(axis.loops) == 1 else 1
     return slice(low if low >= 0 else low % step, min(max(high + 1, 0), extent), step)

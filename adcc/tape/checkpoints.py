@@ -55,10 +55,10 @@ class Checkpoints(Runner):
         weight = self._cost.weight(step)
         with self._cost.lending(step.arrays) if step.arrays else nullcontext(()) as given:
             self._place(step, weight, given)
-            if weight < LEAST_BOX or self.is_over_limit or any(array.foreign for array in step.arrays):
+            if weight < LEAST_BOX or self.is_over_limit:
                 super().launch(step)
             else:
-                real = min(self._weigher.weigh(step), weight)
+                real = self._weigher.weigh(step, weight)
                 self._is_lighter |= 8 * real < weight
                 self._run_weight -= weight - max(real, 1)
 

@@ -5,6 +5,7 @@ copies of the box are mostly wasted. Comparisons get rarer as long as they show 
 """
 
 import struct
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -39,14 +40,22 @@ class _Site:
     """One stage's writes to one buffer."""
 
     def __init__(self) -> None:
-        self.is_logged = False
-        self.copied, self.next_trial = 0, float(_FIRST_TRIAL)
+        self.is_logged = self.is_dense = False
+        self.copied, self.next_trial = 0, _FIRST_TRIAL
+
+    def is_copied(self, size: int) -> bool:
+        """Counts a box of this size, and returns whether there is nothing to do but copy it."""
+        if self.is_logged:
+            return False
+        self.copied += size
+        return self.copied < self.next_trial
 
 
-class _Sites(dict[tuple[int, int], _Site]):
+class _Sites(defaultdict[tuple[int, int], _Site]):
     """Of one program, by stage and buffer. They outlive a tape, so that later ones need no trials."""
 
     def __init__(self) -> None:
+        super().__init__(_Site)
         self.logged: dict[int, list[int]] = {}
         self.probes: dict[object, tuple[Probe, Any]] = {}
         self.movers: dict[object, Binding] = {}
@@ -65,6 +74,12 @@ class ElementLogs:
     def __init__(self) -> None:
         self.is_replayed = False
         self._buffers: dict[object, list[Storage]] = {}
+        self._sites: dict[Program, _Sites] = {}
+
+    def sites(self, program: Program) -> _Sites:
+        if program not in self._sites:
+            self._sites[program] = _sites.setdefault(program, _Sites())
+        return self._sites[program]
 
     def buffers(self, step: Launch, number: int, room: int) -> list[Storage]:
         """For a probe to fill: a count, places, and old values."""
@@ -81,18 +96,15 @@ class StageLog:
 
     def __init__(self, logs: ElementLogs, step: Launch, stage: int, watches: Sequence[Watch | None]) -> None:
         self._logs, self._step, self._stage, self._watches = logs, step, stage, watches
-        self._sites = _sites[step.program] if step.program in _sites else _sites.setdefault(step.program, _Sites())
+        self._sites = logs.sites(step.program)
         self._places: dict[int, memory.Array] | None = None
         self._trials: list[tuple[int, memory.Array, np.ndarray]] = []
 
     def save(self, buffer: int, watch: Watch, box: Box) -> list[Command] | None:
-        """For a write within a box of at least `LEAST_BOX`. None if the box is to be copied."""
-        site = self._sites.get(key := (self._stage, buffer)) or self._sites.setdefault(key, _Site())
+        """For a write that its site does not say `is_copied`. None if the box is to be copied after all."""
+        site = self._sites[self._stage, buffer]
         if not site.is_logged:
-            view = watch.arrays[0][slices(box)]
-            site.copied += view.nbytes
-            if site.copied >= site.next_trial:
-                self._begin_trial(site, buffer, view)
+            self._begin_trial(site, buffer, watch.arrays[0][slices(box)])
             return None
         if self._places is None:
             self._places = self._probe()
@@ -116,12 +128,12 @@ class StageLog:
                 self._sites.set_logged(self._stage, buffer, True)
 
     def _begin_trial(self, site: _Site, number: int, view: memory.Array) -> None:
-        site.next_trial = 2.0 * site.copied
+        site.next_trial = 2 * site.copied
         staged = self._step.program.pipeline.staged
         survey = Survey(staged.stages[self._stage])
         writes = [access for access in survey.accesses[staged.buffers[number]] if access.stmt.op in WRITES]
         if Lattices(staged, survey, writes).fill_their_box:
-            site.next_trial = float("inf")
+            site.is_dense = True
         else:
             self._trials.append((number, view, memory.to_host(view)))
 

@@ -73,6 +73,11 @@ class NewInputs:
             self._derived.add(storage)
 
     def _has_unread(self, step: HostWrite, usage: Usage, time: int) -> bool:
+        if step.index is not None:
+            is_unread = usage.first_read.item(step.index) == NEVER
+            if is_unread and usage.unprobed and usage.doubtful.item(step.index):
+                self._doubts[usage] = time
+            return is_unread
         unread = usage.first_read[step.where] == NEVER
         if usage.unprobed and (unread & usage.doubtful[step.where]).any():
             self._doubts[usage] = time
@@ -90,10 +95,16 @@ class NewInputs:
         self.note_host_reads()
         overwritten = set[Storage]()  # a write to these may zero a gradient that a later one left where it was
         for time, step, usage, is_first in self._candidates.values():
-            unread = np.asarray(usage.first_read[step.where] > time if usage.is_touched else True)
-            if is_first and step.storage not in overwritten and unread.all():
+            if not usage.is_touched:
+                some = every = True
+            elif step.index is not None:
+                some = every = usage.first_read.item(step.index) > time
+            else:
+                unread = usage.first_read[step.where] > time
+                some, every = bool(unread.any()), bool(unread.all())
+            if is_first and every and step.storage not in overwritten:
                 step.hides = None  # the gradient can simply stay where it is
-            elif unread.any():
+            elif some:
                 step.set_aside = partial(self._set_aside, step)
                 overwritten.add(step.storage)
 

@@ -9,6 +9,7 @@
 it is taken.
 """
 
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -151,7 +152,7 @@ class UndoLog(Runner):
             return [*(command for cut in cuts for command in self._hiding(*cut)), commands.python(work)]
         if type(work) is not HostWrite:
             return [commands.python(work)]
-        if not activity.is_useful(work.storage):
+        if (work.hides is None and work.source is None) or not activity.is_useful(work.storage):
             return []
         carrier = activity.carrier(work.storage)
         pulls = [commands.python(partial(activity.graph.pull, work.source, carrier, work.index))] if work.source else []
@@ -248,14 +249,22 @@ class Weigher(UndoLog):
 
     def __init__(self, activity: Activity, logs: ElementLogs) -> None:
         super().__init__(activity, Meter(limit=-1), logs)
+        self._heavy: Counter[Prepared] = Counter()  # launches in a row that came near their bound
 
-    def weigh(self, step: Launch) -> int:
+    def weigh(self, step: Launch, bound: int) -> int:
+        """For a program that has long been heavy, it mostly just gives the bound."""
+        heavy = self._heavy[step.prepared] = self._heavy[step.prepared] + 1
+        if heavy > 32 and heavy % 32:
+            Runner.launch(self, step)
+            return bound
         self.need_everything()
         self.meter.bytes = 0
         self.launch(step)
         self.commands.truncate(0)
         self._spans.clear()
-        return self.meter.bytes
+        if 2 * self.meter.bytes < bound:
+            del self._heavy[step.prepared]
+        return min(self.meter.bytes, bound)
 
 
 class _ByStages:
@@ -315,12 +324,14 @@ class _ByStages:
         if (watch := self._watches[buffer]) is None:
             return []
         box = box_of(*self._step.inputs)
-        is_large = watch.nbytes >= LEAST_BOX and watch.needs_any(tuple(box))
-        elements = self._elements(buffer, watch, box) if is_large else None
+        elements = self._elements(buffer, watch, box, if_needed=True) if watch.nbytes >= LEAST_BOX else None
         return _restoring(watch.before_write(box)) if elements is None else elements
 
-    def _elements(self, buffer: int, watch: Watch, box: Box) -> list[Command] | None:
-        if watch.foreign or watch.size_within(tuple(box)) < LEAST_BOX:
+    def _elements(self, buffer: int, watch: Watch, box: Box, *, if_needed: bool = False) -> list[Command] | None:
+        site = self._logs.sites(self._prepared.program)[self._next_stage, buffer]
+        if site.is_dense or watch.foreign or (if_needed and not watch.needs_any(tuple(box))):
+            return None
+        if (size := watch.size_within(tuple(box))) < LEAST_BOX or site.is_copied(size):
             return None
         self._log = self._log or StageLog(self._logs, self._step, self._next_stage, self._watches)
         return self._log.save(buffer, watch, box)

@@ -49,8 +49,13 @@ class Usage:
         return np.zeros(self._shape, bool)
 
     def note(self, where: Any, time: int) -> None:
-        self.is_touched = True
-        self.first_read[where] = np.minimum(self.first_read[where], time)
+        """`where` is an index, slices, or `...`."""
+        self.is_touched, view = True, self.first_read[where if where is ... else (*where, ...)]
+        if view.size != 1:
+            np.minimum(view, time, out=view)
+        elif time < view.item():
+            view.fill(time)
+        self.is_all_read |= view.size == self.first_read.size and time < NEVER
 
     def catch_up(self) -> None:
         """With the `waiting` launches, which are in order."""
@@ -71,7 +76,6 @@ class Usage:
             for where, is_exact in lattices.at(key[1], self._shape):
                 if is_exact:
                     self.note(where, reading.time)
-                    self.is_all_read |= self.first_read[where].size == self.first_read.size
                 else:
                     self.is_touched = self.doubtful[where] = True
                     self._seen[key] = False

@@ -12,13 +12,13 @@ from itertools import islice
 from adcc.runtime.storage import refuse_moved
 from adcc.tape.budget import Budget
 from adcc.tape.cost import CheckpointCost
-from adcc.tape.elements import LEAST_BOX
 from adcc.tape.replay import replay
 from adcc.tape.reverse import Runner, UndoLog, Weigher, Work
 from adcc.tape.schedule import Schedule
 from adcc.tape.snapshot import Saved
 from adcc.tape.speculation import Narrowing
 from adcc.tape.steps import Custom, HostWrite, Launch, Step
+from adcc.tape.watch import LEAST_BOX
 
 _State = dict[int, Saved]
 

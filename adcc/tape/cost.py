@@ -32,6 +32,7 @@ class CheckpointCost:
         self.foreign = ForeignArrays()
         self._activity = activity
         self._written_bytes = 0
+        self._writes: set[object] = set()
         self._weights: dict[object, int] = {}
 
     @property
@@ -60,7 +61,9 @@ class CheckpointCost:
         return self._weights[key]
 
     def add_write(self, step: HostWrite) -> None:
-        self.weight(step)
+        if (key := (step.storage, step.index is None)) not in self._writes or self._activity.duals:
+            self._writes.add(key)
+            self.weight(step)
         self._written_bytes += step.value.nbytes if isinstance(step.value, np.ndarray) else 0
 
     @contextmanager

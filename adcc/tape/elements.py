@@ -29,7 +29,6 @@ from adcc.tape.snapshot import Saved
 from adcc.tape.steps import Launch
 from adcc.tape.watch import Watch
 
-LEAST_BOX = 16 << 10  # bytes; a smaller one is copied sooner than it is probed
 _FIRST_TRIAL = 256 << 10  # bytes copied
 _FEW = 32  # a trial succeeds if at most one element in this many changed
 _ROOM = 8  # and logging ends if there is more than one write for this many elements

@@ -23,18 +23,18 @@ from adcc.compiler.stage_order import forward_sweep
 from adcc.emit.abi import SLOT
 from adcc.ir.nodes import DUAL, GRAD, Role
 from adcc.runtime import commands, native
-from adcc.runtime.commands import Command, Commands
+from adcc.runtime.commands import Command, Commands, Restore
 from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.storage import Storage
 from adcc.tape.activity import Activity
 from adcc.tape.context import write
-from adcc.tape.elements import LEAST_BOX, ElementLogs, StageLog
+from adcc.tape.elements import ElementLogs, StageLog
 from adcc.tape.host_graph import Reads
 from adcc.tape.late import LateAdjoint, LateAdjoints
 from adcc.tape.snapshot import Saved
 from adcc.tape.spares import Loan
 from adcc.tape.steps import Custom, HostWrite, Launch, Prepared, Step
-from adcc.tape.watch import Meter, Watch, state_of
+from adcc.tape.watch import LEAST_BOX, Meter, Watch, state_of
 
 Work = Custom | Reads | Callable[[], object]  # what the backward pass needs Python for
 
@@ -172,7 +172,9 @@ class UndoLog(Runner):
 
     def write(self, step: HostWrite) -> None:
         self._short.add(watch := self._watch(step.storage))
-        self._add(step, _restoring(watch.before_write([i for i in step.index or () for _ in "lh"] or watch.whole)))
+        saved = watch.before_write([i for i in step.index or () for _ in "lh"] or watch.whole)
+        if saved or step.tangent:  # `forget` starts from a write with a tangent
+            self._add(step, _restoring(saved))
         super().write(step)
         # A custom gradient replaces adjoints, but not tangents.
         if step.in_custom or (step.source is None and step.hides is None):
@@ -329,15 +331,17 @@ class _ByStages:
 
     def _elements(self, buffer: int, watch: Watch, box: Box, *, if_needed: bool = False) -> list[Command] | None:
         site = self._logs.sites(self._prepared.program)[self._next_stage, buffer]
-        if site.is_dense or watch.foreign or (if_needed and not watch.needs_any(tuple(box))):
+        if site.is_dense or watch.foreign or (size := watch.size_within(box)) < LEAST_BOX:
             return None
-        if (size := watch.size_within(tuple(box))) < LEAST_BOX or site.is_copied(size):
+        if (if_needed and not watch.needs_any(box)) or site.is_copied(size):
             return None
         self._log = self._log or StageLog(self._logs, self._step, self._next_stage, self._watches)
         return self._log.save(buffer, watch, box)
 
 
-def _restoring(saved: Saved | None) -> list[Command]:
+def _restoring(saved: Saved | Restore | None) -> list[Command]:
+    if isinstance(saved, Restore):
+        return [commands.python(saved)]
     return [commands.restore(*pair) for pair in saved.pairs] if saved else []
 
 

@@ -7,11 +7,15 @@ from collections.abc import Sequence
 from adcc.compiler.boxes import Box, empty_box, intersection, is_empty, slices, union, whole_box
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime import memory
+from adcc.runtime.commands import Restore
 from adcc.runtime.monitors import monitors
 from adcc.runtime.storage import Storage
 from adcc.tape.foreign import LatestCopies
 from adcc.tape.snapshot import Saved
 from adcc.tape.spares import Loan
+from adcc.tape.versions import Versions
+
+LEAST_BOX = 16 << 10  # bytes; a smaller one is copied sooner than its elements are told apart
 
 
 def state_of(storage: Storage, duals: bool) -> list[memory.Array]:
@@ -59,10 +63,14 @@ def _after_write(needed: Box, box: Box) -> tuple[Box, Box | None]:
     return empty_box(len(box) // 2) if overlap == needed else needed, overlap
 
 
-@functools.lru_cache(maxsize=1024)
 def _shared_size(a: Box, b: Box) -> int:
-    box = intersection(a, b)
-    return 0 if is_empty(box) else math.prod(box[k + 1] - box[k] + 1 for k in range(0, len(box), 2))
+    size = 1
+    for k in range(0, len(a), 2):
+        extent = min(a[k + 1], b[k + 1]) - max(a[k], b[k]) + 1
+        if extent <= 0:
+            return 0
+        size *= extent
+    return size
 
 
 class Watch:
@@ -80,11 +88,13 @@ class Watch:
         self._last_box: Box = ()
         self._last_views: list[memory.Array] = []
         self._latest = LatestCopies()
+        self._versions: dict[Box, Versions] = {}
 
     def add(self, array: memory.Array) -> None:
         """Saves it along with the others from now on."""
         self.arrays.append(array if array.ndim else array[None])
         self._last_box = ()
+        self._versions.clear()
 
     def save_nothing(self) -> None:
         self.whole = tuple(empty_box(self.arrays[0].ndim))
@@ -92,12 +102,14 @@ class Watch:
     def need(self, box: Box) -> None:
         self.needed[:] = _with_need(tuple(self.needed), tuple(box))
 
-    def before_write(self, box: Box) -> Saved | None:
+    def before_write(self, box: Box) -> Saved | Restore | None:
         """Saves what a write within the box could destroy."""
+        if box[0] > self.needed[1] or box[1] < self.needed[0]:
+            return None
         self.needed[:], overlap = _after_write(tuple(self.needed), tuple(box))
         return None if overlap is None else self.save(overlap)
 
-    def save(self, box: Box) -> Saved | None:
+    def save(self, box: Box) -> Saved | Restore | None:
         if box != self._last_box:
             clipped = intersection(box, self.whole)
             if is_empty(clipped):
@@ -105,18 +117,28 @@ class Watch:
             self._saved = union(self._saved, clipped)
             self._last_box, self._last_views = tuple(box), self._views(clipped)
             self._latest.clear()
-        return self._latest.current(None, self._copy) if self.foreign else self._copy()
+        if not self.foreign:
+            return self._copy()
+        if self._last_views[0].nbytes < LEAST_BOX or memory.on_device(self.arrays[0]):
+            return self._latest.current(None, self._copy)
+        if (versions := self._versions.get(self._last_box)) and (version := versions.add(self._admit)):
+            return version
+        self._versions[self._last_box] = Versions(saved := self._copy())
+        return saved
 
     def size_within(self, box: Box) -> int:
         """In bytes of values."""
         return _shared_size(self.whole, box) * self.arrays[0].itemsize
 
     def needs_any(self, box: Box) -> bool:
-        return _shared_size(tuple(self.needed), box) > 0
+        return _shared_size(self.needed, box) > 0
 
     def admit_elements(self, box: Box, size: int) -> bool:
         """Counts bytes that another is about to save from within the box, and returns whether it should."""
         self._saved = union(self._saved, intersection(box, self.whole))
+        return self._admit(size)
+
+    def _admit(self, size: int) -> bool:
         self.saved_bytes += size
         if is_admitted := self._meter.admit(size):
             for monitor in monitors[-1:]:

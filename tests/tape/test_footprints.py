@@ -228,3 +228,37 @@ def test_many_written_arrays_under_a_limit_keep_their_values_and_pass_gradients_
 
     assert taped(60_000) == taped(None)
     assert x.grad[0] != 0
+
+
+@ti.kernel
+def advance_row(x: ti.types.ndarray(), now: ti.template(), rate: ti.template()):
+    for i in range(WIDTH):
+        x[now[None] + 1, i] = ti.sin(x[now[None], i] * rate[i])
+    now[None] += 1
+
+
+@ti.kernel
+def add_last_row(x: ti.types.ndarray(), loss: ti.template()):
+    for i in range(WIDTH):
+        loss[None] += x[STEPS, i]
+
+
+@pytest.mark.parametrize("kind", ["ndarray", "numpy"])
+def test_an_array_whose_step_is_in_a_field(kind):
+    now, rate, loss = field(0), field(1 + noise(WIDTH)), field(0.0)
+    x = noise(STEPS + 1, WIDTH) if kind == "numpy" else ti.ndarray(ti.f64, (STEPS + 1, WIDTH))
+    if kind == "ndarray":
+        x.from_numpy(noise(STEPS + 1, WIDTH))
+    with (recorder := Recorder()).opened():
+        for _ in range(STEPS):
+            advance_row(x, now, rate)
+        add_last_row(x, loss)
+    assert recorder._undo.meter.bytes < 12 * SIZE * 8
+    expected = noise(STEPS + 1, WIDTH)[0].astype(complex)
+    for _ in range(STEPS):
+        expected = np.sin(expected * (rate.to_numpy() + 1e-30j))
+    for _ in range(2):
+        rate.grad.fill(0)
+        loss.grad.fill(1)
+        recorder.backward()
+        close(rate.grad, expected.imag / 1e-30)

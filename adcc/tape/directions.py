@@ -36,6 +36,7 @@ class Directions:
         self._known: dict[object, tuple[list[Storage], bool]] = {}  # what a launch writes; whether the host steers it
         self._steering: set[Storage] = set()
         self._probes: dict[Storage, int] = {}  # so far, for each storage with a seed that data decides the reads of
+        self._spent: set[Storage] = set()  # those whose seed lies only on elements that have been read
         self._guesses: list[HostWrite] = []
 
     def see(self, storage: Storage) -> None:
@@ -50,6 +51,8 @@ class Directions:
         self.see(storage)
         if storage not in self.seeds:
             self.seeds[storage] = np.zeros(storage.values.shape, storage.values.dtype)
+            self._known.clear()
+            self._grow()
         self.seeds[storage][... if index is None else index] = value
 
     def before_launch(self, step: Launch) -> None:
@@ -62,13 +65,13 @@ class Directions:
     def concerns(self, step: Launch) -> bool:
         """Whether, after this launch, it may be too late to probe it or an earlier one."""
         if (key := (step.prepared, *step.arrays)) not in self._known:
-            storages, steering = step.storages, list[Storage]()
+            storages, steering, count = step.storages, list[Storage](), len(self._probes)
             is_seeded = not self.seeds.keys().isdisjoint(storages.values())
             for buffer, reads in reads_by(step.program).items() if is_seeded else ():
-                if storages[buffer] in self.seeds and reads.steering.loads:
+                if self._is_live(storages[buffer]) and reads.steering.loads:
                     steering += [storages[other] for other in reads.steering.read if other in storages]
                     self._probes.setdefault(storages[buffer], 0)
-            if not self._steering.issuperset(steering):
+            if len(self._probes) > count or not self._steering.issuperset(steering):
                 self._steering.update(steering)
                 self._grow()
             self._known[key] = [storages[buffer] for buffer in step.program.writes], any(s.foreign for s in steering)
@@ -80,7 +83,7 @@ class Directions:
         storage = step.storage
         if storage in self._steering:
             self._probe()
-        if step.may_be_input and step.source is None and storage in self.seeds:
+        if step.may_be_input and step.source is None and self._is_live(storage):
             self._probe_for(storage)
             self._inputs.usages.of(storage).merge_probes(step.index)
             step.tangent = self._tangent(step)
@@ -103,6 +106,9 @@ class Directions:
                 wrong = step
         return wrong
 
+    def _is_live(self, storage: Storage) -> bool:
+        return storage in self.seeds and storage not in self._spent
+
     def _grow(self) -> None:
         for tell in self._activity.on_growth:
             tell()
@@ -117,20 +123,19 @@ class Directions:
         for storage, before in list(self._probes.items()):
             count = self._probes[storage] = before + self._probe_for(storage)
             usage = self._inputs.usages.of(storage)
+            is_spent = usage.is_all_read
             if count.bit_length() > before.bit_length():  # ever more rarely, since this goes through all elements
                 usage.merge_probes()
-                if (usage.first_read[self.seeds[storage] != 0] < NEVER).all():
-                    del self._probes[storage]
-            elif usage.is_all_read:
+                is_spent = bool((usage.first_read[self.seeds[storage] != 0] < NEVER).all())
+            if is_spent:
+                self._spent.add(storage)
                 del self._probes[storage]
 
     def _probe_for(self, storage: Storage) -> int:
         usage = self._inputs.usages.of(storage)
-        readings = [r for r in usage.unprobed if storage in self._probes or not r.reads.steering.loads]
+        readings, usage.unprobed = usage.unprobed, []
         for reading in readings:
             usage.probe(reading)
-        if len(readings) == len(usage.unprobed):
-            usage.unprobed.clear()
         return len(readings)
 
 

@@ -96,8 +96,8 @@ class HostJournal(Journal):
         if self.observer:
             self.observer.before_read(storage, channel)
         value = read(self.use(storage), channel, index)
-        if self.in_custom and not channel and self._new_inputs and self.activity.is_declared(storage):
-            self.inputs.usages.of(storage).note(... if index is None else index, len(self.journal))
+        if self.in_custom and not channel:
+            self.inputs.note_custom_read(storage, index)
         if channel or self.in_custom or not self.activity.is_varied(storage):
             return value
         if not self.is_detached:

@@ -56,6 +56,7 @@ class NewInputs:
         self._candidates: dict[HostWrite, _Candidate] = {}
         self._doubts: dict[Usage, int] = {}  # the last write that depends on a probe
         self._derived: set[Storage] = set()  # those that Python has written more than constants to
+        self._custom_reads: dict[Storage, dict[Any, int]] = {}
         self._stashes: dict[Storage, _Stash] = {}
         self._is_decided = False
 
@@ -66,11 +67,17 @@ class NewInputs:
         storage, source, time = step.storage, step.source, len(self._journal)
         if step.old is None and not step.in_custom and (source is None or source.may_be_input):
             usage = self.usages.of(storage)
+            for where, earlier in self._custom_reads.pop(storage, {}).items():
+                usage.note(where, earlier)
             if not usage.is_all_read and (not usage.is_touched or self._has_unread(step, usage, time)):
                 is_first = source is None and not usage.is_written and storage not in self._derived
                 self._candidates[step], step.may_be_input = _Candidate(time, step, usage, is_first), True
         if source is not None or step.old is not None or step.in_custom:
             self._derived.add(storage)
+
+    def note_custom_read(self, storage: Storage, index: tuple[int, ...] | None) -> None:
+        """A backward function may pass a gradient to whatever its forward function read."""
+        self._custom_reads.setdefault(storage, {}).setdefault(... if index is None else index, len(self._journal))
 
     def _has_unread(self, step: HostWrite, usage: Usage, time: int) -> bool:
         if step.index is not None:

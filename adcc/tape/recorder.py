@@ -227,7 +227,9 @@ class Recorder(HostJournal):
 
     def _run_backward(self, step: Custom, call: CallBackward, gradients: Gradients) -> None:
         """On a recorder of its own, which then undoes all that the function wrote but gradients."""
-        inner = Recorder(tangents=self._tangents, on_first_use=self.on_first_use, activity=self.activity)
+        inner = Recorder(
+            tangents=self._tangents, on_first_use=self.on_first_use, new_inputs=False, activity=self.activity
+        )
         inner.storages, inner.tensors, inner._bindings, inner.in_custom = (
             self.storages,
             self.tensors,

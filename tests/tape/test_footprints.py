@@ -262,3 +262,23 @@ def test_an_array_whose_step_is_in_a_field(kind):
         loss.grad.fill(1)
         recorder.backward()
         close(rate.grad, expected.imag / 1e-30)
+
+
+@ti.kernel
+def square_into(x: ti.types.ndarray(), y: ti.types.ndarray()):
+    y[0] = x[0] ** 2
+
+
+def test_a_gradient_assigned_by_a_backward_function_passes_other_custom_gradients():
+    torch = pytest.importorskip("torch")
+    x, y = (torch.full((1,), 3.0, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    loss = field(0.0)
+    nothing, seeding = ti.ad.grad_replaced(lambda: None), ti.ad.grad_replaced(lambda: None)
+    ti.ad.grad_for(nothing)(lambda: None)
+    ti.ad.grad_for(seeding)(lambda: setattr(y, "grad", torch.full_like(y, 5.0)))
+    with ti.ad.Tape(loss):
+        nothing()
+        square_into(x, y)
+        nothing()
+        seeding()
+    close(x.grad, 30)

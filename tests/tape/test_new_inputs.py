@@ -9,6 +9,7 @@ import adcc as ti
 from adcc.check.replay.history import History
 from adcc.check.replay.replayer import Replayer, replay_tape
 from adcc.check.replay.replica import Replica
+from adcc.ir.diagnostics import AdccError
 from tests.support import close, complex_step, field, noise
 
 N = 8
@@ -307,3 +308,54 @@ def test_what_a_custom_gradient_reads_in_python_counts():
         x.fill(5)
         add_squares(x, loss)
     close(x.grad, [6, 10])
+
+
+def test_scalar_fields_components_and_offsets():
+    scalar, loss, where = field(1.0), field(0.0), field(-1)
+    pairs = ti.Vector.field(2, ti.f32, shape=3, offset=-1, needs_grad=True)
+
+    @ti.kernel
+    def early() -> ti.f64:
+        scalar[None] = 2
+        for _ in range(9):
+            if where[None] > 0:
+                loss[None] += scalar[None]
+            if pairs[where[None]][0] < 1 + ti.random():
+                break
+        where[None] += 1
+        return loss[None]
+
+    @ti.kernel
+    def late():
+        loss[None] += scalar[None] ** 2
+        for i in pairs:
+            loss[None] += pairs[i].norm_sqr()
+
+    def run():
+        early()
+        scalar.fill(3)
+        pairs.fill(5)
+        late()
+
+    with ti.ad.Tape(loss):
+        run()
+    close(scalar.grad, 6)
+    close(pairs.grad, [[0, 10], [10, 10], [10, 10]])
+    where[None] = -1
+    pairs.fill(0)
+    close(ti.ad.jvp(run, loss, (scalar, pairs), (1.0, np.ones((3, 2)))), 56)
+
+
+def test_tangents_refuse_a_late_use_of_an_old_value_past_a_custom_gradient():
+    x, loss = field([3.0, 1.0]), field([0.0])
+    nothing = ti.ad.grad_replaced(lambda: None)
+    ti.ad.grad_for(nothing)(lambda: None)
+
+    def run():
+        old = x[0]
+        x[0] = 5
+        nothing()
+        add_number(loss, old)
+
+    with pytest.raises(AdccError, match="only then used what it had read"):
+        ti.ad.jvp(run, loss, x, np.ones(2))

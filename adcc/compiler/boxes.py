@@ -1,6 +1,7 @@
 """Index ranges at run time."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ def whole_box(shape: Sequence[int]) -> list[Any]:
 
 
 def is_empty(box: Box) -> bool:
-    return any(box[k] > box[k + 1] for k in range(0, len(box), 2))
+    return any(map(operator.gt, box[::2], box[1::2]))
 
 
 def intersection(a: Box, b: Box) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import cached_property
 from itertools import chain
 
 from adcc.parse.trace import error
@@ -62,7 +63,6 @@ class Journal(Context):
         self.reverses = reverses
         self.activity = activity or Activity(duals=self.duals, reverses=reverses)
         self.stand_ins = self.activity.stand_ins
-        self.inputs = NewInputs(self.journal, self.activity.graph.channels)
         self.directions: Directions | None = None
         self._other_steps = 0  # those that are not launches
         self._cost, self._steps_costed = CheckpointCost(self.activity), 0
@@ -72,9 +72,13 @@ class Journal(Context):
         self._undo = UndoLog(self.activity, self._meter)
         self._runner: Runner = self._undo if reverses else Runner(self.activity)
 
+    @cached_property
+    def inputs(self) -> NewInputs:
+        return NewInputs(self.journal, self.activity.graph.channels)
+
     def add(self, step: Step) -> None:
         """Takes the step, and records it. A launch must come from `bind`."""
-        if self._meter.is_high and isinstance(step, Launch | HostWrite):
+        if self._meter.is_high and isinstance(step, (Launch, HostWrite)):
             self._consider_checkpoints()
         self.journal.append(step)
         if isinstance(step, Launch):

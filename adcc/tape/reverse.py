@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -190,8 +191,9 @@ class UndoLog(Runner):
 
     def custom(self, step: Custom) -> None:
         self.commands.extend([commands.python(step)])
-        watches = map(self._watch, step.arrays)
-        self._add(step, [command for watch in watches for command in _restoring(watch.save(watch.whole))])
+        if step.arrays:
+            watches = map(self._watch, step.arrays)
+            self._add(step, [command for watch in watches for command in _restoring(watch.save(watch.whole))])
         self.need_everything()
 
     def need_everything(self) -> None:
@@ -284,12 +286,14 @@ class _ByStages:
             watch = self._watches[number] = Watch([slots[:1], slots[DUAL : DUAL + 1]], Meter(), loan)
             self._cells.append(watch)
 
-    def run(self) -> Iterator[Command]:
+    def run(self) -> list[Command]:
+        added: list[Command] = []
         for buffer, box_of in self._prepared.footprint.steering:
-            yield from self.need(buffer, box_of)
-        yield from forward_sweep(self._stages, self)
+            added += self.need(buffer, box_of)
+        added += forward_sweep(self._stages, self)
         for watch in self._cells:  # so that the backward pass can run again
-            yield from _restoring(watch.save(watch.whole))
+            added += _restoring(watch.save(watch.whole))
+        return added
 
     def stage(self, number: int) -> list[Command]:
         block, forward, adjoint = self._step.block, self._prepared.bound.executable, self._prepared.adjoint
@@ -340,9 +344,9 @@ class _ByStages:
 
 
 def _restoring(saved: Saved | Restore | None) -> list[Command]:
-    if isinstance(saved, Restore):
-        return [commands.python(saved)]
-    return [commands.restore(*pair) for pair in saved.pairs] if saved else []
+    if not isinstance(saved, Saved):
+        return [commands.python(saved)] if saved else []
+    return list(starmap(commands.restore, saved.pairs))
 
 
 def _hide(storage: Storage, channel: int, where: Any) -> None:

@@ -151,8 +151,8 @@ class Watch:
 
     def _copy(self) -> Saved:
         views = self._last_views
-        self.saved_bytes += views[0].nbytes * len(views)
-        return Saved(views if self._meter.admit(views[0].nbytes * len(views)) else (), self._loan)
+        self.saved_bytes += (size := views[0].nbytes * len(views))
+        return Saved(views if self._meter.admit(size) else (), self._loan)
 
     def _views(self, box: Box) -> list[memory.Array]:
         where = slices(box)

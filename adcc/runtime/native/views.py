@@ -17,6 +17,8 @@ _MAX_CHUNKS = 4096
 _NUMPY_BYTES = 512 << 10  # NumPy is done with less than this sooner than a call can be planned and shared out.
 _STREAM_BYTES = 16 << 20  # More than this will not stay in the cache, so zeroing goes around it.
 _ITEM_SIZES = (8, 4, 2, 1)
+_ADDRESSES = struct.Struct("2Q")
+_DATA_OFFSET, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
 
 # How views.ll treats a row. The other kinds are the item sizes, for strided rows.
 _COPY_ROW, _ZERO_ROW, _STREAM_ROW = -1, -2, -3
@@ -30,20 +32,22 @@ class Axis(NamedTuple):
 
 def address(array: np.ndarray) -> int:
     """`array.ctypes.data`, five times sooner: NumPy's C interface puts it first in the object."""
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    return _word_at(id(array) + _DATA_OFFSET).value
 
 
 def copy_call(dst: np.ndarray, src: np.ndarray) -> tuple[int, bytes]:
     """The function and argument block that copy `src` to `dst`, which the caller must keep alive and apart."""
     _check(dst, src)
-    return _call(dst, address(src), src.strides, _COPY_ROW)
+    function, counts, layout = _plan(dst.shape, dst.itemsize, dst.strides, src.strides, _COPY_ROW)
+    return function, counts + _ADDRESSES.pack(address(dst), address(src)) + layout
 
 
 def zero_call(dst: np.ndarray) -> tuple[int, bytes]:
     """The function and argument block that zero `dst`, which the caller must keep alive."""
     _check(dst, dst)
     kind = _STREAM_ROW if dst.nbytes > _STREAM_BYTES else _ZERO_ROW
-    return _call(dst, view_support().address("adcc_zero"), (0,) * dst.ndim, kind)
+    function, counts, layout = _plan(dst.shape, dst.itemsize, dst.strides, (0,) * dst.ndim, kind)
+    return function, counts + _ADDRESSES.pack(address(dst), view_support().address("adcc_zero")) + layout
 
 
 def copy(dst: np.ndarray, src: np.ndarray) -> None:
@@ -70,11 +74,6 @@ def _check(dst: np.ndarray, src: np.ndarray) -> None:
         raise ValueError("the destination array is read-only")
     if dst.dtype.hasobject:
         raise ValueError("native code cannot write an array of Python objects")
-
-
-def _call(dst: np.ndarray, src_address: int, src_strides: tuple[int, ...], dense_kind: int) -> tuple[int, bytes]:
-    function, counts, layout = _plan(dst.shape, dst.itemsize, dst.strides, src_strides, dense_kind)
-    return function, counts + struct.pack("2Q", address(dst), src_address) + layout
 
 
 @functools.lru_cache(maxsize=1024)  # a simulation that steps in place saves the same few boxes at every launch

@@ -17,6 +17,7 @@ from adcc.tape.snapshot import Saved
 from adcc.tape.steps import Custom, HostWrite, Launch, Step
 from adcc.tape.watch import state_of
 
+_MANY_ARRAYS = 8
 _FEWEST_STATES = 4  # the first, the last, and two that keep the recomputation far from quadratic
 
 
@@ -31,6 +32,7 @@ class CheckpointCost:
         self.foreign = ForeignArrays()
         self._activity = activity
         self._written_bytes = 0
+        self._writes: set[object] = set()
         self._weights: dict[object, int] = {}
 
     @property
@@ -59,7 +61,9 @@ class CheckpointCost:
         return self._weights[key]
 
     def add_write(self, step: HostWrite) -> None:
-        self.weight(step)
+        if (key := (step.storage, step.index is None)) not in self._writes or self._activity.duals:
+            self._writes.add(key)
+            self.weight(step)
         self._written_bytes += step.value.nbytes if isinstance(step.value, np.ndarray) else 0
 
     @contextmanager
@@ -80,7 +84,15 @@ class CheckpointCost:
                 self._add_array(gradient)
         written = [storages.get(step.prepared.buffers[number]) for stage in stages for number in stage.writes]
         foreign = sum(array.values.nbytes for array in step.arrays if array.foreign) * len(stages)
-        return sum(map(self._add_state, filter(None, written))) + foreign
+        return sum(map(self._add_written, filter(None, written))) + foreign
+
+    def _add_written(self, storage: Storage) -> int:
+        """A program that makes new arrays at every step must not have them all in every checkpoint."""
+        is_one_of_many = len(self.foreign.changing) >= _MANY_ARRAYS and storage not in self.foreign.changing
+        if not (storage.foreign and is_one_of_many) or storage.is_gradient or self._activity.duals:
+            return self._add_state(storage)
+        self.foreign.let_pass(storage)
+        return storage.values.nbytes
 
     def _add_state(self, storage: Storage) -> int:
         if storage.foreign:

@@ -64,6 +64,12 @@ class Compiled:
                     message = f"the kernel writes to `{name}`, which partly overlaps `{buffer.name}`"
                     raise error("bad-array", message, "pass the very same array for both, or a copy", ArgumentError)
 
+    def note_seeds(self, arguments: Arguments) -> None:
+        """Later launches on these arrays take a shortcut, so a gradient that a kernel sets is never a leftover again."""
+        written = [arguments.arrays[position] for position in self.written]
+        for gradient, owner in arguments.gradients:
+            owner.is_seeded_by_kernels |= gradient in written and not ((context := current()) and context.in_custom)
+
     def tell_tensors(self, arguments: Arguments, *, is_adjoint: bool) -> None:
         """Before a launch: marks those that it writes, and gives a `.grad` to those that a gradient can reach."""
         in_custom = (context := current()) is not None and context.in_custom  # its backward function may do anything

@@ -121,6 +121,8 @@ class Kernel:
     def _before_launch(self, compiled: Compiled, arguments: Arguments, *, is_adjoint: bool) -> None:
         if compiled.may_run_long:
             keep_watching_interrupts()
+        if arguments.gradients:
+            compiled.note_seeds(arguments)
         if arguments.tensors:
             compiled.tell_tensors(arguments, is_adjoint=is_adjoint)
 

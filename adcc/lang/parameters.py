@@ -61,13 +61,14 @@ class NdarrayType:
 class Arguments:
     """One launch's arguments, flattened. `tensors` pairs a position in `arrays` with a tensor that lies there."""
 
-    __slots__ = ("arrays", "extents", "has_foreign", "scalars", "tensors")
+    __slots__ = ("arrays", "extents", "gradients", "has_foreign", "scalars", "tensors")
 
     def __init__(self) -> None:
         self.scalars: list[Any] = []
         self.extents: list[int] = []
         self.arrays: list[Storage] = []
         self.tensors: list[tuple[int, LentTensor]] = []
+        self.gradients: list[tuple[Storage, Storage]] = []  # those passed as arrays, with their owners
         self.has_foreign = False
 
     def storage_for(self, given: Foreign) -> Storage:
@@ -269,6 +270,7 @@ class ArrayParameter(Parameter):
             if argument._channel:
                 storage = foreign_storage(storage.channel(argument._channel), None)
                 storage.is_gradient = True
+                into.gradients.append((storage, argument._memory))
         elif is_array(argument):
             given = memory_of(argument, f"`{self.name}`")
             storage, element_rank, tensor = into.storage_for(given), len(self.element_shape), given.tensor

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Protocol
 from adcc.adjoint.curvature import add_curvature
 from adcc.adjoint.flows import detach_loads
 from adcc.compiler.build import Build
-from adcc.compiler.footprint import BoxOf, BoxSource, Footprint, box_source
+from adcc.compiler.footprint import Footprint
 from adcc.compiler.hazards import Accesses, is_read
 from adcc.compiler.options import Options
 from adcc.compiler.passes import Variant
@@ -21,7 +21,6 @@ from adcc.emit.abi import CHANNELS, SLOT, Layout, slot_format
 from adcc.ir.diagnostics import Span
 from adcc.ir.effects import ACCESSES, WRITES
 from adcc.ir.nodes import DUAL, GRAD, Buffer, Kernel, Role
-from adcc.ir.survey import Survey
 from adcc.parse.captures import Captures
 from adcc.runtime.arch import backend_for
 from adcc.runtime.config import settings
@@ -31,7 +30,6 @@ from adcc.runtime.jit import Executable
 from adcc.runtime.log import Origin, Place, Source, Writer, log, places_of
 from adcc.runtime.monitors import monitors, timing
 from adcc.runtime.reports import deferred, raise_failure
-from adcc.runtime.seeds import Seeds
 from adcc.runtime.storage import Storage
 
 
@@ -192,7 +190,6 @@ class Program:
         self._takes_floats = any(param.dtype.is_float for param in kernel.params)
         self.origin = Origin()
         self._footprints: dict[frozenset[Buffer] | None, Footprint] = {}
-        self.seeds = Seeds()
         self.captures: Captures | None = None  # how the front end got the kernel's values from Python
 
     def launch(
@@ -452,16 +449,6 @@ class Program:
         if kernel is self.kernel:
             return self
         return Program(kernel, self.fields, self.pipeline.options)
-
-    @cached_property
-    def uses(self) -> dict[Buffer, list[BoxOf]]:
-        """A box for each access to the values of each field and array."""
-        sources: dict[Buffer, dict[str, BoxSource]] = {}
-        for survey in map(Survey, self.pipeline.staged.stages):
-            for buffer, sites in survey.accesses.items():
-                for source in (box_source(self.kernel, survey, [site]) for site in sites):
-                    sources.setdefault(buffer, {})[str(source)] = source
-        return {buffer: [source.compile(self.kernel) for source in known.values()] for buffer, known in sources.items()}
 
     @cached_property
     def _standalone(self) -> Binding:

@@ -61,6 +61,7 @@ class Storage:
         self.source: Storage | None = None  # that array's own storage, on a tape
         self.is_gradient = False  # another storage's gradient, passed as an array; no tape restores it
         self.leftover: bool | set[tuple[int, ...]] = False  # its gradient is as a backward pass left it, but for these
+        self.is_seeded_by_kernels = False  # through an argument, which leaves `leftover` as it is
         self.stops_gradient = False  # it was made with `needs_grad=False`
         self.tensor: Tensor | None = None
         self.claimant: threading.Thread | None = None  # see `claims.py`

@@ -98,8 +98,11 @@ class HostJournal(Journal):
         value = read(self.use(storage), channel, index)
         if self.in_custom and not channel:
             self.inputs.note_custom_read(storage, index)
-        if channel or self.in_custom or not self.activity.is_varied(storage):
+        if channel or self.in_custom:
             return value
+        if not self.activity.is_varied(storage):
+            may_vary = index is None and self.follows_host and value.dtype.kind == "f"  # if a kernel writes to it
+            return TapedArray.of(value, self._owner, None) if may_vary else value
         if not self.is_detached:
             return self._taped(storage, index, value)
         if index is not None:

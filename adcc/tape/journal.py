@@ -62,7 +62,7 @@ class Journal(Context):
         self.written: dict[Storage, None] = {}
         self.reverses = reverses
         self.activity = activity or Activity(duals=self.duals, reverses=reverses)
-        self.stand_ins = self.activity.stand_ins
+        self.stand_ins, self.allocations = self.activity.stand_ins, self.activity.allocations
         self.directions: Directions | None = None
         self._other_steps = 0  # those that are not launches
         self._cost, self._steps_costed = CheckpointCost(self.activity), 0

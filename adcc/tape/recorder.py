@@ -1,6 +1,5 @@
 """Turns a thread's launches and custom gradients into steps."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -22,7 +21,7 @@ from adcc.tape.lending import Lending
 from adcc.tape.observer import Observer
 from adcc.tape.snapshot import RandomState, Saved
 from adcc.tape.steps import Custom, HostWrite, Launch, Prepared, launches
-from adcc.tape.taped_numbers import TapedFloat, stacked
+from adcc.tape.taped_numbers import TapedArray, TapedFloat, stacked
 
 CallBackward = Callable[[Custom], object]
 
@@ -115,7 +114,6 @@ class Recorder(HostJournal):
         known = _through_arrays.setdefault(program, {})
         if taped not in known:
             known[taped] = Program(through_arrays(program.kernel, taped), program.fields, program.pipeline.options)
-            known[taped].seeds = program.seeds
         program = known[taped]
         if program not in self._numbers:
             self._numbers[program] = [
@@ -130,10 +128,10 @@ class Recorder(HostJournal):
         if source := self._source(values):
             self.record_write(HostWrite(storage, None, None, None, source))
             self._lending.remember(self, storage)
+        if type(values) is TapedArray and values.origin and values.owner is self._owner:
             self._lending.taped[storage] = values
 
     def read_lent(self, storage: Storage) -> Any:
-        """What a tensor that launches have written holds now, with its derivative."""
         self._lending.notice_changes(self, self.use(storage))
         return self.host_read(storage, 0, None)
 
@@ -230,16 +228,13 @@ class Recorder(HostJournal):
         inner = Recorder(
             tangents=self._tangents, on_first_use=self.on_first_use, new_inputs=False, activity=self.activity
         )
-        inner.storages, inner.tensors, inner._bindings, inner.in_custom = (
-            self.storages,
-            self.tensors,
-            self._bindings,
-            True,
-        )
+        inner.storages, inner.tensors, inner._bindings = self.storages, self.tensors, self._bindings
+        inner.in_custom = True
+        draws = any(launch.program.kernel.seed for launch in launches(step.steps))
         inner._budget.close()
         inner._undo.need_everything()
         try:
-            with inner.intercepting(), step.random.resumed() if _recall_seeds(step) else nullcontext():
+            with inner.intercepting(), step.random.resumed() if draws else nullcontext():
                 call(step)
         finally:
             self.activity.on_growth.pop()
@@ -249,14 +244,3 @@ class Recorder(HostJournal):
             kept = Saved([array.values for array in passed if gradients.overlap(array.values)])
             inner._undo.commands.reversed().run()
             kept.restore()
-
-
-def _recall_seeds(step: Custom) -> bool:
-    """Lets a backward function's calls of `grad` meet its forward function's random numbers. Returns whether any."""
-    counts: Counter[object] = Counter()
-    for launch in launches(step.steps):
-        if launch.program.kernel.seed is not None:
-            *scalars, seed = launch.inputs
-            counts[key := (launch.program, *scalars)] += 1
-            launch.program.seeds.recall(scalars, seed, counts[key])
-    return bool(counts)

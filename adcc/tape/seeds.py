@@ -43,4 +43,4 @@ def leftovers_aside(recorder: Recorder, loss: Storage) -> Iterator[None]:
 def _has_leftover(storage: Storage, recorder: Recorder) -> bool:
     if storage.tensor:
         return storage not in recorder.seeded and storage.tensor.has_leftover()
-    return storage.leftover is not False
+    return storage.leftover is not False and not storage.is_seeded_by_kernels

@@ -123,7 +123,7 @@ def test_views_of_one_array_share_their_gradient(agrees):
         rows = np.stack([bent(a), bent(bent(a))])
         return scored(rows.reshape(-1)) + scored(rows[:, 1]) + scored(rows[1])
 
-    agrees(run, loss, x, twin, checks=False)
+    agrees(run, loss, x, twin)
 
 
 def test_python_may_clear_an_array_but_not_compute_in_it():

@@ -10,6 +10,7 @@ import numpy as np
 from adcc.check.replay.round_trips import RoundTrips
 from adcc.ir.nodes import DUAL, GRAD, Buffer
 from adcc.parse.trace import caller_span
+from adcc.runtime import memory
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.foreign import LatestCopies
@@ -126,7 +127,7 @@ class History(Observer):
 
     def before_launch(self, step: Launch) -> None:
         self.last_program, step.caller = step.program, caller_span()
-        self._notice_unseen_writes(step.arrays)
+        self._notice_unseen_writes([*step.arrays, *self._views_written_by(step)])
 
     def after_launch(self, step: Launch, results: Sequence[Any]) -> None:
         self._adding_to.append(step)
@@ -135,7 +136,7 @@ class History(Observer):
             for buffer, storage in step.storages.items():
                 self.buffers.setdefault(storage, buffer)
                 self.written.update({storage: None} if buffer in step.program.writes else {})
-        foreign = [self._foreign.of(array) for array in step.arrays if array.foreign]
+        foreign = [self._foreign.of(array) for array in (*step.arrays, *self._views_written_by(step)) if array.foreign]
         if self._custom:
             self._custom.is_live |= bool(results or foreign)
         elif not self.recorder.is_detached:
@@ -168,7 +169,8 @@ class History(Observer):
         storage = step.storage
         if storage.foreign:
             self._notice_unseen_writes([storage] if storage.channels[GRAD] is None else [])
-            self._foreign.of(storage)
+            for view in (storage, *self._views_of(storage)):
+                self._foreign.of(view)
         self.written[storage] = None
         step.value, step.caller = np.array(storage.values[... if step.index is None else step.index]), caller_span()
         is_constant = step.source is None and step.old is None
@@ -206,6 +208,20 @@ class History(Observer):
         self._set_initial(step, where)
         start.used[read := Read(start, step.storage, step.index, None)] = None
         return read if step.index is not None else _PartlyInput(read, where, step.value)
+
+    def _views_written_by(self, step: Launch) -> list[Storage]:
+        written = (
+            array
+            for buffer, array in zip(step.program.arrays, step.arrays, strict=True)
+            if buffer in step.program.writes
+        )
+        return [view for array in written for view in self._views_of(array)]
+
+    def _views_of(self, storage: Storage) -> list[Storage]:
+        """If it has a derivative. A write to it changes them too, and that is not the host's doing."""
+        if not (storage.foreign and self.recorder.activity.is_varied(storage)):
+            return []
+        return [view for view in self._foreign if memory.overlap(view.values, storage.values)]
 
     def _notice_unseen_writes(self, storages: Iterable[Storage]) -> None:
         for storage in filter(self._foreign.__contains__, storages):

@@ -17,9 +17,10 @@ from adcc.compiler.boxes import Box, empty_box
 from adcc.ir.affine import Affine
 from adcc.ir.boxes import hull
 from adcc.ir.effects import WRITES
-from adcc.ir.nodes import Block, Buffer, Const, Kernel, Role, Stmt
+from adcc.ir.nodes import Block, Buffer, Const, Kernel, Role, Stmt, Value
 from adcc.ir.ops import COMPARISONS, evaluate
 from adcc.ir.ranges import Ranges
+from adcc.ir.rewrite import pure_ancestors
 from adcc.ir.survey import Site, Survey
 from adcc.ir.types import BOOL, DTYPES, F64, I32, I64
 
@@ -44,6 +45,28 @@ class BoxSource(NamedTuple):
         return _define(
             _parameters(kernel), [*self.setup, f"return ({', '.join(self.ends)}) if {self.condition} else {otherwise}"]
         )
+
+
+def _speller(kernel: Kernel, setup: list[str]) -> Callable[[Value], str]:
+    """Names values that the host knows, and adds the statements that compute them to `setup`."""
+    names = {value: f"p{number}" for number, value in enumerate(kernel.inputs)}
+
+    def atom(value: Value) -> str:
+        if isinstance(value, Const):
+            return repr(value.value)
+        for stmt in pure_ancestors(value, names.__contains__):
+            names[stmt.result] = name = f"t{len(setup)}"
+            setup.append(f"{name} = {_expression(stmt, [f'({atom(arg)})' for arg in stmt.args])}")
+        return names[value]
+
+    return atom
+
+
+def host_function(kernel: Kernel, values: Sequence[Value]) -> Callable[..., tuple[Any, ...]]:
+    """Computes values that the host knows from a launch's inputs."""
+    setup: list[str] = []
+    names = "".join(f"{name}, " for name in map(_speller(kernel, setup), values))
+    return _define(_parameters(kernel), [*setup, f"return ({names})"])
 
 
 def box_source(kernel: Kernel, survey: Survey, sites: Sequence[Site]) -> BoxSource:

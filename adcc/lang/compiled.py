@@ -65,7 +65,7 @@ class Compiled:
                     raise error("bad-array", message, "pass the very same array for both, or a copy", ArgumentError)
 
     def note_seeds(self, arguments: Arguments) -> None:
-        """Later launches on these arrays take a shortcut, so a gradient that a kernel sets is never a leftover again."""
+        """Later launches on these arrays take a shortcut, so a gradient that a kernel sets stays a seed."""
         written = [arguments.arrays[position] for position in self.written]
         for gradient, owner in arguments.gradients:
             owner.is_seeded_by_kernels |= gradient in written and not ((context := current()) and context.in_custom)

@@ -60,7 +60,7 @@ def allocate(dtype: DType, shape: tuple[int, ...], element_shape: tuple[int, ...
 def as_numpy(data: Any) -> np.ndarray:
     """With any derivative that it has on this thread's tape."""
     if is_tensor(data):
-        array = _from_tensor(released(data))
+        array = _from_tensor(data)
     elif isinstance(data, list | tuple | Tensor | TapedFloat) and any(map(node_of, leaves(data))):
         shape, numbers = flatten(data)
         array = stacked(numbers, np.array(numbers).reshape(shape))
@@ -78,11 +78,12 @@ def _from_tensor(tensor: Any) -> np.ndarray:
     tape = context.current()
     if tape is None or not tape.follows_host:
         return host_view(tensor.cpu())
-    if hasattr(tensor, "_access"):  # a launch wrote it, so only a copy has its derivative
-        tensor = tensor.clone()
+    tensor = released(tensor)
     with unwatched():
-        if hasattr(tensor._base, "_access"):
-            return as_numpy(tensor._base._access.read(tensor))
+        for part in (tensor, tensor._base):
+            if hasattr(part, "_access"):  # a launch wrote it, so only a copy has its derivative
+                tensor = part._access.read(tensor)
+                break
         if not tensor.requires_grad:
             return host_view(tensor.cpu())
         return tape.from_tensor(tensor, tensor.numpy(force=True))  # which is quicker, and this one cannot be resized
@@ -263,12 +264,18 @@ class Container(Memory):
     def to_torch(self, device: Any = None) -> Any:
         import torch
 
-        values: Any = self.to_numpy()
-        tensor = values.owner.to_tensor(values) if node_of(values) else torch.from_numpy(plain(values))
+        tape, storage = context.current(), self._from_python("to_torch")
+        if tape is None or self._channel or (tensor := tape.read_tensor(storage)) is None:
+            values: Any = Container.to_numpy(self)
+            tensor = values.owner.to_tensor(values) if node_of(values) else torch.from_numpy(plain(values))
         return tensor if device is None else tensor.to(device)
 
     def from_torch(self, arr: Any) -> None:
-        self.from_numpy(arr)
+        tape, storage = context.current(), self._from_python("from_torch")
+        if tape is not None and not self._channel and (returned := tape.return_tensor(arr, storage.values.shape)):
+            host_write(storage, 0, None, returned)
+        else:
+            self.from_numpy(arr)
 
     def copy_from(self, other: Any) -> None:
         """Copies another field or ndarray of the same shape. On a tape, the gradient flows back through the copy."""

@@ -198,7 +198,8 @@ class MatrixField(DenseField):
 
     def to_torch(self, device: Any = None, keep_dims: bool = False) -> Any:
         tensor = super().to_torch(device)
-        return tensor[..., None] if keep_dims and self.m == 1 else tensor
+        element = (self.n,) if self.m == 1 and not keep_dims else (self.n, self.m)
+        return tensor if element == self._element_shape else tensor.reshape(*self.shape, *element)
 
     def get_scalar_field(self, *indices: int) -> Component:
         """One component of every element, as a scalar field on the same memory."""

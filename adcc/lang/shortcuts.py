@@ -34,18 +34,22 @@ def launch(*args, **kwargs):
     if first is not None:
         guard, program, _ = first
         if guard() is not None:
-            quick = program.quick
-            source = quick.source
-            if source.left > 0 and this_thread.context is None and not (monitors or onlookers or interposers):
+            if not (onlookers or monitors or interposers) and (source := (quick := program.quick).source).left > 0:
                 source.left -= 1
-                extend, pack, call = source.extend, quick.pack, quick.call
+                extend, call = source.extend, quick.call
                 extend((source, ({scalars})))
-                block = pack(quick.header, {scalars})
-                status = call(block)
+                status = call(block := {block})
                 if status or deferred:
                     fail(status, block)
+                return None
+            context, source, scalars = this_thread.context, program.plain_taped, ({scalars})
+            if context is None or source.left <= 0 or monitors or context.in_custom:
+                program.launch(scalars)
             else:
-                program.launch(({scalars}))
+                source.left -= 1
+                extend = source.extend
+                extend((source, scalars))
+                context.launch(program, scalars, ())
             return None
     known = by_id.get(({ids}))
     if known is None:
@@ -121,6 +125,7 @@ class Shortcuts:
         source = _LAUNCH.format(
             first="None" if takes_arrays else f"plain.get(({ids}))" if ids else "only",
             arity=self._arity,
+            block=f"(pack := quick.pack)(quick.header, {', '.join(scalars)})" if scalars else "quick.header",
             arguments="".join(f"a{k}, " for k in range(self._arity)),
             ids="".join(f"id(a{k}), " for k in self._others),
             places="".join(_PLACE.format(f"a{k}") for k in self._others),

@@ -28,12 +28,15 @@ class Command(NamedTuple):
     subject: Any
 
 
+_new = tuple.__new__  # a named tuple's own takes three times as long
+
+
 class Restore(partial[None]):
     """Work for Python that only puts values back."""
 
 
 def python(work: object) -> Command:
-    return Command(0, b"", work)
+    return _new(Command, (0, b"", work))
 
 
 def restore(array: memory.Array, copy: memory.Array) -> Command:
@@ -69,6 +72,12 @@ class Commands:
             self.blocks.append(block)
             self.subjects.append(subject)
 
+    def add_work(self, work: object) -> None:
+        self._for_python.append(len(self.functions))
+        self.functions.append(0)
+        self.blocks.append(b"")
+        self.subjects.append(work)
+
     def truncate(self, count: int) -> None:
         del self.functions[count:], self.blocks[count:], self.subjects[count:]
         self._for_python = [position for position in self._for_python if position < count]
@@ -82,13 +91,14 @@ class Commands:
     def expanded(self, expand: Callable[[Any], Iterable[Command]]) -> Commands:
         """With other commands in place of each piece of work for Python."""
         other, start = Commands(), 0
-        for stop in [*self._for_python, None]:
-            other.functions += self.functions[start:stop]
-            other.blocks += self.blocks[start:stop]
-            other.subjects += self.subjects[start:stop]
-            if stop is not None:
+        for stop in [*self._for_python, len(self.functions)]:
+            if start < stop:
+                other.functions += self.functions[start:stop]
+                other.blocks += self.blocks[start:stop]
+                other.subjects += self.subjects[start:stop]
+            if stop < len(self.functions):
                 other.extend(expand(self.subjects[stop]))
-                start = stop + 1
+            start = stop + 1
         return other
 
     def restore_only(self, start: int, stop: int) -> None:
@@ -108,7 +118,8 @@ class Commands:
         """Runs the commands, and yields the work for Python in its turn."""
         run_natively, start = self._run_timed if monitors else self._run, 0
         for stop in self._for_python:
-            run_natively(start, stop)
+            if start < stop:
+                run_natively(start, stop)
             yield self.subjects[stop]
             start = stop + 1
         run_natively(start, len(self.functions))

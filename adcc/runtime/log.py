@@ -248,11 +248,12 @@ class Log:
 
     def write_unseen(self, track: Track, index: tuple[int, ...] | None) -> None:
         """For a write on a tape, which may be undone without notice."""
-        with self.lock:
-            self._revoke(self._granted if track.copied_in >= 0 else {})
-            self._revoke(self._skipping)
-            track.copied_in = -1
-            self.mark(track, (index, None, track.read_at) if track.is_chained else UNKNOWN)
+        if track.copied_in >= 0 or self._skipping:
+            with self.lock:
+                self._revoke(self._granted if track.copied_in >= 0 else {})
+                self._revoke(self._skipping)
+                track.copied_in = -1
+        self.mark(track, (index, None, track.read_at) if track.is_chained else UNKNOWN)
 
     def write_gradient(self, track: Track, index: tuple[int, ...] | None, value: Any) -> None:
         is_zero = not (value.size and (value.flat[0] or value.any())) if isinstance(value, np.ndarray) else not value

@@ -105,15 +105,17 @@ def zero(array: Array) -> None:
 
 def add(array: np.ndarray, amount: np.ndarray) -> None:
     """Elements may share memory, as those of a broadcast array do."""
-    axes = sorted(
-        (abs(stride), extent) for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1
-    )
-    if array.flags.c_contiguous or (axes[0][0] and all(a * n <= b for (a, n), (b, _) in pairwise(axes))):
+    if array.flags.c_contiguous or not _may_overlap_itself(array):
         array += amount
         return
     steps = [stride // array.itemsize for stride in array.strides]
     places = np.tensordot(steps, np.indices(array.shape), 1)
     np.add.at(as_strided(array, (reach(array.shape, steps, 1),), (array.itemsize,)), places, amount)
+
+
+def _may_overlap_itself(array: np.ndarray) -> bool:
+    axes = sorted((abs(stride), n) for stride, n in zip(array.strides, array.shape, strict=True) if n > 1)
+    return not axes[0][0] or any(a * n > b for (a, n), (b, _) in pairwise(axes))
 
 
 def known_equal(a: Array, b: Array) -> bool:

@@ -185,7 +185,7 @@ class Program:
         self.backend = backend_for(self.pipeline.options.arch)
         self._executables: dict[Variant, Executable] = {}
         self.quick = Quick()
-        self._plain_taped: Writer = _NOT_GRANTED  # the source on tapes, if its scalars are all that the log needs
+        self.plain_taped: Writer = _NOT_GRANTED  # the source on tapes, if its scalars are all that the log needs
         self._taped: Source | None = None
         self._takes_floats = any(param.dtype.is_float for param in kernel.params)
         self.origin = Origin()
@@ -205,7 +205,7 @@ class Program:
                 return self.launch(scalars, arrays, True)
         context = this_thread.context
         if context is not None:
-            source = self._plain_taped
+            source = self.plain_taped
             if source.left <= 0 or this_thread.scope is not None:
                 return self._launch_in(context, scalars, arrays)
             source.left -= 1
@@ -302,7 +302,7 @@ class Program:
         source = log.source(self, arrays, is_taped=True)
         self._taped = None if arrays else source
         if not (arrays or self._takes_floats or self.kernel.seed):
-            self._plain_taped = source
+            self.plain_taped = source
         return source
 
     def _plain_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -67,6 +67,7 @@ class Activity:
         self.useful: set[object] = set()
         self.allocations: dict[int, Allocation] = {}  # the varied ones, by address
         self._sources: dict[object, dict[object, None]] = {}  # of each place: other places, and the host's nodes
+        self._sources_of: dict[Storage, dict[object, None]] = {}  # the same, by storage
 
     def carrier(self, storage: Storage) -> Storage:
         return self.stand_ins.get(storage, storage)
@@ -83,7 +84,11 @@ class Activity:
 
     def is_useful(self, storage: Storage) -> bool:
         """As of the last `settle`."""
-        return self.is_declared(storage) or (storage in self.stand_ins and self._place(storage) in self.useful)
+        return (
+            storage in self.useful
+            or self.is_declared(storage)
+            or (storage in self.stand_ins and self._place(storage) in self.useful)
+        )
 
     def allocation(self, storage: Storage) -> Allocation | None:
         return self.allocations.get(memory.allocation(storage.values)[0]) if _may_be_view(storage) else None
@@ -107,10 +112,12 @@ class Activity:
 
     def connect(self, source: object, target: Storage) -> bool:
         """Notes that a derivative flows into the target, and returns whether that takes it."""
-        if not (self.is_varied(target) or self._vary(target)):
-            return False
+        if (sources := self._sources_of.get(target)) is None:
+            if not (self.is_varied(target) or self._vary(target)):
+                return False
+            sources = self._sources_of[target] = self._sources.setdefault(self._place(target), {})
         if source is not _DECLARED:
-            self._sources.setdefault(self._place(target), {})[source] = None
+            sources[source] = None
         return True
 
     def settle(self) -> None:

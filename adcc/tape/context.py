@@ -9,7 +9,7 @@ import numpy as np
 from adcc.compiler.passes import Variant
 from adcc.ir.nodes import GRAD, Buffer
 from adcc.runtime import claims, memory
-from adcc.runtime.program import Binding, Program, this_thread
+from adcc.runtime.program import Binding, Program, onlookers, this_thread
 from adcc.runtime.storage import Storage, Tensor
 
 Tangents = Callable[[Program], frozenset[Buffer]]  # which of its buffers have one
@@ -40,10 +40,12 @@ class Context:
     @contextmanager
     def intercepting(self) -> Iterator[None]:
         outer, this_thread.context = this_thread.context, self
+        onlookers.append(_ignore)  # so that the quickest launches need not ask whether their thread has a context
         try:
             yield
         finally:
             this_thread.context = outer
+            onlookers.remove(_ignore)
 
     def opened(self) -> AbstractContextManager[None]:
         return self.intercepting()
@@ -107,6 +109,12 @@ class Context:
         """The `values` of a tensor that requires a gradient, with that derivative."""
         return values
 
+    def read_tensor(self, storage: Storage) -> Any:
+        """All values as a tensor with their derivative, or None if they have none. Spares a closed loop the array."""
+
+    def return_tensor(self, tensor: Any, shape: tuple[int, ...]) -> Any:
+        """What to write for the usual result of a network, if it has this shape; or None."""
+
     def recall(self, array: np.ndarray) -> Any:
         """The array, with any derivative that launches have left in its memory."""
         root = array
@@ -134,6 +142,10 @@ class Context:
 
     def host_write(self, storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
         write(self.use(storage), channel, index, value)
+
+
+def _ignore(program: Program, arrays: Sequence[Storage]) -> None:
+    pass
 
 
 def current() -> Context | None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.parse.trace import caller_span
+from adcc.runtime import memory
 from adcc.runtime.storage import Storage, Tensor
 from adcc.tape.context import read, write
 from adcc.tape.directions import Directions
@@ -44,6 +45,11 @@ class _Summand(float):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return float, (float(self),)
+
+
+class _Result(NamedTuple):
+    values: np.ndarray
+    source: Node | None
 
 
 class HostJournal(Journal):
@@ -136,14 +142,15 @@ class HostJournal(Journal):
 
     def host_write(self, storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
         self.use(storage)
+        if type(value) is _Result:
+            return self.record_write(HostWrite(storage, None, value.values, None, value.source))
         if channel:
             self.seeded.update([storage] if channel == GRAD else ())
             if channel == GRAD and self.duals and not np.any(value):
                 write(storage, GRAD | DUAL, index, 0)
             if channel == DUAL and self.directions:
                 self.directions.set_seed(storage, index, plain(value))
-            write(storage, channel, index, plain(value))
-            return
+            return write(storage, channel, index, plain(value))
         step = HostWrite(storage, index, plain(value), None, self._source(value), in_custom=self.in_custom)
         if (
             type(value) is _Summand
@@ -152,7 +159,7 @@ class HostJournal(Journal):
             and value.origin == self._origin(storage, index)
         ):
             step.old = storage.values.item(index)
-        self.record_write(step)
+        return self.record_write(step)
 
     def record_write(self, step: HostWrite) -> None:
         """Decides what it hides."""
@@ -186,6 +193,17 @@ class HostJournal(Journal):
         from adcc.tape.torch_graph import TorchGraph  # most programs never load PyTorch
 
         return TorchGraph(self._owner, self.tensors, self.capture, is_explicit=self.duals or self.observer is not None)
+
+    def read_tensor(self, storage: Storage) -> Any:
+        if self.observer or self.in_custom or self.is_detached or not self.activity.is_varied(self.use(storage)):
+            return None
+        return self.torch.export(memory.to_host(storage.values), self.read_node(storage, None, None))
+
+    def return_tensor(self, tensor: Any, shape: tuple[int, ...]) -> _Result | None:
+        if self.in_custom or self.is_detached or "torch" not in self.__dict__ or not self.torch.is_usual(tensor):
+            return None
+        values = tensor.detach().numpy()
+        return _Result(values, self.torch.receive(tensor, values, self._read_leaf)) if values.shape == shape else None
 
     def _to_tensor(self, value: Any) -> Any:
         return self.torch.export(np.asarray(plain(value)), node_of(value) if self.follows_host else None)

@@ -31,11 +31,14 @@ class Node:
     """`value` is what Python got, if that is kept. `lost` is an ancestor that no derivative can cross."""
 
     __slots__ = ("lost", "parents", "serial", "shape", "value")
+    passes_on = True  # whether the graph does that with its bar, rather than a step or PyTorch
     may_be_input = False  # whether writing it can make a new input, whose gradient the program may pass on by hand
 
     def __init__(self, parents: Sequence[Node], shape: tuple[int, ...], value: Any = None) -> None:
         self.parents, self.shape, self.value, self.serial = parents, shape, value, next(serials)
-        self.lost: Lost | None = next((parent.lost for parent in parents if parent.lost), None) if parents else None
+        self.lost: Lost | None = None
+        for parent in parents:
+            self.lost = self.lost or parent.lost
 
     def sources(self) -> Iterable[Node]:
         """Enough of its ancestors to reach all reads that no earlier call has given."""
@@ -65,6 +68,7 @@ class Read(Node):
     """One element of a storage or, with no index, all."""
 
     __slots__ = ("index", "step", "storage")
+    passes_on = False
 
     def __init__(self, step: Reads, storage: Storage, index: tuple[int, ...] | None, value: Any) -> None:
         super().__init__((), storage.values.shape if index is None else (), value)
@@ -213,20 +217,28 @@ class HostGraph:
         """For its children to add to."""
         if node not in self.bars:
             self.add(node, np.zeros((len(self.channels), *node.shape)))
+        elif not node.passes_on:
+            self.bars[node] = np.asarray(self.bars[node], np.float64, "C")
         return self.bars[node]
 
     def add(self, node: Node, bar: np.ndarray) -> None:
         """May keep the array."""
         if node in self.bars:
-            self.bars[node] += bar
+            self.bars[node] = np.add(self.bars[node], bar, dtype=np.float64, order="C")
+        elif node.passes_on:
+            self.bars[node] = np.asarray(bar, np.float64, "C")
+            heapq.heappush(self._waiting, (-node.serial, node))
         else:
             self.bars[node] = bar
-            if type(node) is not Read:
-                heapq.heappush(self._waiting, (-node.serial, node))
 
-    def pull(self, node: Node, storage: Storage, index: tuple[int, ...] | None) -> None:
-        """Gives the node the gradient of the elements that it was written to."""
-        bar = np.array([read(storage, channel, index) for channel in self.channels], np.float64)
+    def pull(self, node: Node, storage: Storage, index: tuple[int, ...] | None, *, clears: bool = False) -> None:
+        """Gives the node the gradient of the elements that it was written to. It `clears` all of the storage's."""
+        if index is None and not (self.duals or storage.on_device):
+            bar = storage.channel(GRAD)[None].copy()
+        else:
+            bar = np.array([read(storage, channel, index) for channel in self.channels], np.float64)
+        for channel in self.channels if clears else ():
+            storage.channel(channel).fill(0)
         if bar.shape[1:] != node.shape:  # it filled them all
             bar = bar.reshape(len(bar), -1, int(np.prod(node.shape))).sum(1).reshape(-1, *node.shape)
         self.add(node, bar)
@@ -243,12 +255,13 @@ class HostGraph:
 
     def push(self, step: Reads) -> None:
         """Adds the reads' bars to the gradients of what they read."""
-        self.go_back_to(step.serial)
+        if self._waiting:
+            self.go_back_to(step.serial)
         for node in step.used:
             if (bar := self.bars.pop(node, None)) is not None:
                 storage = self.carrier(self.place(node.storage))
-                for channel, part in zip(self.channels, bar, strict=True):
-                    add_to(storage, channel, node.index, part)
+                for k, channel in enumerate(self.channels):
+                    add_to(storage, channel, node.index, bar[k])
 
     def clear_bars(self) -> None:
         self.bars.clear()

@@ -33,14 +33,14 @@ class BackwardPass:
         """Until the node of the host's graph with this serial has all of its gradient."""
         graph, work = self.graph, self._waiting or next(self._works, None)
         while work is not None:
-            if isinstance(work, Reads):
+            if type(work) is Reads:
                 if work.serial < serial:
                     break
                 graph.push(work)
+            elif callable(work):
+                work()
             elif isinstance(work, Custom):
                 self.call(work)
-            else:
-                work()
             work = next(self._works, None)
         self._waiting = work
         graph.go_back_to(serial)

@@ -38,9 +38,9 @@ class LateAdjoints:
         if (known := self._known[key]) is None:
             return []
         bound, addresses = known
-        adjoint, last = bound.executable, step.program.build.stages - 1
-        function = adjoint.address if stage is None else adjoint.stage_address(last - stage)
-        return [Command(function, addresses + step.block[len(addresses) :], step.program)]
+        adjoint, program = bound.executable, bound.program
+        function = adjoint.address if stage is None else adjoint.stage_address(program.build.stages - 1 - stage)
+        return [Command(function, addresses + step.block[len(addresses) :], program)]
 
     def _bind(self, step: Launch) -> tuple[Binding, bytes] | None:
         """With the start of a block, which also has the addresses of the gradients that did not exist before."""

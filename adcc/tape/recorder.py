@@ -65,8 +65,8 @@ class Recorder(HostJournal):
         if prepared is None or self._meter.is_high or (prepared.takes_floats and TapedFloat in map(type, scalars)):
             return self._launch(program, scalars, arrays)
         # The usual launch: `add`, less what it cannot need. Calling `__init__` would add a tenth to its time.
-        step = _blank(Launch)
-        step.prepared, step.inputs, step.block = prepared, scalars, prepared.bound.pack_plain(*scalars)
+        step, pack = _blank(Launch), prepared.pack
+        step.prepared, step.inputs, step.block = prepared, scalars, pack(*scalars)
         step.arrays = step.given = ()
         step.scratch = step.caller = None
         self.journal.append(step)

@@ -25,6 +25,7 @@ from adcc.emit.abi import SLOT
 from adcc.ir.nodes import DUAL, GRAD, Role
 from adcc.runtime import commands, native
 from adcc.runtime.commands import Command, Commands, Restore
+from adcc.runtime.monitors import monitors
 from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.storage import Storage
 from adcc.tape.activity import Activity
@@ -32,6 +33,7 @@ from adcc.tape.context import write
 from adcc.tape.elements import ElementLogs, StageLog
 from adcc.tape.host_graph import Reads
 from adcc.tape.late import LateAdjoint, LateAdjoints
+from adcc.tape.routines import Routine
 from adcc.tape.snapshot import Saved
 from adcc.tape.spares import Loan
 from adcc.tape.steps import Custom, HostWrite, Launch, Prepared, Step
@@ -64,8 +66,7 @@ class Runner:
     def write(self, step: HostWrite) -> None:
         if step.value is not None:
             write(step.storage, 0, step.index, step.value)
-        carrier = self.activity.carrier(step.storage)
-        if self.duals and len(state_of(carrier, duals=True)) > 1:
+        if self.duals and len(state_of(carrier := self.activity.carrier(step.storage), duals=True)) > 1:
             if step.hides is not None:
                 _hide(carrier, DUAL, step.hides)
             if step.source is not None and step.mask is None:
@@ -101,6 +102,8 @@ class UndoLog(Runner):
         self.watches: dict[Storage, Watch] = {}
         self._loan = Loan()
         self._of_fields: dict[Prepared, tuple[list[Watch | None], list[Any]]] = {}
+        self._routines: dict[object, Routine] = {}  # by a launch's `prepared`, or the watch of what the host writes
+        self._latest_keys: dict[object, object] = {}
         self._needs_everything = False
         self._short: set[Watch] = set()  # those that may have come to need less since then
         self._spans: dict[Step, tuple[int, int]] = {}  # of the commands, for each step that may have saved something
@@ -156,6 +159,8 @@ class UndoLog(Runner):
         if (work.hides is None and work.source is None) or not activity.is_useful(work.storage):
             return []
         carrier = activity.carrier(work.storage)
+        if work.source and work.hides is ... and not work.set_aside:
+            return [commands.python(partial(activity.graph.pull, work.source, carrier, None, clears=True))]
         pulls = [commands.python(partial(activity.graph.pull, work.source, carrier, work.index))] if work.source else []
         return pulls + [commands.python(work.set_aside)] * bool(work.set_aside) + self._hiding(carrier, work.hides)
 
@@ -173,9 +178,19 @@ class UndoLog(Runner):
 
     def write(self, step: HostWrite) -> None:
         self._short.add(watch := self._watch(step.storage))
-        saved = watch.before_write([i for i in step.index or () for _ in "lh"] or watch.whole)
-        if saved or step.tangent:  # `forget` starts from a write with a tangent
-            self._add(step, _restoring(saved))
+        if (
+            step.index is None
+            and (routine := self._routines.get(watch))
+            and routine.fits((), self.meter)
+            and not monitors
+        ):
+            self._repeat(step, routine)
+        else:
+            routine = self._new_routine(watch, (), [watch]) if step.index is None and not self.duals else None
+            saved = watch.before_write([i for i in step.index or () for _ in "lh"] or watch.whole)
+            if saved or step.tangent:  # `forget` starts from a write with a tangent
+                self._add(step, added := _restoring(saved))
+                self._keep_routine(watch, routine, added)
         super().write(step)
         # A custom gradient replaces adjoints, but not tangents.
         if step.in_custom or (step.source is None and step.hides is None):
@@ -183,14 +198,15 @@ class UndoLog(Runner):
         if step.source is None and step.storage.channels[GRAD] is not None and not step.may_be_input:
             self.commands.extend(self._hiding(step.storage, step.hides))
         elif self.activity.is_varied(step.storage):
-            self.commands.extend([commands.python(step)])
+            self.commands.add_work(step)
 
     def reads(self, step: Reads) -> None:
-        super().reads(step)
-        self.commands.extend([commands.python(step)])
+        if step.used:
+            super().reads(step)
+        self.commands.add_work(step)
 
     def custom(self, step: Custom) -> None:
-        self.commands.extend([commands.python(step)])
+        self.commands.add_work(step)
         if step.arrays:
             watches = map(self._watch, step.arrays)
             self._add(step, [command for watch in watches for command in _restoring(watch.save(watch.whole))])
@@ -212,12 +228,13 @@ class UndoLog(Runner):
                 watch = watches[number] = self._watch(array)
                 needed[number] = watch.needed
                 needs_foreign |= array.foreign and number in prepared.footprint.all_needs
-        if needs_foreign or not prepared.footprint.admit(needed, step.inputs):
+        admit = prepared.admit
+        if needs_foreign or not admit(needed, step.inputs):
             if self._needs_everything:
                 self._short.update(filter(None, watches))
-            self._add(step, _ByStages(step, watches, self._loan, self.logs).run())
-            return
-        status = prepared.bound.call(block)
+            return self._launch_saving(step, watches)
+        call = prepared.call
+        status = call(block)
         if status or deferred:
             raise_failure(status, block)
         if prepared.adjoint:
@@ -226,7 +243,38 @@ class UndoLog(Runner):
             added.blocks.append(block)
             added.subjects.append(prepared.program)
         elif prepared.reverses:
-            self.commands.extend([commands.python(LateAdjoint(step, None))])
+            self.commands.add_work(LateAdjoint(step, None))
+        return None
+
+    def _launch_saving(self, step: Launch, watches: list[Watch | None]) -> None:
+        prepared, key = step.prepared, (step.inputs, step.arrays)
+        if (routine := self._routines.get(prepared)) and routine.fits(key, self.meter) and not monitors:
+            adjoint = prepared.adjoint
+            own = (
+                Command(adjoint.address, step.block, prepared.program)
+                if adjoint
+                else commands.python(LateAdjoint(step, None))
+            )
+            self._repeat(step, routine, [own] * prepared.reverses)
+            return super().launch(step)
+        is_simple = len(prepared.footprint.stages) == 1 and not (prepared.footprint.overwritten_cells or self.duals)
+        routine = self._new_routine(prepared, key, [watch for watch in watches if watch]) if is_simple else None
+        self._add(step, added := _ByStages(step, watches, self._loan, self.logs).run())
+        return self._keep_routine(prepared, routine, added)
+
+    def _new_routine(self, owner: object, key: object, watches: list[Watch]) -> Routine | None:
+        """Only for a step like the last of its owner's, since learning takes time."""
+        is_repeat, self._latest_keys[owner] = self._latest_keys.get(owner) == key, key
+        return Routine(key, watches) if is_repeat and Routine.suits(watches) else None
+
+    def _keep_routine(self, owner: object, routine: Routine | None, added: list[Command]) -> None:
+        if routine and routine.learn(added) and not self.meter.is_over_limit:
+            self._routines[owner] = routine
+
+    def _repeat(self, step: Step, routine: Routine, own: Sequence[Command] = ()) -> None:
+        start = len(self.commands.functions)
+        routine.repeat(self.commands, self.meter, own)
+        self._spans[step] = start, len(self.commands.functions)
 
     def _watch(self, storage: Storage) -> Watch:
         watch = self.watches.get(storage)

@@ -33,6 +33,7 @@ class Prepared:
         self.footprint = program.footprint(followed if reverses else None)
         self.buffers = program.build.interface.buffers  # footprints name them by their positions here
         self.array_numbers = [number for number, buffer in enumerate(self.buffers) if buffer.role is Role.ARRAY]
+        self.pack, self.call, self.admit = bound.pack_plain, bound.call, self.footprint.admit  # quicker to reach
         self.takes_floats = any(param.dtype.is_float for param in program.kernel.params)
 
 

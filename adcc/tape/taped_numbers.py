@@ -235,7 +235,7 @@ class TapedArray(np.ndarray):
         return marked
 
     def __array_finalize__(self, parent: Any) -> None:
-        origin = self.origin = getattr(parent, "origin", None)
+        origin = self.origin = parent.origin if type(parent) is TapedArray else None
         if origin is None or not origin.owner.is_open or self.dtype.kind != "f":
             self.origin = None
         elif self.dtype != origin.array.dtype or not np.may_share_memory(plain(self), plain(parent)):

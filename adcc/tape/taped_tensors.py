@@ -27,6 +27,9 @@ _ABOUT_IT = {
 }  # fmt: skip
 
 
+_linear = torch.nn.functional.linear
+
+
 def _tensors(tree: Any) -> Iterator[Any]:
     for part in tree:
         if isinstance(part, Tensor):
@@ -76,8 +79,11 @@ class TapedTensor(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if len(types) > 1 and (LentOutput in types or TapedFloat in types):
             return NotImplemented  # they go first
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         with DisableTorchFunctionSubclass():
+            if func is _linear and len(types) == 1 and type(args[0]) is cls and _is_plainly_followed(*args[:2]):
+                return func(*args, **kwargs)
+            name = getattr(func, "__name__", "")
             if torch.compiler.is_compiling() or _is_going_back():  # `checkpoint` must recompute what it computed
                 return func(*args, **kwargs)
             owner, is_ours = None, True
@@ -99,6 +105,12 @@ class TapedTensor(Tensor):
                             _mark_with_base(tensor, owner)
                 return result
         return func(*args, **kwargs)
+
+
+def _is_plainly_followed(tensor: Any, weight: Any = None) -> bool:
+    """A quick test for a network's first layer."""
+    is_trained = type(weight) is torch.nn.Parameter and weight.requires_grad
+    return is_trained and tensor._owner.is_open and (context := current()) is not None and context.follows_host
 
 
 def _is_going_back() -> bool:

@@ -24,7 +24,7 @@ from adcc.runtime.storage import Storage, Tensor
 from adcc.tape.host_graph import HostGraph, Node, State
 from adcc.tape.journal import BackwardPass
 from adcc.tape.taped_numbers import Owner
-from adcc.tape.taped_tensors import mark
+from adcc.tape.taped_tensors import LentOutput, mark
 
 
 class _Running(threading.local):
@@ -32,6 +32,7 @@ class _Running(threading.local):
 
 
 _running = _Running()
+_USUAL_TYPES = (torch.float32, torch.float64)
 _NOTHING = torch.zeros((), device="cpu")
 
 
@@ -45,24 +46,25 @@ class _Return(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: torch.Tensor) -> Any:
-        bar = _running.graph.gradient_of(ctx.node)
+        bar = _running.graph.go_back_to(ctx.node.serial).bars.pop(ctx.node, None)
         gradient = None if bar is None else torch.from_numpy(bar[0, ...])  # the engine converts its type
         return gradient if gradient is None or ctx.device is None else gradient.to(ctx.device), None
 
 
-_return = super(torch.autograd.Function, _Return).apply  # the public one prepares for `torch.func`, which is slow
+# PyTorch's own ways in prepare for `torch.func`, and would add a twentieth to a small closed loop.
+_return = super(torch.autograd.Function, _Return).apply
+_Return._backward_cls.apply = _Return.backward
 
 
 def _leaves(start: Any, seen: set[Any]) -> Iterator[Any]:
     """Those that a node of PyTorch's depends on, apart from those behind the `seen` nodes."""
-    pending = [start]
-    while pending:
-        function = pending.pop()
+    pending = [(start, 0)]
+    for function, _ in pending:
         if function is not None and function not in seen:
             seen.add(function)
-            for earlier, _ in (edges := function.next_functions):
-                pending.append(earlier)
-            if not edges and hasattr(function, "variable"):
+            if edges := function.next_functions:
+                pending += edges
+            elif hasattr(function, "variable"):
                 yield function.variable
 
 
@@ -70,7 +72,7 @@ class _Returned(Node):
     """A tensor whose gradient the engine takes."""
 
     __slots__ = ("_function", "_search")
-    may_be_input = True
+    may_be_input, passes_on = True, False
 
     def __init__(self, tensor: torch.Tensor, shape: tuple[int, ...], search: _Search) -> None:
         super().__init__((), shape)
@@ -78,6 +80,8 @@ class _Returned(Node):
 
     def sources(self) -> Iterable[Node]:
         function, self._function = self._function, None
+        if function is not None:
+            self._search.roots.append(self._search.unused.pop(self))
         return self._search.exports_behind(function)
 
 
@@ -88,6 +92,8 @@ class _Search:
         self._owner, self._seen = owner, set[Any]()
         self.leaves: list[torch.Tensor] = []
         self.exports: list[Any] = []
+        self.unused: dict[Node, torch.Tensor] = {}  # the results of `_Return`, until their nodes prove useful
+        self.roots: list[torch.Tensor] = []
 
     def node_of(self, leaf: torch.Tensor) -> Node | None:
         owner, node = getattr(leaf, "_stands_for", (None, None))
@@ -204,7 +210,6 @@ class TorchGraph:
         self.has_returns, self._capture = False, capture
         self._owner, self._lent, self.is_explicit = owner, lent, is_explicit
         self._search = _Search(owner)
-        self._roots: list[torch.Tensor] = []
         self._backward: BackwardPass | None = None
         self._waiting: list[Any] = []  # the exports whose gradients it has yet to take
 
@@ -215,6 +220,12 @@ class TorchGraph:
         leaf._stands_for = self._owner, node
         return mark(leaf.clone(), self._owner)
 
+    @staticmethod
+    def is_usual(tensor: Any) -> bool:
+        """Whether it is a plain result of operations, which NumPy can view."""
+        is_result = type(tensor) is torch.Tensor and tensor.requires_grad and tensor.dtype in _USUAL_TYPES
+        return is_result and tensor.is_cpu and not tensor.is_neg() and type(tensor._base) is not LentOutput
+
     def receive(self, tensor: torch.Tensor, values: np.ndarray, read: Callable[[Storage], Node]) -> Node | None:
         """None if no derivative can pass."""
         if not torch.is_grad_enabled():
@@ -223,7 +234,7 @@ class TorchGraph:
         with DisableTorchFunctionSubclass():
             if not self.is_explicit:
                 node = _Returned(tensor, values.shape, self._search)
-                self._roots.append(_return(tensor, node))
+                self._search.unused[node] = _return(tensor, node)
                 return node
             parents, inputs = [], []
             for leaf in _leaves(get_gradient_edge(tensor).node, set()):
@@ -252,24 +263,21 @@ class TorchGraph:
                 for leaf, total in lent:
                     hooks.enter_context(leaf.register_hook(partial(_divert, total)))
                     self._lent[id(leaf)].show_gradient()
-                seeds = [_NOTHING] * len(self._roots)
-                torch.autograd.backward(self._roots, seeds, retain_graph=True, inputs=[*leaves, *search.exports])
-            self._go_back_to(-1)
+                inputs = None if len(leaves) == len(search.leaves) else [*leaves, *search.exports]  # None is quicker
+                torch.autograd.backward(search.roots, [_NOTHING] * len(search.roots), retain_graph=True, inputs=inputs)
+            self.go_back_to(-1)
         finally:
             _running.graph, self._backward = outer, None
         for leaf, total in lent:
             leaf.grad.add_(total)
 
-    def gradient_of(self, node: Node) -> np.ndarray | None:
-        return self._go_back_to(node.serial).bars.pop(node, None)
-
-    def _go_back_to(self, serial: int) -> HostGraph:
+    def go_back_to(self, serial: int) -> HostGraph:
         """The engine has finished with all later exports."""
         backward, waiting = self._backward, self._waiting
         assert backward is not None
         while waiting and (node := waiting[-1]._stands_for[1]).serial > serial:
             if (gradient := waiting.pop().grad) is not None:
-                backward.graph.add(node, gradient.numpy().astype(np.float64)[None])
+                backward.graph.add(node, gradient.numpy()[None])
         backward.go_back_to(serial)
         return backward.graph
 

@@ -78,7 +78,7 @@ class Watch:
 
     def __init__(self, arrays: Sequence[memory.Array], meter: Meter, loan: Loan, *, foreign: bool = False) -> None:
         self.arrays = [array if array.ndim else array[None] for array in arrays]
-        self.foreign = foreign
+        self.foreign, self.is_on_host = foreign, not memory.on_device(arrays[0])
         self.whole = tuple(whole_box(self.arrays[0].shape))
         self.nbytes = self.arrays[0].nbytes
         self.needed = empty_box(self.arrays[0].ndim)
@@ -119,7 +119,7 @@ class Watch:
             self._latest.clear()
         if not self.foreign:
             return self._copy()
-        if self._last_views[0].nbytes < LEAST_BOX or memory.on_device(self.arrays[0]):
+        if self._last_views[0].nbytes < LEAST_BOX or not self.is_on_host:
             return self._latest.current(None, self._copy)
         if (versions := self._versions.get(self._last_box)) and (version := versions.add(self._admit)):
             return version

@@ -10,7 +10,7 @@ Kernels may import:
 from adcc.runtime.native.calls import INTERRUPTED, Replay, entry, ieee_floats
 from adcc.runtime.native.library import set_reporter, set_threads, support, threads, use_disk_cache
 from adcc.runtime.native.signals import acknowledge_interrupt, keep_watching_interrupts, watch_interrupts
-from adcc.runtime.native.views import address, copy, copy_call, zero, zero_call
+from adcc.runtime.native.views import address, around_source, copy, copy_call, zero, zero_call
 
 
 def kernel_imports() -> dict[str, int]:

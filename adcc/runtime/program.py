@@ -187,7 +187,7 @@ class Program:
         self.quick = Quick()
         self.plain_taped: Writer = _NOT_GRANTED  # the source on tapes, if its scalars are all that the log needs
         self._taped: Source | None = None
-        self._takes_floats = any(param.dtype.is_float for param in kernel.params)
+        self._takes_taped = False
         self.origin = Origin()
         self._footprints: dict[frozenset[Buffer] | None, Footprint] = {}
         self.captures: Captures | None = None  # how the front end got the kernel's values from Python
@@ -286,7 +286,7 @@ class Program:
             scalars = (*scalars, this_thread.seed)
             if scoped is not None:
                 scoped.append(this_thread.seed)
-        inputs = self._plain_inputs(scalars) if self._takes_floats else scalars
+        inputs = self._plain_inputs(scalars) if self._takes_taped else scalars
         if source.left > 0 and not arrays:
             source.left -= 1
             source.extend((source, inputs))
@@ -301,12 +301,16 @@ class Program:
             return arrays.taped_source[1]
         source = log.source(self, arrays, is_taped=True)
         self._taped = None if arrays else source
-        if not (arrays or self._takes_floats or self.kernel.seed):
+        if not (arrays or self._takes_taped or self.kernel.seed):
             self.plain_taped = source
         return source
 
+    def note_taped_scalars(self) -> None:
+        """From now on the log gets plain copies of the scalars."""
+        self._takes_taped, self.plain_taped = True, _NOT_GRANTED
+
     def _plain_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """A tape's floats may keep the tape alive."""
+        """A tape's floats keep the memory that they came from alive."""
         return self._inputs_struct.unpack(self._inputs_struct.pack(*inputs))
 
     def launch_adjoint(self, inputs: Sequence[Any], arrays: Sequence[Storage], *, from_start: bool = False) -> None:

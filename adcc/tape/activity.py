@@ -63,7 +63,7 @@ class Activity:
         self.duals, self._is_forward_mode = duals, duals and not reverses
         self.on_growth: list[Callable[[], None]] = []
         self.stand_ins: dict[Storage, Storage] = {}
-        self.graph = HostGraph(self.carrier, duals=duals)
+        self.graph = HostGraph(self._carrier_of_read, duals=duals)
         self.useful: set[object] = set()
         self.allocations: dict[int, Allocation] = {}  # the varied ones, by address
         self._sources: dict[object, dict[object, None]] = {}  # of each place: other places, and the host's nodes
@@ -71,6 +71,10 @@ class Activity:
 
     def carrier(self, storage: Storage) -> Storage:
         return self.stand_ins.get(storage, storage)
+
+    def _carrier_of_read(self, storage: Storage) -> Storage:
+        """In a replay, a read may be the first use of a view of varied memory."""
+        return self.carrier(storage) if self.is_varied(storage) else storage
 
     def is_declared(self, storage: Storage) -> bool:
         return storage.channels[GRAD] is not None or (self._is_forward_mode and storage.channels[DUAL] is not None)

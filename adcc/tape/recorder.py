@@ -111,7 +111,9 @@ class Recorder(HostJournal):
         taped = tuple([k for k, scalar in enumerate(scalars) if type(scalar) is TapedFloat and self._source(scalar)])
         if not (taped or any(cell.dtype.is_float for cell in program.kernel.results)):
             return program, arrays
-        known = _through_arrays.setdefault(program, {})
+        if taped:
+            program.note_taped_scalars()
+        known = _through_arrays.get(program) or _through_arrays.setdefault(program, {})
         if taped not in known:
             known[taped] = Program(through_arrays(program.kernel, taped), program.fields, program.pipeline.options)
         program = known[taped]

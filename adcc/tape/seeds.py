@@ -13,7 +13,9 @@ from adcc.tape.recorder import Recorder
 def seed_loss(recorder: Recorder, loss: Storage) -> None:
     """Its seed is 1, unless the block set another, or set it to zero beside a seed elsewhere."""
     seed = loss.channel(GRAD)
-    if not seed.any() and not (loss in recorder.seeded and any(s.channel(GRAD).any() for s in recorder.seeded)):
+    may_be_set = loss in recorder.seeded or loss.foreign or loss.is_seeded_by_kernels  # looking waits for a GPU
+    is_set = may_be_set and seed.any()
+    if not (is_set or (loss in recorder.seeded and any(s.channel(GRAD).any() for s in recorder.seeded))):
         seed.fill(1)
 
 

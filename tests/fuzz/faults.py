@@ -5,6 +5,7 @@ It needs a process of its own, since a guard page may end it. Without an argumen
 
 import contextlib
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -24,10 +25,11 @@ from adcc.tape.activity import Activity, Allocation
 from adcc.tape.foreign import ForeignArrays
 from adcc.tape.host_graph import HostGraph
 from adcc.tape.reverse import UndoLog
+from adcc.tape.steps import HostWrite
 from tests.fuzz.compare import CI_SEEDS, Unsuitable, outcome, trial_for
 
 _convert, _add = ScalarParameter.convert, HostGraph.add
-_connect, _shadow, _hiding = Activity.connect, Allocation.shadow, UndoLog._hiding
+_connect, _shadow, _settled = Activity.connect, Allocation.shadow, UndoLog._settled
 
 
 def _unrounded(self, argument):
@@ -60,8 +62,9 @@ def _shadow_per_view(self, key, view):
     return _shadow(self, key if key == "known" else (key, view.ctypes.data, view.strides), view)
 
 
-def _hiding_only_declared(self, storage, where):
-    return [] if storage in self.activity.stand_ins.values() else _hiding(self, storage, where)
+def _hiding_only_declared(self, adjoints, work):
+    is_undeclared = type(work) is HostWrite and work.storage in self.activity.stand_ins
+    return _settled(self, adjoints, replace(work, hides=None) if is_undeclared else work)
 
 
 def _add_only_once(self, node, bar):
@@ -94,10 +97,10 @@ FAULTS = {
     "strided arrays are not restored": ("tapes", mock.patch.object(python_state, "Saved", _NeverRestored)),
     "annotations are ignored": ("tapes", mock.patch.object(ArrayParameter, "_annotated", lambda self, memory: memory)),
     "nothing undeclared is useful": ("control flow", mock.patch.object(Activity, "is_useful", Activity.is_declared)),
-    "a chain sees the latest values": ("chains", mock.patch("adcc.chains.chain.swapped_in", contextlib.nullcontext)),
+    "a chain sees the latest values": ("chains", mock.patch("adcc.chains.calls.swapped_in", contextlib.nullcontext)),
     "a chain forgets NumPy arrays": ("chains", mock.patch("adcc.chains.chain.Chain._recover_lent", lambda *args: None)),
     "usefulness misses a path": ("flows", mock.patch.object(Activity, "connect", _connect_only_host)),
-    "a stand-in's gradient is not cleared": ("flows", mock.patch.object(UndoLog, "_hiding", _hiding_only_declared)),
+    "a stand-in's gradient is not cleared": ("flows", mock.patch.object(UndoLog, "_settled", _hiding_only_declared)),
     "views share no gradient": ("flows", mock.patch.object(Allocation, "shadow", _shadow_per_view)),
     "a host slope is wrong": ("flows", mock.patch.dict(host_rules.SLOPES, {np.remainder: lambda a, b: (1, 0)})),
     "the host has no curvature": (

@@ -50,16 +50,15 @@ def _unbound(func: _Function) -> _Function:
 
 
 def _call_keeping_state(recorder: Recorder, forward: _Function, backward: _Function, arguments: Contents) -> Any:
-    @functools.wraps(forward)
     def scoped() -> Any:
         with scope.restarted().opened():
             return forward()
 
-    @functools.wraps(backward)
     def restoring() -> None:
         with state.restored(), arguments.restored(), Scope(scope).opened():
             backward()
 
+    vars(scoped)["__wrapped__"], vars(restoring)["__wrapped__"] = forward, backward  # for their names and lines
     first, scope = len(recorder.journal), Scope()
     result = recorder.call_custom(scoped, restoring)
     state = PythonState(launches(recorder.journal[first:]))

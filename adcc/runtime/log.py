@@ -402,8 +402,9 @@ def is_alive(writer: Writer) -> bool:
 
 
 def address_of(array: Storage) -> int:
-    """A strided array is launched as a copy, which lies somewhere new each time."""
-    return array.addresses[0] if array.original is None else memory.address(array.original)
+    """A strided array is launched as a copy, which lies somewhere new each time, so it goes by a made-up one."""
+    original = array.original
+    return array.addresses[0] if original is None else ~abs(hash((memory.address(original), original.strides)))
 
 
 def places_of(arrays: Sequence[Storage]) -> tuple[Place, ...]:

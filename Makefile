@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 # For the tests of the bridges, which skip without them. `make test PEERS=` leaves them out.
-PEERS ?= torch==2.13.0 jax
+PEERS ?= torch==2.13.0 jax==0.10.2
 # What `make diff-emitted` compares the working tree with.
 REV ?= HEAD
 

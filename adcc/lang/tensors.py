@@ -7,7 +7,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cached_property, partial
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -120,12 +120,15 @@ class LentTensor:
                     self.tensor.register_hook(partial(_unless_counted, self.gradient))
 
     def keep_leftover(self) -> None:
-        gradient = (self.base or self).gradient
-        gradient._adcc_leftover = _fingerprint(gradient)
+        vars(self).pop("has_leftover", None)
+        if self.base is None:
+            self.gradient._adcc_leftover = _fingerprint(self.gradient)
 
+    @cached_property
     def has_leftover(self) -> bool:
-        gradient = (self.base or self).gradient
-        return hasattr(gradient, "_adcc_leftover") and gradient._adcc_leftover == _fingerprint(gradient)
+        if self.base is not None:
+            return self.base.has_leftover
+        return hasattr(self.gradient, "_adcc_leftover") and self.gradient._adcc_leftover == _fingerprint(self.gradient)
 
     def note_write(self) -> None:
         """So that PyTorch refuses a backward pass that had saved the old values."""
@@ -180,8 +183,8 @@ def _has_layout_of(gradient: Any, tensor: Any) -> bool:
 
 
 def _fingerprint(gradient: Any) -> tuple[int, str]:
-    """Changes through `.data` or NumPy leave the version alone."""
-    return gradient._version, float(gradient.sum()).hex()
+    """Changes through `.data` or NumPy leave the version alone. A GPU is not asked, since that would mean waiting."""
+    return gradient._version, float(gradient.sum()).hex() if gradient.is_cpu else ""
 
 
 def backward_may_follow() -> bool:

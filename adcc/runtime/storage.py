@@ -40,7 +40,9 @@ class Tensor(Protocol):
     def keep_leftover(self) -> None:
         """After a backward pass: what is in its `.grad` now is no seed."""
 
-    def has_leftover(self) -> bool: ...
+    @property
+    def has_leftover(self) -> bool:
+        """Ask just before a backward pass."""
 
     def watch(self) -> None:
         """After a launch wrote values with a derivative: PyTorch's operations on it are the tape's business."""

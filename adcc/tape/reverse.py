@@ -13,31 +13,27 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import starmap
 from typing import Any
 
 import numpy as np
 
-from adcc.compiler.boxes import Box
-from adcc.compiler.footprint import BoxOf
-from adcc.compiler.stage_order import forward_sweep
-from adcc.emit.abi import SLOT
 from adcc.ir.nodes import DUAL, GRAD, Role
-from adcc.runtime import commands, native
-from adcc.runtime.commands import Command, Commands, Restore
+from adcc.runtime import commands
+from adcc.runtime.commands import Command, Commands
 from adcc.runtime.monitors import monitors
 from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.storage import Storage
 from adcc.tape.activity import Activity
+from adcc.tape.by_stages import ByStages, restoring
 from adcc.tape.context import write
-from adcc.tape.elements import ElementLogs, StageLog
+from adcc.tape.elements import ElementLogs
 from adcc.tape.host_graph import Reads
 from adcc.tape.late import LateAdjoint, LateAdjoints
 from adcc.tape.routines import Routine
 from adcc.tape.snapshot import Saved
 from adcc.tape.spares import Loan
 from adcc.tape.steps import Custom, HostWrite, Launch, Prepared, Step
-from adcc.tape.watch import LEAST_BOX, Meter, Watch, state_of
+from adcc.tape.watch import Meter, Watch, state_of
 
 Work = Custom | Reads | Callable[[], object]  # what the backward pass needs Python for
 
@@ -189,7 +185,7 @@ class UndoLog(Runner):
             routine = self._new_routine(watch, (), [watch]) if step.index is None and not self.duals else None
             saved = watch.before_write([i for i in step.index or () for _ in "lh"] or watch.whole)
             if saved or step.tangent:  # `forget` starts from a write with a tangent
-                self._add(step, added := _restoring(saved))
+                self._add(step, added := restoring(saved))
                 self._keep_routine(watch, routine, added)
         super().write(step)
         # A custom gradient replaces adjoints, but not tangents.
@@ -209,7 +205,7 @@ class UndoLog(Runner):
         self.commands.add_work(step)
         if step.arrays:
             watches = map(self._watch, step.arrays)
-            self._add(step, [command for watch in watches for command in _restoring(watch.save(watch.whole))])
+            self._add(step, [command for watch in watches for command in restoring(watch.save(watch.whole))])
         self.need_everything()
 
     def need_everything(self) -> None:
@@ -259,7 +255,7 @@ class UndoLog(Runner):
             return super().launch(step)
         is_simple = len(prepared.footprint.stages) == 1 and not (prepared.footprint.overwritten_cells or self.duals)
         routine = self._new_routine(prepared, key, [watch for watch in watches if watch]) if is_simple else None
-        self._add(step, added := _ByStages(step, watches, self._loan, self.logs).run())
+        self._add(step, added := ByStages(step, watches, self._loan, self.logs).run())
         return self._keep_routine(prepared, routine, added)
 
     def _new_routine(self, owner: object, key: object, watches: list[Watch]) -> Routine | None:
@@ -317,84 +313,6 @@ class Weigher(UndoLog):
         if 2 * self.meter.bytes < bound:
             del self._heavy[step.prepared]
         return min(self.meter.bytes, bound)
-
-
-class _ByStages:
-    """One launch, as `forward_sweep` needs it. A scratch cell is watched only if a stage overwrites what it needs."""
-
-    def __init__(self, step: Launch, watches: Iterable[Watch | None], loan: Loan, logs: ElementLogs) -> None:
-        self._logs, self._next_stage = logs, 0
-        self._log: StageLog | None = None
-        self._step, self._prepared, self._watches = step, step.prepared, list(watches)
-        self._stages = step.prepared.footprint.stages
-        self._cells: list[Watch] = []
-        for number in step.prepared.footprint.overwritten_cells:
-            program, cell = step.program, step.prepared.buffers[number]
-            slots = program.backend.scratch_array(step.scratch)[program.layout.offset(cell) // SLOT :]
-            watch = self._watches[number] = Watch([slots[:1], slots[DUAL : DUAL + 1]], Meter(), loan)
-            self._cells.append(watch)
-
-    def run(self) -> list[Command]:
-        added: list[Command] = []
-        for buffer, box_of in self._prepared.footprint.steering:
-            added += self.need(buffer, box_of)
-        added += forward_sweep(self._stages, self)
-        for watch in self._cells:  # so that the backward pass can run again
-            added += _restoring(watch.save(watch.whole))
-        return added
-
-    def stage(self, number: int) -> list[Command]:
-        block, forward, adjoint = self._step.block, self._prepared.bound.executable, self._prepared.adjoint
-        last = len(self._stages) - 1
-        status = (native.entry(forward.stage_address(number)) if last else forward.call)(block)
-        if status or deferred:
-            raise_failure(status, block)
-        self._next_stage = number + 1
-        if self._log:
-            self._log.finish()
-            self._log = None
-        if adjoint is None:
-            return [commands.python(LateAdjoint(self._step, number if last else None))] * self._prepared.reverses
-        return [
-            Command(adjoint.stage_address(last - number) if last else adjoint.address, block, self._prepared.program)
-        ]
-
-    def need(self, buffer: int, box_of: BoxOf) -> list[Command]:
-        watch = self._watches[buffer]
-        if watch and watch.foreign:  # the host may change it unseen, so it is saved at once
-            return _restoring(watch.save(box_of(*self._step.inputs)))
-        if watch:
-            watch.need(box_of(*self._step.inputs))
-        return []
-
-    def save(self, buffer: int, box_of: BoxOf) -> list[Command]:
-        if (watch := self._watches[buffer]) is None:
-            return []
-        box = box_of(*self._step.inputs)
-        elements = self._elements(buffer, watch, box) if watch.nbytes >= LEAST_BOX else None
-        return _restoring(watch.save(box)) if elements is None else elements
-
-    def save_needed(self, buffer: int, box_of: BoxOf) -> list[Command]:
-        if (watch := self._watches[buffer]) is None:
-            return []
-        box = box_of(*self._step.inputs)
-        elements = self._elements(buffer, watch, box, if_needed=True) if watch.nbytes >= LEAST_BOX else None
-        return _restoring(watch.before_write(box)) if elements is None else elements
-
-    def _elements(self, buffer: int, watch: Watch, box: Box, *, if_needed: bool = False) -> list[Command] | None:
-        site = self._logs.sites(self._prepared.program)[self._next_stage, buffer]
-        if site.is_dense or watch.foreign or (size := watch.size_within(box)) < LEAST_BOX:
-            return None
-        if (if_needed and not watch.needs_any(box)) or site.is_copied(size):
-            return None
-        self._log = self._log or StageLog(self._logs, self._step, self._next_stage, self._watches)
-        return self._log.save(buffer, watch, box)
-
-
-def _restoring(saved: Saved | Restore | None) -> list[Command]:
-    if not isinstance(saved, Saved):
-        return [commands.python(saved)] if saved else []
-    return list(starmap(commands.restore, saved.pairs))
 
 
 def _hide(storage: Storage, channel: int, where: Any) -> None:

@@ -44,5 +44,5 @@ def leftovers_aside(recorder: Recorder, loss: Storage) -> Iterator[None]:
 
 def _has_leftover(storage: Storage, recorder: Recorder) -> bool:
     if storage.tensor:
-        return storage not in recorder.seeded and storage.tensor.has_leftover()
+        return storage not in recorder.seeded and storage.tensor.has_leftover
     return storage.leftover is not False and not storage.is_seeded_by_kernels

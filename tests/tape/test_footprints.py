@@ -9,7 +9,7 @@ import pytest
 
 import adcc as ti
 from adcc.ir.diagnostics import AdccError
-from adcc.tape import checkpoints, probing, reverse
+from adcc.tape import by_stages, checkpoints, probing, reverse
 from adcc.tape.recorder import Recorder
 from tests.support import close, field, noise
 
@@ -148,7 +148,7 @@ def test_logging_elements_saves_little_and_gives_the_bits_that_copying_boxes_doe
         return ti.ad.hvp(run, rollouts.loss, rollouts.x, noise(STEPS + 1, WIDTH, 2, seed=1)).tobytes()
 
     with monkeypatch.context() as patch:
-        patch.setattr(reverse, "LEAST_BOX", math.inf)
+        patch.setattr(by_stages, "LEAST_BOX", math.inf)
         expected, curvature = rollouts.taped(run), second_order()
     rollouts.reset()
     with (recorder := Recorder()).opened():

@@ -76,6 +76,11 @@ class Activity:
         """In a replay, a read may be the first use of a view of varied memory."""
         return self.carrier(storage) if self.is_varied(storage) else storage
 
+    def join_views(self, storage: Storage) -> bool:
+        """Gives an undeclared view that is new to the tape any derivatives that others have left in its memory."""
+        is_new = bool(self.allocations) and storage not in self.stand_ins and not self.is_declared(storage)
+        return is_new and self.allocation(storage) is not None and self._vary(storage)
+
     def is_declared(self, storage: Storage) -> bool:
         return storage.channels[GRAD] is not None or (self._is_forward_mode and storage.channels[DUAL] is not None)
 
@@ -84,7 +89,7 @@ class Activity:
             return True
         if self.duals and storage.channels[DUAL] is not None:
             return self._vary(storage)
-        return bool(self.allocations) and self.allocation(storage) is not None and self._vary(storage)
+        return self.join_views(storage)
 
     def is_useful(self, storage: Storage) -> bool:
         """As of the last `settle`."""

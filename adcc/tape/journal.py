@@ -92,6 +92,8 @@ class Journal(Context):
         self._other_steps += 1
         if isinstance(step, HostWrite):
             self.written[self.use(step.storage)] = None
+            if step.storage.foreign:
+                self.activity.join_views(step.storage)
             if step.source is not None:
                 self.activity.connect(step.source, step.storage)
             self._cost.add_write(step)

@@ -36,6 +36,12 @@ class _ChainWriter(TapeWriter):
         return [f"z[{at}] += {value}", f"c[{at}] = {value}", f"table[{at}] = 2"]
 
 
+def is_ambiguous(source, error):
+    """Whether it was refused for a write by Python after its last launch, which may be meant as a new input."""
+    found = re.fullmatch(r"Python overwrote `(\w+)` .* cannot tell which of them is meant", error.diagnostic.message)
+    return bool(found and re.search(rf"^    {found[1]}\[\d+\] \+?= \S+\s*\Z", source, re.MULTILINE))
+
+
 def chain_gradients(program, weights, puts_back):
     names, launches = program.names, []
     captured, put_back = names.get("captured", tuple), names.get("put_back", lambda values: None)

@@ -18,7 +18,7 @@ from adcc.runtime import native
 from adcc.runtime.config import settings
 from adcc.tape.context import Context
 from tests.fuzz import features, strategies
-from tests.fuzz.chains import PUTS_BACK, chain_gradients, generate_chain
+from tests.fuzz.chains import PUTS_BACK, chain_gradients, generate_chain, is_ambiguous
 from tests.fuzz.flows import generate_flows
 from tests.fuzz.generate import generate
 from tests.fuzz.loops import generate_loops
@@ -42,7 +42,7 @@ _TOLERANCE = 1e-9
 
 
 class Unsuitable(Exception):
-    """Rounding could decide this program's result, so it proves nothing."""
+    """Rounding could decide this program's result, or it has two meanings, so it proves nothing."""
 
 
 class Trial(NamedTuple):
@@ -224,6 +224,10 @@ def compare(trial):
             return _compare(Loaded(trial.source, trial.seed), oracle, trial)
     except (TooClose, MayFail):
         raise Unsuitable from None
+    except KernelError as error:
+        if trial.chain and is_ambiguous(trial.source, error):
+            raise Unsuitable from None
+        raise
     finally:
         del settings.overrides["chunk_work"]
 

@@ -142,6 +142,27 @@ def test_python_may_clear_an_array_but_not_compute_in_it():
         score(z, loss)
 
 
+@pytest.mark.parametrize("written", [slice(0, 3), slice(1, 4), slice(0, 6, 2)])
+def test_a_copy_from_an_array_that_python_has_partly_cleared(written, agrees):
+    x, loss, y = field(noise(3)), field(0.0), ti.field(float, 3)
+
+    def run():
+        z = np.zeros(6)
+        bend(x, z[written])
+        z[2] = 0
+        y.from_numpy(z[:3])
+        y[2] += 1  # the square of a zero would hide its tangent
+        score(y, loss)
+
+    def plain(a):
+        z = np.zeros(6, a.dtype)
+        z[written] = bent(a)
+        z[2] = 0
+        return scored(z[:3] + np.array([0, 0, 1]))
+
+    agrees(run, loss, x, plain)
+
+
 def test_a_deep_copy_of_an_ndarray(agrees):
     x, loss, z = field(noise(3)), field(0.0), ti.ndarray(float, 3)
 

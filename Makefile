@@ -28,7 +28,7 @@ diff-emitted: .venv/.dev $(if $(PEERS),.venv/.peers)
 	$(BIN)/python tools/diff_emitted.py --revision $(REV)
 
 bench: .venv/.base
-	$(INSTALL) taichi==1.7.4 jax==0.10.2
+	$(INSTALL) taichi==1.7.4 $(PEERS)
 	$(BIN)/python benchmarks/run.py
 
 clean:

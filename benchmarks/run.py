@@ -1,4 +1,4 @@
-"""python benchmarks/run.py [SECTION ...]: reproduces the figures of docs/performance.md. Needs taichi, jax and gcc."""
+"""python benchmarks/run.py [SECTION ...]: reproduces docs/performance.md. Needs taichi, jax, torch and gcc."""
 
 import json
 import os
@@ -65,7 +65,12 @@ def checkpoints():
         print(f"{' '.join(arguments) or 'no limit':12}{seconds:6.2f} s{peak:7.0f} MB  gradient's digest {digest[:12]}")
 
 
-SECTIONS = {section.__name__: section for section in (gradients, threads, scaling, launches, cache, checkpoints)}
+def tapes():
+    for script in ("closed_loop.py", "long_tapes.py"):
+        subprocess.run([sys.executable, HERE / script], check=True)
+
+
+SECTIONS = {section.__name__: section for section in (gradients, threads, scaling, launches, tapes, cache, checkpoints)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or SECTIONS:

@@ -16,7 +16,7 @@ from tests.support import close, field, noise
 STEPS, WIDTH = 200, 64
 SIZE = (STEPS + 1) * WIDTH
 
-scaling = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "scaling.py"))
+long_tapes = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "long_tapes.py"))
 
 
 class Rollouts:
@@ -195,12 +195,12 @@ def test_dense_scatters_and_exact_reads_compile_no_probe(monkeypatch):
     close(control.grad.to_numpy()[::2], 2 * np.arange(50))
 
 
-@pytest.mark.parametrize("case", scaling["CASES"], ids=lambda case: case.__name__)
+@pytest.mark.parametrize("case", long_tapes["CASES"], ids=lambda case: case.__name__)
 def test_ten_times_as_many_run_about_ten_times_as_much_python(case):
     if "tensor" in case.__name__:
         pytest.importorskip("torch")
     count = 6 if case.__name__.endswith("fields") else 40
-    few, many = (scaling["lines"](scaling["prepared"](case, n)) for n in (count, 10 * count))
+    few, many = (long_tapes["lines"](long_tapes["prepared"](case, n)) for n in (count, 10 * count))
     assert many < 13 * few
 
 
@@ -223,7 +223,7 @@ def test_many_written_arrays_under_a_limit_keep_their_values_and_pass_gradients_
         with ti.ad.Tape(loss, memory_limit=limit):
             for t in range(120):
                 advance(states[t % arrays], states[(t + 1) % arrays], x)
-            scaling["add_field"](x, loss)
+            long_tapes["add_field"](x, loss)
         return np.array(states).tobytes(), x.grad.to_numpy().tobytes()
 
     assert taped(60_000) == taped(None)

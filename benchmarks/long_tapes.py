@@ -1,4 +1,4 @@
-"""python benchmarks/scaling.py [COUNT]: how a tape's cost grows with ten times as many fields, arrays or steps.
+"""python benchmarks/long_tapes.py [COUNT]: how a tape's cost grows with ten times as many fields, arrays or steps.
 
 Each ratio is given for the time, and for the lines of Python that run, which no other process can disturb.
 """

@@ -11,10 +11,10 @@ from adcc.chains.cuts import cut_gradients
 from adcc.chains.history import History
 from adcc.chains.recovery import REMEDY, swapped_in
 from adcc.chains.scopes import Scope
+from adcc.compiler.boxes import view_of
 from adcc.ir.diagnostics import KernelError
 from adcc.parse.trace import error
 from adcc.runtime import memory
-from adcc.runtime.from_start import view_of
 from adcc.runtime.log import log
 from adcc.runtime.program import Program, this_thread
 from adcc.runtime.storage import Storage

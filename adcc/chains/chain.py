@@ -12,14 +12,12 @@ from adcc.chains.history import History, HostWrite, Launch, Twins, key_of
 from adcc.chains.matching import Progress
 from adcc.chains.recovery import REMEDY, Old, Recovery, gone, same
 from adcc.chains.rewinding import Past
-from adcc.chains.writes import overlaps
-from adcc.compiler.boxes import Box, whole_box
+from adcc.compiler.boxes import Box, overlaps, view_of, whole_box
 from adcc.ir.diagnostics import KernelError
 from adcc.ir.nodes import GRAD, Buffer
 from adcc.parse.trace import error
 from adcc.runtime import memory
 from adcc.runtime.copies import sample
-from adcc.runtime.from_start import view_of
 from adcc.runtime.log import Place, Track, address_of, is_alive, places_of
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage

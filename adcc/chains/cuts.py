@@ -4,9 +4,9 @@ import numpy as np
 
 from adcc.chains.history import HostWrite, Launch
 from adcc.chains.matching import Progress
+from adcc.compiler.boxes import view_of
 from adcc.ir.nodes import GRAD
 from adcc.runtime import memory
-from adcc.runtime.from_start import view_of
 from adcc.runtime.log import Track
 
 

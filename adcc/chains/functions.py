@@ -9,9 +9,9 @@ from typing import Any
 from adcc.chains.calls import this_chain
 from adcc.chains.chain import Chain
 from adcc.chains.cuts import cut_gradients
-from adcc.chains.history import Launch, Return, box_of
+from adcc.chains.history import Launch, Return
 from adcc.chains.recovery import Old, Recovery, gone, swapped_in
-from adcc.compiler.boxes import Box
+from adcc.compiler.boxes import Box, box_of
 from adcc.runtime.log import Track, Writer, is_alive, log
 from adcc.runtime.program import Program, interposers, this_thread
 from adcc.runtime.storage import Storage

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from adcc.chains.writes import Writes
-from adcc.compiler.boxes import Box, whole_box
+from adcc.compiler.boxes import Box, box_of, whole_box
 from adcc.ir.nodes import Buffer
 from adcc.runtime.copies import Kept
 from adcc.runtime.log import COPY, Log, Place, Source, Track, Writer, is_alive
@@ -117,10 +117,6 @@ def position_of(event: Event) -> int:
 def key_of(source: Source, inputs: Sequence[Any]) -> Hashable:
     scalars = [number if number == number else "nan" for number in inputs[: source.origin.explicit]]
     return source.origin.family, source.arrays, *scalars
-
-
-def box_of(index: tuple[int, ...] | None, shape: Sequence[int]) -> Box:
-    return [end for i in index or () for end in (i, i)] or whole_box(shape)
 
 
 class History:

@@ -16,13 +16,11 @@ import numpy as np
 from adcc.chains.history import HostWrite, Launch
 from adcc.chains.matching import Progress
 from adcc.chains.rewinding import Past
-from adcc.chains.writes import contains, overlaps
-from adcc.compiler.boxes import Box, intersection, is_empty, union, whole_box
+from adcc.compiler.boxes import Box, contains, intersection, is_empty, overlaps, union, view_of, whole_box
 from adcc.ir.diagnostics import Diagnostic, KernelError, Span
 from adcc.ir.nodes import Buffer
 from adcc.parse.trace import caller_span
 from adcc.runtime import memory
-from adcc.runtime.from_start import view_of
 from adcc.runtime.log import Track
 from adcc.runtime.storage import Storage
 

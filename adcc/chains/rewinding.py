@@ -5,11 +5,11 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from adcc.chains.history import Event, History, HostWrite, Launch, position_of
+from adcc.compiler.boxes import view_of
 from adcc.compiler.passes import Variant
 from adcc.ir.diagnostics import KernelError
 from adcc.runtime import memory
 from adcc.runtime.copies import Kept
-from adcc.runtime.from_start import view_of
 from adcc.runtime.log import STATE, Source, Track
 from adcc.runtime.monitors import timing
 from adcc.runtime.program import Binding

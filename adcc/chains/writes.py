@@ -5,20 +5,10 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import Generic, TypeVar
 
-from adcc.compiler.boxes import Box, union
+from adcc.compiler.boxes import Box, overlaps, union
 
 Item = TypeVar("Item")
 _FAN = 8
-
-
-def overlaps(a: Box, b: Box) -> bool:
-    if a[0] > b[1] or b[0] > a[1]:  # the first axis usually decides
-        return False
-    return all(a[k] <= b[k + 1] and b[k] <= a[k + 1] for k in range(2, len(a), 2))
-
-
-def contains(outer: Box, inner: Box) -> bool:
-    return all(outer[k] <= inner[k] and inner[k + 1] <= outer[k + 1] for k in range(0, len(outer), 2))
 
 
 class Writes(Generic[Item]):

@@ -33,3 +33,31 @@ def union(a: Box, b: Box) -> list[Any]:
 
 def slices(box: Box) -> tuple[slice, ...]:
     return tuple([slice(max(box[k], 0), max(box[k + 1] + 1, 0)) for k in range(0, len(box), 2)])
+
+
+def box_of(index: tuple[int, ...] | None, shape: Sequence[int]) -> Box:
+    return [end for i in index or () for end in (i, i)] or whole_box(shape)
+
+
+def overlaps(a: Box, b: Box) -> bool:
+    if a[0] > b[1] or b[0] > a[1]:  # the first axis usually decides
+        return False
+    return all(a[k] <= b[k + 1] and b[k] <= a[k + 1] for k in range(2, len(a), 2))
+
+
+def contains(outer: Box, inner: Box) -> bool:
+    return all(outer[k] <= inner[k] and inner[k + 1] <= outer[k + 1] for k in range(0, len(outer), 2))
+
+
+def shared_size(a: Box, b: Box) -> int:
+    size = 1
+    for k in range(0, len(a), 2):
+        extent = min(a[k + 1], b[k + 1]) - max(a[k], b[k]) + 1
+        if extent <= 0:
+            return 0
+        size *= extent
+    return size
+
+
+def view_of(array: Any, box: Box) -> Any:
+    return (array if array.ndim else array[None])[slices(box)]

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, reduce
-from typing import Any, cast
+from typing import Any
 
-from adcc.adjoint.standalone import Hazards
 from adcc.compiler.boxes import Box, intersection, is_empty, union
 from adcc.compiler.footprint import BoxOf, box_source
 from adcc.compiler.pipeline import Pipeline
@@ -61,7 +60,7 @@ class Accesses:
     @cached_property
     def needs(self) -> Boxes:
         """As the launch left them, unless it has `overwritten` any."""
-        return Boxes(self._pipeline, cast(Hazards, self._pipeline.standalone[1]).needed)
+        return Boxes(self._pipeline, self._pipeline.standalone[1].needed)
 
     @cached_property
     def reads(self) -> Boxes:

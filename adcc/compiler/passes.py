@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from adcc.adjoint.overwrites import StageAdjoint, adjoint_kernel, differentiate
-from adcc.adjoint.standalone import Hazard, standalone_adjoint
+from adcc.adjoint.standalone import Hazards, standalone_adjoint
 from adcc.adjoint.tangent import tangent
 from adcc.compiler.options import Options
 from adcc.ir.nodes import Block, Buffer, Kernel, Role
@@ -77,7 +77,7 @@ class Unit:
         return {}
 
     @cached_property
-    def standalone(self) -> tuple[Kernel, list[Hazard]]:
+    def standalone(self) -> tuple[Kernel, Hazards]:
         return standalone_adjoint(self.kernel)
 
 

@@ -192,14 +192,14 @@ class MatrixField(DenseField):
 
     def to_numpy(self, keep_dims: bool = False, dtype: Any = None) -> np.ndarray:  # type: ignore[override]
         """A copy. An element with one column takes one axis, or two with `keep_dims`."""
-        element = (self.n,) if self.m == 1 and not keep_dims else (self.n, self.m)
-        values = super().to_numpy(dtype)
-        return values if element == self._element_shape else values.reshape(*self.shape, *element)
+        return self._shaped(super().to_numpy(dtype), keep_dims)
 
     def to_torch(self, device: Any = None, keep_dims: bool = False) -> Any:
-        tensor = super().to_torch(device)
+        return self._shaped(super().to_torch(device), keep_dims)
+
+    def _shaped(self, values: Any, keep_dims: bool) -> Any:
         element = (self.n,) if self.m == 1 and not keep_dims else (self.n, self.m)
-        return tensor if element == self._element_shape else tensor.reshape(*self.shape, *element)
+        return values if element == self._element_shape else values.reshape(*self.shape, *element)
 
     def get_scalar_field(self, *indices: int) -> Component:
         """One component of every element, as a scalar field on the same memory."""

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from adcc.compiler.boxes import slices
+from adcc.compiler.boxes import view_of
 from adcc.compiler.footprint import BoxOf, StageFootprint
 from adcc.compiler.stage_order import forward_sweep
 from adcc.runtime import memory, native
@@ -62,7 +62,3 @@ class FromStart:
         status = call(self._block)
         if status or deferred:
             raise_failure(status, self._block)
-
-
-def view_of(array: memory.Array, box: Sequence[Any]) -> memory.Array:
-    return (array if array.ndim else array[None])[slices(box)]

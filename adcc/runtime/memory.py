@@ -118,9 +118,13 @@ def _may_overlap_itself(array: np.ndarray) -> bool:
     return not axes[0][0] or any(a * n > b for (a, n), (b, _) in pairwise(axes))
 
 
+def bits(array: np.ndarray) -> np.ndarray:
+    return array.view(f"u{array.itemsize}")
+
+
 def known_equal(a: Array, b: Array) -> bool:
     """Whether the bits are the same. A device is not asked, since that would mean waiting for it."""
-    return isinstance(a, np.ndarray) and np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
+    return isinstance(a, np.ndarray) and np.array_equal(bits(a), bits(b))
 
 
 def overlap(a: Array, b: Array) -> bool:

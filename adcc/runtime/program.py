@@ -343,13 +343,17 @@ class Program:
         def state(buffer: Buffer) -> list[Any]:
             if buffer in storages:
                 return [storages[buffer].channel(channel) for channel in (0, DUAL)[: 1 + (buffer in (duals or ()))]]
-            slots = self.backend.scratch_array(scratch)[self.layout.offset(buffer) // SLOT :]
-            return [slots[:1], slots[DUAL : DUAL + 1]]
+            return self.cell_state(scratch, buffer)
 
         executables = bound.executable, self.executable(Variant("adjoint", duals))
         states = [state(buffer) for buffer in self.build.interface.buffers]
         sweep = FromStart(executables, self.footprint(frozenset()).stages, block, inputs, states)
         sweep.run([storages[buffer].channel(GRAD) for buffer in self.sets_gradients if buffer in storages])
+
+    def cell_state(self, scratch: Any, cell: Buffer) -> list[Any]:
+        """Views of a scratch cell's value and tangent."""
+        slots = self.backend.scratch_array(scratch)[self.layout.offset(cell) // SLOT :]
+        return [slots[:1], slots[DUAL : DUAL + 1]]
 
     def overwrites(self, scalars: Sequence[Any]) -> bool:
         """Whether a launch may destroy values that its adjoint needs."""

@@ -6,8 +6,6 @@ from itertools import starmap
 from adcc.compiler.boxes import Box
 from adcc.compiler.footprint import BoxOf
 from adcc.compiler.stage_order import forward_sweep
-from adcc.emit.abi import SLOT
-from adcc.ir.nodes import DUAL
 from adcc.runtime import commands, native
 from adcc.runtime.commands import Command, Restore
 from adcc.runtime.reports import deferred, raise_failure
@@ -29,9 +27,8 @@ class ByStages:
         self._stages = step.prepared.footprint.stages
         self._cells: list[Watch] = []
         for number in step.prepared.footprint.overwritten_cells:
-            program, cell = step.program, step.prepared.buffers[number]
-            slots = program.backend.scratch_array(step.scratch)[program.layout.offset(cell) // SLOT :]
-            watch = self._watches[number] = Watch([slots[:1], slots[DUAL : DUAL + 1]], Meter(), loan)
+            state = step.program.cell_state(step.scratch, step.prepared.buffers[number])
+            watch = self._watches[number] = Watch(state, Meter(), loan)
             self._cells.append(watch)
 
     def run(self) -> list[Command]:

@@ -122,8 +122,7 @@ class StageLog:
 
     def finish(self) -> None:
         for buffer, view, before in self._trials:
-            bits = f"u{view.itemsize}"
-            if np.count_nonzero(memory.to_host(view).view(bits) != before.view(bits)) * _FEW <= view.size:
+            if np.count_nonzero(memory.bits(memory.to_host(view)) != memory.bits(before)) * _FEW <= view.size:
                 self._sites.set_logged(self._stage, buffer, True)
 
     def _begin_trial(self, site: _Site, number: int, view: memory.Array) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from adcc.parse.trace import caller_span
+from adcc.runtime.memory import bits
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.activity import Allocation
@@ -50,7 +51,7 @@ class Lending:
         if tape.activity.is_declared(storage):
             self._tensors[storage] = storage.tensor.edits if storage.tensor else 0, storage.values.copy()
         elif allocation := tape.activity.allocation(storage):
-            np.invert(_bits(storage.values), out=_known(allocation, storage))
+            np.invert(bits(storage.values), out=_known(allocation, storage))
 
     def forget_tensors(self) -> None:
         """A custom gradient answers for what its function did to them."""
@@ -62,12 +63,12 @@ class Lending:
             if storage.tensor is None or edits == storage.tensor.edits:
                 return
             # PyTorch lets nothing with a derivative change it unseen, so these are constants.
-            if before is not None and (changed := _bits(before) != _bits(storage.values)).any():
+            if before is not None and (changed := bits(before) != bits(storage.values)).any():
                 tape.record_write(HostWrite(storage, None, None, None, mask=changed))
             self.remember(tape, storage)
         elif allocation := tape.activity.allocation(storage):
             known = _known(allocation, storage)
-            if (changed := (known != 0) & (known != ~_bits(storage.values))).any():
+            if (changed := (known != 0) & (known != ~bits(storage.values))).any():
                 lost = Lost(
                     known.shape, f"Python changed `{storage.name}` after a kernel wrote it", _REMEDY, caller_span()
                 )
@@ -82,8 +83,4 @@ def _read(tape: HostJournal, storage: Storage) -> Node:
 
 def _known(allocation: Allocation, storage: Storage) -> np.ndarray:
     """The inverted bits of what launches wrote, so that zero can mean that none did."""
-    return allocation.shadow("known", _bits(storage.values))
-
-
-def _bits(array: np.ndarray) -> np.ndarray:
-    return array.view(f"u{array.itemsize}")
+    return allocation.shadow("known", bits(storage.values))

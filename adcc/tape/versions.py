@@ -6,6 +6,7 @@ import numpy as np
 
 from adcc.runtime import memory
 from adcc.runtime.commands import Restore
+from adcc.runtime.memory import bits
 from adcc.tape.snapshot import Saved
 
 _FEW = 16  # a difference is kept if at most one element in this many changed
@@ -27,7 +28,7 @@ class Versions:
         """What puts the present contents back. None if they need a full copy. `admit` is told of the bytes it takes."""
         self._move_to(len(self._changes))
         latest = self._moving or [copy for _, copy in self._first.pairs]
-        masks = [_bits(view) != _bits(copy) for view, copy in zip(self._views, latest, strict=True)]
+        masks = [bits(view) != bits(copy) for view, copy in zip(self._views, latest, strict=True)]
         count = sum(map(np.count_nonzero, masks))
         if not masks or count * _FEW > sum(mask.size for mask in masks):
             return None
@@ -35,7 +36,7 @@ class Versions:
             admit(count * (8 + latest[0].itemsize) + (0 if self._moving else sum(copy.nbytes for copy in latest)))
             self._moving = self._moving or [copy.copy(order="C") for copy in latest]
             triples = zip(self._views, latest, masks, strict=True)
-            self._changes.append([(np.flatnonzero(mask), _bits(a)[mask] ^ _bits(b)[mask]) for a, b, mask in triples])
+            self._changes.append([(np.flatnonzero(mask), bits(a)[mask] ^ bits(b)[mask]) for a, b, mask in triples])
         return Restore(self._restore, len(self._changes)) if self._changes else self._first
 
     def _restore(self, version: int) -> None:
@@ -46,9 +47,5 @@ class Versions:
     def _move_to(self, version: int) -> None:
         for change in self._changes[min(self._at, version) : max(self._at, version)]:
             for copy, (places, flips) in zip(self._moving, change, strict=True):
-                _bits(copy).reshape(-1)[places] ^= flips
+                bits(copy).reshape(-1)[places] ^= flips
         self._at = version
-
-
-def _bits(array: np.ndarray) -> np.ndarray:
-    return array.view(f"u{array.itemsize}")

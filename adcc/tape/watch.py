@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 
-from adcc.compiler.boxes import Box, empty_box, intersection, is_empty, slices, union, whole_box
+from adcc.compiler.boxes import Box, empty_box, intersection, is_empty, shared_size, slices, union, whole_box
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime import memory
 from adcc.runtime.commands import Restore
@@ -63,16 +63,6 @@ def _after_write(needed: Box, box: Box) -> tuple[Box, Box | None]:
     return empty_box(len(box) // 2) if overlap == needed else needed, overlap
 
 
-def _shared_size(a: Box, b: Box) -> int:
-    size = 1
-    for k in range(0, len(a), 2):
-        extent = min(a[k + 1], b[k + 1]) - max(a[k], b[k]) + 1
-        if extent <= 0:
-            return 0
-        size *= extent
-    return size
-
-
 class Watch:
     """`needed` is only ever changed in place."""
 
@@ -128,10 +118,10 @@ class Watch:
 
     def size_within(self, box: Box) -> int:
         """In bytes of values."""
-        return _shared_size(self.whole, box) * self.arrays[0].itemsize
+        return shared_size(self.whole, box) * self.arrays[0].itemsize
 
     def needs_any(self, box: Box) -> bool:
-        return _shared_size(self.needed, box) > 0
+        return shared_size(self.needed, box) > 0
 
     def admit_elements(self, box: Box, size: int) -> bool:
         """Counts bytes that another is about to save from within the box, and returns whether it should."""

@@ -7,18 +7,12 @@ import adcc as ti
 from adcc.tape.recorder import Recorder
 from tests.support import close, complex_step, noise
 from tests.tape.test_footprints import SIZE, Rollouts
-from tests.tape.test_new_inputs import N, Trial
+from tests.tape.test_new_inputs import N, Trial, check_gradients
 
 
 def test_new_inputs_agree_with_plain_python(host):
     trial, direction = Trial("field"), noise(N, seed=1)
-    for seed in range(5):
-        expected = complex_step(trial.load(seed).loss, np.zeros(N))
-        for limit in (None, 6000):
-            trial.load(seed)
-            with ti.ad.Tape(trial.loss, memory_limit=limit):
-                trial.run()
-            close(trial.x.grad, expected)
+    check_gradients(trial, 5)
     for seed in range(2):
         expected = complex_step(trial.load(seed).loss, np.zeros(N))
         trial.loss.fill(0)

@@ -10,10 +10,10 @@ import pytest
 
 import adcc as ti
 from tests.support import close, field, noise
+from tests.tape.kernels import Array, bend, score
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
-Array = ti.types.ndarray()
 
 
 @ti.kernel
@@ -21,18 +21,6 @@ def step(x: Array, push: Array, loss: ti.template()):
     for i in x:
         x[i] += 0.1 * (push[i] - ti.sin(x[i]))
         loss[None] += x[i] ** 2
-
-
-@ti.kernel
-def bend(a: Array, b: Array):
-    for i in a:
-        b[i] = ti.sin(a[i]) * a[i]
-
-
-@ti.kernel
-def score(a: Array, loss: ti.template()):
-    for i in a:
-        loss[None] += (i + 1) * a[i] ** 2
 
 
 def scored(a):

@@ -197,16 +197,19 @@ class Trial:
         interpret(self.program, self.x, self.table, self.loss, launch, set_input, self.x.__getitem__, use)
 
 
-@pytest.mark.parametrize("kind", ["field", "ndarray"])
-def test_random_programs_agree_with_plain_python(kind):
-    trial = Trial(kind)
-    for seed in range(150):
+def check_gradients(trial, count):
+    for seed in range(count):
         expected = complex_step(trial.load(seed).loss, np.zeros(N))
         for limit in (None, 6000):
             trial.load(seed)
             with ti.ad.Tape(trial.loss, memory_limit=limit):
                 trial.run()
             close(trial.x.grad, expected)
+
+
+@pytest.mark.parametrize("kind", ["field", "ndarray"])
+def test_random_programs_agree_with_plain_python(kind):
+    check_gradients(Trial(kind), 150)
 
 
 def test_a_direction_moves_the_value_that_the_gradient_is_by():

@@ -9,21 +9,9 @@ import pytest
 
 import adcc as ti
 from tests.support import close, field, noise
+from tests.tape.kernels import bend, score
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("f64")]
-Array = ti.types.ndarray()
-
-
-@ti.kernel
-def bend(a: Array, b: Array):
-    for i in a:
-        b[i] = ti.sin(a[i]) * a[i]
-
-
-@ti.kernel
-def score(a: Array, loss: ti.template()):
-    for i in a:
-        loss[None] += (i + 1) * a[i] ** 2
 
 
 def bent(a):

@@ -72,12 +72,13 @@ class Launch:
 
 @dataclass(eq=False, slots=True)
 class HostWrite:
-    """It `follows_read` if the host read the storage since the last launch, so that it may be an update."""
+    """Since the last launch, the host may have read the element (`follows_read`) or all of them (`follows_copy`)."""
 
     position: int
     track: Track
     index: tuple[int, ...] | None
     value: Any
+    follows_copy: bool
     follows_read: bool
     name = "Python"
 
@@ -156,9 +157,9 @@ class History:
             self._last_launch = position
             return Launch(position, writer, *entry) if writer.kept else Launch(position, writer, entry)
         if isinstance(writer, Track):
-            index, value, read_at, *layout = entry
+            index, value, copied_at, read_at, *layout = entry
             value = np.frombuffer(value, layout[0]).reshape(layout[1]) if layout else value
-            return HostWrite(position, writer, index, value, read_at > self._last_launch)
+            return HostWrite(position, writer, index, value, copied_at > self._last_launch, read_at > self._last_launch)
         return Copy(position, *entry) if writer is COPY else Return(position, (writer, entry[0]), entry[1])
 
     def _reindex(self) -> None:

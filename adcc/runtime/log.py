@@ -61,21 +61,25 @@ class Writer:
 
 
 class Track(Writer):
-    """Stands for a storage, and writes the host's entries for it: (index, value, `read_at`).
+    """Stands for a storage, and writes the host's entries for it: (index, value, `read_at`, element's read).
 
     None is a lost value. One that is bytes is followed by its type and shape.
     """
 
-    __slots__ = ("copied_in", "gradient_writes", "is_chained", "read_at", "seeded", "storage", "wiped")
+    __slots__ = ("copied_in", "gradient_writes", "is_chained", "read_at", "reads", "seeded", "storage", "wiped")
 
     def __init__(self, storage: Storage, forget: Callable[[Any], object]) -> None:
         super().__init__(2 * _ENTRY + (size if (size := storage.values.nbytes) <= INLINE else 0))
         self.storage = weakref.ref(storage, forget)
         self.copied_in = -1
         self.is_chained = False  # used by a launch that can be replayed
-        self.read_at = -1  # the position of the host's latest read
+        self.read_at = -1  # the position of the host's latest read of all elements
+        self.reads: dict[Any, int] = {}  # the same by element; under None, for those that were dropped
         self.seeded = self.wiped = -1  # the count of `grad` calls when the program last set, or zeroed, its gradient
         self.gradient_writes: list[tuple[int, ...] | None] = []  # since the latest of those calls
+
+    def element_read_at(self, index: tuple[int, ...] | None) -> int:
+        return -1 if index is None else self.reads.get(index, self.reads.get(None, -1))
 
     def note_gradient(self, calls: int, index: tuple[int, ...] | None, *, is_zero: bool) -> None:
         if max(self.seeded, self.wiped) != calls:
@@ -122,7 +126,7 @@ class Source(Writer):
         self.is_quick = True  # in this batch, large arrays are only sampled
 
 
-UNKNOWN = (None, None, sys.maxsize)  # a write by the host of which nothing is kept
+UNKNOWN = (None, None, sys.maxsize, -1)  # a write by the host of which nothing is kept
 COPY = Writer()  # its entries are (track, kept): the storage's values at that point
 
 
@@ -224,9 +228,9 @@ class Log:
             return track.extend((track, UNKNOWN))
         if isinstance(value, np.ndarray):
             if value.nbytes <= INLINE:
-                return track.extend((track, (index, value.tobytes(), track.read_at, value.dtype, value.shape)))
+                return track.extend((track, (index, value.tobytes(), track.read_at, -1, value.dtype, value.shape)))
             value = self._given(value) if value.nbytes <= self.copies.credit else None
-        return track.extend((track, (index, value, track.read_at)))
+        return track.extend((track, (index, value, track.read_at, track.element_read_at(index))))
 
     def _skips(self, track: Track) -> bool:
         """A long loop of writes would push the launches out, so the rest of it is one write, whose value is lost."""
@@ -253,7 +257,7 @@ class Log:
                 self._revoke(self._granted if track.copied_in >= 0 else {})
                 self._revoke(self._skipping)
                 track.copied_in = -1
-        self.mark(track, (index, None, track.read_at) if track.is_chained else UNKNOWN)
+        self.mark(track, (index, None, track.read_at, track.element_read_at(index)) if track.is_chained else UNKNOWN)
 
     def write_gradient(self, track: Track, index: tuple[int, ...] | None, value: Any) -> None:
         is_zero = not (value.size and (value.flat[0] or value.any())) if isinstance(value, np.ndarray) else not value

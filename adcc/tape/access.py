@@ -11,6 +11,7 @@ from adcc.runtime.storage import Storage
 from adcc.tape.context import read, write
 
 _watched, _entries = log.watched.get, log.entries
+_MOST_READS = 4096
 
 
 def host_read(storage: Storage, channel: int, index: tuple[int, ...] | None = None) -> Any:
@@ -18,7 +19,12 @@ def host_read(storage: Storage, channel: int, index: tuple[int, ...] | None = No
     if context is not None:
         return context.host_read(storage, channel, index)
     if not channel and (track := _watched(id(storage))) is not None:
-        track.read_at = log.base + (len(_entries) >> 1)
+        if index is None:
+            track.read_at = log.base + (len(_entries) >> 1)
+        elif len(reads := track.reads) < _MOST_READS:
+            reads[index] = log.base + (len(_entries) >> 1)
+        else:
+            track.reads = {None: log.end}
         if interposers and this_thread.interposer:
             with this_thread.interposer.reading(storage, index):
                 return read(storage, channel, index)
@@ -49,11 +55,11 @@ def host_write(storage: Storage, channel: int, index: tuple[int, ...] | None, va
         elif index is not None or type(value) is not ndarray:
             track.left -= 1
             extend = track.extend
-            extend((track, (index, value, track.read_at)))
+            extend((track, (index, value, track.read_at, track.element_read_at(index))))
         elif value.nbytes <= INLINE:
             track.left -= 1
             extend = track.extend
-            extend((track, (None, value.tobytes(), track.read_at, value.dtype, value.shape)))
+            extend((track, (None, value.tobytes(), track.read_at, -1, value.dtype, value.shape)))
         else:
             log.write(track, index, value)
     if channel:

@@ -253,3 +253,47 @@ def test_gradients_that_are_placed_after_the_launch():
     y.grad.fill(1)
     cube.grad(x, y)
     close(x.grad, 3 * START**2)
+
+
+def slope_across(between, by_hand=lambda x: None):
+    """Of x[2] by x[0], where each launch triples an element into the next and Python acts between the two."""
+    x = field([1.0, 0.0, 0.0])
+
+    @ti.kernel
+    def triple(t: ti.i32):
+        x[t + 1] = 3 * x[t]
+
+    triple(0)
+    exec(between)
+    triple(1)
+    x.grad[2] = 1
+    triple.grad(1), by_hand(x), triple.grad(0)
+    return x.grad[0]
+
+
+@pytest.mark.parametrize(
+    ("between", "expected"),
+    [
+        ("x[1] = 0.5", 0),
+        ("x[0], x[2]; x[1] = 0.5", 0),
+        ("x[1]; x.from_numpy(np.ones(3))", 0),
+        ("x.to_numpy(); x.fill(0.5)", 0),
+        ("x[1] += x[2] + 2", 9),
+        ("x.to_numpy(); x[1] += 2", 9),
+        ("x.to_numpy(); x[2] = 0.5", 9),
+        ("x.from_numpy(x.to_numpy() + 2)", 9),
+    ],
+)
+def test_logging_does_not_make_a_constant_an_update(between, expected):
+    assert slope_across(between) == expected
+
+
+def test_an_element_written_after_a_copy_is_an_error_unless_its_gradient_is_set():
+    with pytest.raises(ti.KernelError, match=r"(?s)Python copied `x`.*Tape"):
+        slope_across("x.to_numpy(); x[1] = 0.5")
+    assert slope_across("x[1] = 2 * x.to_numpy()[1]", lambda x: x.grad.__setitem__(1, 2 * x.grad[1])) == 18
+
+
+def test_an_update_is_still_one_after_more_reads_than_are_remembered(monkeypatch):
+    monkeypatch.setattr("adcc.tape.access._MOST_READS", 1)
+    assert slope_across("x[1] += x[2]") == 9

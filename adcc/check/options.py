@@ -25,6 +25,8 @@ class CheckOptions:
     full: bool = False
     plots: bool = False
     on_gpu: bool = False
+    target: str | None = None
+    ignore: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self._require("eps", "a positive number", lambda value: 0 < value < math.inf)

@@ -62,6 +62,7 @@ def _read_shard(ctx: click.Context, param: click.Parameter, text: str) -> tuple[
 )
 @click.option("--order", type=click.IntRange(1, 2), default=1, help="2 also checks Hessian-vector products.")
 @click.option("--full", is_flag=True, help="Check every entry, however large the input.")
+@click.option("--target", type=click.Choice(["taichi"]), help="Also report what Taichi 1.7 would get wrong.")
 @click.option("--strict", is_flag=True, help="Fail on a warning or an inconclusive check too.")
 @click.option("--format", "form", type=click.Choice(["text", *FORMATS]), default="text", help="What goes to stdout.")
 @click.option("--report", type=click.Path(), metavar="FILE.html", help="Also write a page with charts.")

@@ -18,6 +18,7 @@ from adcc.runtime import memory
 from adcc.runtime.log import log
 from adcc.runtime.program import Program, this_thread
 from adcc.runtime.storage import Storage
+from adcc.runtime.watchers import watchers
 from adcc.tape.context import Context, current
 
 _history = History(log)
@@ -46,14 +47,24 @@ def this_chain() -> Iterator[Chain]:
 def reverse(program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
     """Adds to the gradients, and leaves the values as they are."""
     context, scope = current(), this_thread.scope
-    if context is not None and isinstance(scope, Scope):
+    if context is None and watchers:
+        with watchers[-1].reversing(program, scalars, arrays):
+            _reverse(program, scalars, arrays)
+    elif context is not None and context.is_off_tape:
+        context.launch_adjoint(program, scalars, arrays)
+    elif context is not None and isinstance(scope, Scope):
         if scope.is_as_left(program, scalars, arrays):
             program.launch_adjoint(scalars, arrays)
         else:
             chain = scope.chain()
             _run_in(context, plan := chain.plan(program, scalars, arrays), arrays)
             chain.finish(plan, arrays)
-        return
+    else:
+        _reverse(program, scalars, arrays)
+
+
+def _reverse(program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
+    context = current()
     with this_chain() as chain:
         plan = chain.plan(program, scalars, arrays)
         if context is None and plan.launch is not None:

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from adcc.check.ignoring import settle
 from adcc.check.options import CheckOptions
 from adcc.check.replay.history import History
 from adcc.check.report import Check, GradcheckError, Report
-from adcc.check.verify import FINDINGS_THAT_STOP, stopping_finding, verify
+from adcc.check.verify import FINDINGS_THAT_STOP, check_at, stopping_finding, verify
 from adcc.driver.failures import is_users_file
 from adcc.driver.inventory import Inventory
 from adcc.driver.script import Script
 from adcc.driver.session import Session
-from adcc.ir.diagnostics import AdccError, display_path
+from adcc.ir.diagnostics import AdccError
 from adcc.lang.ad.handlers import TapeHandler
 from adcc.lang.ad.operands import differentiable, refuse_nesting, scalar_loss
 from adcc.lang.dtypes import ArgumentError
@@ -23,6 +24,7 @@ from adcc.parse.trace import caller_span, error
 from adcc.runtime import native
 from adcc.runtime.config import settings
 from adcc.runtime.storage import Storage
+from adcc.runtime.watchers import unwatched
 from adcc.tape.recorder import Recorder
 from adcc.tape.seeds import seed_loss
 from adcc.tape.snapshot import Snapshot
@@ -41,6 +43,8 @@ def gradcheck(
     seed: int = 0,
     order: int = 1,
     full: bool = False,
+    target: str | None = None,
+    ignore: Sequence[str] = (),
     strict: bool = False,
     raise_exception: bool = True,
 ) -> Report:
@@ -51,7 +55,7 @@ def gradcheck(
     whose text is the report, unless `raise_exception` is false.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
-    options = CheckOptions(eps, atol, rtol, nondet_tol, repeats, seed, order, full)
+    options = CheckOptions(eps, atol, rtol, nondet_tol, repeats, seed, order, full, target=target, ignore=tuple(ignore))
     if not callable(run):
         raise error("bad-arguments", "`run` is not a function", "pass one that launches the kernels", ArgumentError)
     refuse_nesting("a gradient check")
@@ -59,7 +63,7 @@ def gradcheck(
         remedy = "call `ti.init(arch=ti.cpu)` for it; `adcc gradcheck --arch cuda` also compares with the GPU"
         raise error("unsupported", "`gradcheck` needs the fields on the CPU", remedy)
     total, inputs = scalar_loss(loss), None if wrt is None else list(_storages(wrt))
-    with Snapshot() as snapshot:
+    with Snapshot() as snapshot, unwatched():
         check = _check_run(History(snapshot.add_and_clear), run, total, inputs, options)
     report = Report([check], strict)
     if raise_exception and not report.ok:
@@ -71,7 +75,7 @@ def _check_run(
     history: History, run: Callable[[], object], loss: Storage, wrt: list[Storage] | None, options: CheckOptions
 ) -> Check:
     place = caller_span()
-    target = f"gradcheck at line {place.line}" if place else "gradcheck"
+    check = check_at("gradcheck", place)
     for storage in (loss, *(wrt or ())):
         history.recorder.use(storage)
     loss.values.fill(0)
@@ -83,13 +87,14 @@ def _check_run(
     except AdccError as failure:
         if failure.diagnostic.code not in FINDINGS_THAT_STOP:
             raise
-        return Check(display_path(place.file) if place else "", target, "fail", [stopping_finding(failure, history)])
+        check.status, check.findings = "inconclusive", [stopping_finding(failure, history)]
+        return settle(check, options.ignore)
     seed_loss(history.recorder, loss)
-    history.name_of = _namer()
-    return verify(history, loss, wrt, options, target=target, place=place)
+    history.name_of, history.are_inputs_named = namer(), wrt is not None
+    return verify(history, loss, wrt, options, check, place)
 
 
-def _namer() -> Callable[[Storage], str]:
+def namer() -> Callable[[Storage], str]:
     """Names come from the variables of the functions that are running."""
     script = Script(Path(), Session())
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_users_file(frame.f_code.co_filename))
@@ -120,8 +125,8 @@ class TapeChecker(TapeHandler):
 
     def end(self, loss: Storage, recorder: Recorder) -> None:
         __tracebackhide__ = True
-        self._history.name_of = _namer()
-        target = f"tape at line {self._place.line}" if self._place else "tape"
-        report = Report([verify(self._history, loss, self._wrt, CheckOptions(), target=target, place=self._place)])
+        self._history.name_of, self._history.are_inputs_named = namer(), True
+        check = check_at("tape", self._place)
+        report = Report([verify(self._history, loss, self._wrt, CheckOptions(), check, self._place, goes_on=True)])
         if not report.ok:
             raise GradcheckError(report)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from adcc.check.ignoring import KINDS
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
 
@@ -27,6 +28,7 @@ class CheckOptions:
     on_gpu: bool = False
     target: str | None = None
     ignore: tuple[str, ...] = ()
+    is_brief: bool = False  # whether to check the inputs together, however small the program
 
     def __post_init__(self) -> None:
         self._require("eps", "a positive number", lambda value: 0 < value < math.inf)
@@ -36,6 +38,8 @@ class CheckOptions:
         self._require("repeats", "a positive integer", lambda value: value.__index__() >= 1)
         self._require("seed", "an integer from 0 up", lambda value: value.__index__() >= 0)
         self._require("order", "1 or 2", lambda value: value in (1, 2))
+        self._require("target", 'None or "taichi"', lambda value: value in (None, "taichi"))
+        self._require("ignore", f"some of {', '.join(KINDS)}", lambda kinds: set(kinds) <= set(KINDS))
 
     def _require(self, name: str, wanted: str, holds: Callable[..., bool]) -> None:
         value = getattr(self, name)

@@ -14,24 +14,30 @@ import numpy as np
 
 from adcc.check.faults.nonfinite import check_finite
 from adcc.check.faults.ordering import Ordering, using_threads
-from adcc.check.faults.races import RaceDetector
+from adcc.check.faults.races import RaceDetector, may_race
 from adcc.check.faults.reentrancy import Reentrancy, run_backward
-from adcc.check.gradients.compare import Comparison, limit_loops
+from adcc.check.faults.repetition import Repetition
+from adcc.check.faults.sanitizer import BAD_INDEX, Sanitizer
+from adcc.check.gradients.compare import Comparison, affordable_entries, failure_in_f64, limit_loops
+from adcc.check.gradients.empty import all_zero
 from adcc.check.gradients.objective import reverse_mode
+from adcc.check.ignoring import is_ignored, settle
 from adcc.check.options import CheckOptions, Progress
+from adcc.check.replay.branches import Branches
 from adcc.check.replay.history import History
-from adcc.check.replay.inputs import Input, find_inputs
+from adcc.check.replay.inputs import Entries, Input, find_inputs
 from adcc.check.replay.instrument import Instrument, KernelEdit
 from adcc.check.replay.replayer import Replayer
 from adcc.check.replay.replica import Replica
-from adcc.check.report import Check, Finding, from_diagnostic
+from adcc.check.replay.variables import apply
+from adcc.check.report import Check, Finding, finding, from_diagnostic
 from adcc.compiler.options import Options
 from adcc.ir.diagnostics import AdccError, KernelError, Span, display_path
 from adcc.ir.nodes import GRAD, Block, Buffer, Kernel
-from adcc.lang.dtypes import ArgumentError
 from adcc.runtime import native
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.runtime.watchers import unwatched, watched_by
 from adcc.tape.steps import Custom
 
 FINDINGS_THAT_STOP = ("out-of-bounds", "cut-gradient")  # a run raises these
@@ -42,94 +48,143 @@ def verify(
     loss: Storage | None,
     wrt: Sequence[Storage] | None,
     options: CheckOptions,
-    *,
-    target: str,
+    check: Check,
     place: Span | None,
     progress: Progress = lambda label, done, total: None,
+    *,
+    goes_on: bool = False,
 ) -> Check:
-    """Afterwards, values and gradients are what the tape's one backward pass would have left."""
-    check, began = Check(display_path(place.file) if place else "", target), time.perf_counter()
+    """Fills in the check. If the program `goes_on`, all is then as the tape's one backward pass would have left it."""
+    began = time.perf_counter()
     history.finish(loss)
-    declared = Replica(history, wide=False)
+    verifier = _Verifier(Replica(history, wide=False), options, check, place, progress)
     try:
-        with using_threads(native.threads() if _is_deterministic(history) else 1):
-            reentrancy = Reentrancy(Replayer(declared))
+        with unwatched(), using_threads(native.threads() if _is_deterministic(history) else 1):
+            verifier.reentrancy.run_first()
             try:
-                with _silenced():
-                    _Verifier(declared, reentrancy, options, check, place, progress).run(loss, wrt)
+                with silenced():
+                    verifier.run(loss, wrt)
             finally:
-                _leave_one_gradient(history, reentrancy.first)
+                apply(verifier.reentrancy.variables)
+                if goes_on:
+                    verifier.leave_one_gradient()
     except AdccError as failure:
         if failure.diagnostic.code not in FINDINGS_THAT_STOP:
             raise
         check.findings.append(stopping_finding(failure, history))
-    check.findings.sort(key=lambda found: found.level != "error")
-    if any(found.level == "error" for found in check.findings):
-        check.status = "fail"
-    check.seconds = time.perf_counter() - began
-    return check
+        check.status = "inconclusive"  # if the finding is ignored
+    check.seconds += time.perf_counter() - began
+    return settle(check, options.ignore)
+
+
+def check_at(what: str, place: Span | None) -> Check:
+    return Check(display_path(place.file), f"{what} at line {place.line}") if place else Check("", what)
 
 
 def stopping_finding(failure: AdccError, history: History | None) -> Finding:
     if failure.diagnostic.code == "cut-gradient":
         return from_diagnostic(failure.diagnostic, None)
     program = history.last_program if history and isinstance(failure, KernelError) else None
-    diagnostic = replace(failure.diagnostic, help="guard or clamp the index, or shorten the loop")
+    diagnostic = replace(failure.diagnostic, help=BAD_INDEX)
     return from_diagnostic(diagnostic, program.kernel.name if program else None)
 
 
 class _Verifier:
     def __init__(
-        self,
-        declared: Replica,
-        reentrancy: Reentrancy,
-        options: CheckOptions,
-        check: Check,
-        place: Span | None,
-        progress: Progress,
+        self, declared: Replica, options: CheckOptions, check: Check, place: Span | None, progress: Progress
     ) -> None:
-        self.history, self.declared, self.reentrancy = declared.history, declared, reentrancy
+        self.history, self.declared = declared.history, declared
         self.options, self.check, self.place, self.progress = options, check, place, progress
         self.wide = Replica(self.history, wide=True)
+        self.reentrancy = (Repetition if self.history.by_hand else Reentrancy)(Replayer(declared))
 
     def run(self, loss: Storage | None, wrt: Sequence[Storage] | None) -> None:
-        history, check, gradients = self.history, self.check, self.reentrancy.first
+        history, check, options, branches = self.history, self.check, self.options, Branches()
         check.findings += history.round_trips.findings(history.steps, set(history.seeds), history.name)
-        find = functools.cache(lambda: find_inputs(self.declared, loss, wrt))
+        find = functools.cache(lambda: find_inputs(self.declared, loss, wrt, branches))
         self.progress("running backward again", 0, 1)
-        leak = self.reentrancy.check(find, self.options)
+        leak = self.reentrancy.check(find, options) if history.is_hand_written or not history.is_large else None
         if not self._python_repeats():
-            self._reports(leak)
+            self._stops_at(leak)
             return
         self.progress("finding the inputs", 0, 1)
         inputs = find()
+        gradients = {item: np.array(item.pick(self.reentrancy.first[item.storage])) for item in inputs}
+        if history.is_large and not history.calls_python:
+            self.reentrancy.first = {}
         self.progress("looking for races", 0, 1)
         self._find_ignored_bounds()
-        detector = self._find_races(runs_backward=leak is None or leak.details["state"] != "Python")
-        if detector.spoils_gradients or self._reports(leak):
+        races = self._find_races(runs_backward=leak is None or leak.details["state"] != "Python")
+        if any(is_spoilt and not is_ignored(race, options.ignore) for race, is_spoilt in races) or self._stops_at(leak):
             return
-        if self._reports(check_finite(self.declared, inputs, gradients, self.place)):
-            return
-        if not (inputs and history.seeds):
+        if found := self._non_finite(gradients):
+            check.findings.append(found)
+            check.status = "inconclusive"  # if the finding is ignored
+        elif not (inputs and history.seeds):
             lack = "reads no input that has a gradient" if history.seeds else "has no result with a gradient"
-            self.check.give_up(f"there is no gradient to check: the work {lack}")
-        elif self._prepare_wide_replica(inputs):
-            self.progress("trying other orders", 0, 1)
-            if not detector.races:
-                self._try_other_orders(inputs)
-            comparison = Comparison(self.wide, inputs, self.options, check, self.progress)
-            comparison.first_order(gradients)
-            if self.options.order == 2:
-                comparison.second_order()
-            if self.options.on_gpu and not detector.races:
-                from adcc.check.faults.device import DeviceComparison  # loads the CUDA compiler
+            check.give_up(f"there is no gradient to check: the work {lack}")
+            check.findings += [all_zero(self.place)] if loss else []
+        else:
+            check.notes += branches.notes()
+            self._check_gradients(gradients, is_racy=bool(races))
 
-                self.progress("comparing with the GPU", 0, 1)
-                DeviceComparison(self.declared, self.wide, inputs, self.options).add_to(check, self.place)
+    def _check_gradients(self, gradients: Entries, *, is_racy: bool) -> None:
+        check, options, inputs = self.check, self.options, list(gradients)
+        is_costly = options.is_brief or affordable_entries(self.declared, inputs) is None
+        if not self._prepare_wide_replica(inputs):
+            return
+        self.progress("trying other orders", 0, 1)
+        if not is_racy:
+            self._try_other_orders(gradients, is_costly=is_costly)
+        self.declared.release([GRAD])
+        comparison = Comparison(self.wide, inputs, options, check, self.progress)
+        comparison.first_order(self.declared, gradients, self.place)
+        if self.history.is_hand_written and not options.is_brief:
+            comparison.try_variations(self.reentrancy.uses.gradients)
+        if options.order == 2:
+            comparison.second_order()
+        self.wide.release([GRAD])
+        if options.on_gpu and not is_racy:
+            from adcc.check.faults.device import DeviceComparison  # loads the CUDA compiler
 
-    def _reports(self, found: Finding | None) -> bool:
+            self.progress("comparing with the GPU", 0, 1)
+            DeviceComparison(self.declared, self.wide, inputs, options).add_to(check, self.place)
+
+    def leave_one_gradient(self) -> None:
+        history, reentrancy = self.history, self.reentrancy
+        if not history.final.values:
+            (replayer := Replayer(self.declared)).reset()
+            replayer.forward()
+        history.final.restore()
+        if not reentrancy.first:
+            with silenced():
+                run_backward(self.declared, lambda custom: custom.backward())
+        for storage, gradient in reentrancy.first.items():
+            storage.channel(GRAD)[...] = gradient
+        for storage, leftover in history.leftovers.items():
+            storage.channel(GRAD)[...] += leftover
+        apply(reentrancy.variables)
+
+    def _stops_at(self, found: Finding | None) -> bool:
         self.check.findings += [found] if found else []
-        return found is not None
+        return found is not None and not is_ignored(found, self.options.ignore)
+
+    def _non_finite(self, gradients: Entries) -> Finding | None:
+        if self.history.by_hand is None:
+            return check_finite(self.declared, gradients, self.place)
+        if (found := check_finite(self.declared, {}, self.place)) or all(
+            np.isfinite(g).all() for g in gradients.values()
+        ):
+            return found
+        replayer, by_hand = Replayer(self.declared), self.history.by_hand
+        replayer.reset()
+        replayer.forward_by_hand()
+        with watched_by(sanitizer := Sanitizer(finds_races=False, is_bad=lambda numbers: ~np.isfinite(numbers))):
+            replayer.backward_by_hand()
+        message = f"{by_hand.name} gives a gradient that is not finite, though no kernel made it so"
+        return next(
+            iter(sanitizer.findings), finding("non-finite", by_hand.span, message, "look at what Python computes")
+        )
 
     def _python_repeats(self) -> bool:
         """Whether the forward functions that a replay has to call again do what they did before."""
@@ -142,7 +197,7 @@ class _Verifier:
         except Exception:
             is_same = False
         else:
-            pairs = [(was, self.declared.values(s)) for s, was in history.final.values.items() if s in history.seeds]
+            pairs = [(was, self.declared.values(s)[history.seeds[s] != 0]) for s, was in history.results.items()]
             slack = 0 if _is_deterministic(history) else 1e-3
             is_same = all(np.allclose(now, was, rtol=slack, atol=0, equal_nan=True) for was, now in pairs)
         if not is_same:
@@ -165,8 +220,9 @@ class _Verifier:
                 self.history.last_program = next(owners, None)
                 self.check.findings.append(stopping_finding(failure, self.history))
 
-    def _find_races(self, *, runs_backward: bool) -> RaceDetector:
-        detector = RaceDetector()
+    def _find_races(self, *, runs_backward: bool) -> list[tuple[Finding, bool]]:
+        """Each with whether it spoils a hand-written gradient."""
+        detector, history = RaceDetector(), self.history
         replayer = Replayer(self.declared, detector)
         if replayer.is_instrumented:
             replayer.reset()
@@ -177,31 +233,41 @@ class _Verifier:
             replayer.call_backward(custom)
             detector.collect()
 
-        if runs_backward and self.reentrancy.programs:
-            run_backward(self.declared, call_backward)
-        self.check.findings += detector.races.values()
-        return detector
+        in_backward: list[Finding] = []
+        if runs_backward and any(map(may_race, self.reentrancy.uses.launched)):
+            if history.by_hand is None:
+                run_backward(self.declared, call_backward)
+            else:
+                (plain := Replayer(self.declared)).reset()
+                plain.forward_by_hand()
+                with watched_by(sanitizer := Sanitizer(is_bad=None)):
+                    plain.backward_by_hand()
+                in_backward = sanitizer.findings
+        races = [(race, key in detector.spoiling) for key, race in detector.races.items()]
+        races += [(race, True) for race in in_backward]
+        self.check.findings += [race for race, _ in races]
+        return races
 
     def _prepare_wide_replica(self, inputs: Sequence[Input]) -> bool:
-        """Python code in a custom gradient is given f64 arrays, unless it then passes them where only f32 will do."""
+        """Python code in a custom gradient is given f64 arrays, unless it then fails, as an f32 network does."""
         try:
-            if any(self.history.customs):
+            if self.history.calls_python or (any(self.history.customs) and self.reentrancy.uses.has_python):
                 try:
                     reverse_mode(self.wide, inputs)
-                except ArgumentError:
+                except Exception:
                     self.wide.python_sees_wide = False
             limit_loops(self.wide)
-            replayer = Replayer(self.wide)
-            replayer.reset()
-            replayer.forward()
         except KernelError as failure:
-            where = f" at {failure.diagnostic.span}" if failure.diagnostic.span else ""
-            self.check.give_up(f"the program fails in f64{where}: {failure.diagnostic.message}")
+            self.check.give_up(failure_in_f64(failure))
         return self.check.status != "inconclusive"
 
-    def _try_other_orders(self, inputs: Sequence[Input]) -> None:
-        ordering = Ordering(self.declared, self.wide, inputs, self.options)
-        self.check.findings += ordering.findings(list(self.reentrancy.programs), self.place)
+    def _try_other_orders(self, gradients: Entries, *, is_costly: bool) -> None:
+        history, first = self.history, None
+        if is_costly and _is_deterministic(history):
+            first = [(history.name(storage), values) for storage, values in history.results.items()]
+            first += [(f"{item.name}.grad", gradient) for item, gradient in gradients.items()]
+        ordering = Ordering(self.declared, self.wide, list(gradients), self.options)
+        self.check.findings += ordering.findings(list(self.reentrancy.uses.launched), self.place, first)
         if places := list(dict.fromkeys(f"{atomic.stmt.span}" for atomic in ordering.atomics)):
             self.check.notes.append(f"float atomics are used at {', '.join(places)}")
 
@@ -220,7 +286,7 @@ def _is_deterministic(history: History) -> bool:
 
 
 @contextlib.contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """The program has said all that it has to say once already."""
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), contextlib.redirect_stdout(_Sink()):
         yield
@@ -229,10 +295,3 @@ def _silenced() -> Iterator[None]:
 class _Sink(io.StringIO):
     def write(self, text: str) -> int:
         return len(text)
-
-
-def _leave_one_gradient(history: History, gradients: dict[Storage, np.ndarray]) -> None:
-    history.final.restore()
-    for storage, gradient in gradients.items():
-        leftover = history.leftovers.get(storage)
-        storage.channel(GRAD)[...] = gradient if leftover is None else gradient + leftover

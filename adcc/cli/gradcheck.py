@@ -7,14 +7,16 @@ import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from adcc.check.ignoring import settle
 from adcc.check.report import Check, Report, from_diagnostic
 from adcc.cli.base import Command, Invocation, input_options, kernel_option
 from adcc.cli.gradcheck_formats import FORMATS
 from adcc.cli.gradcheck_terminal import ProgressBar, show_check, summary
+from adcc.cli.ignoring import ignore_option
 from adcc.driver.failures import BAD_INPUT, FOUND_ERROR, bad_input
 from adcc.driver.isolation import send_progress
 from adcc.driver.outputs import check_writable, write_atomically
@@ -50,7 +52,7 @@ def _read_shard(ctx: click.Context, param: click.Parameter, text: str) -> tuple[
 @kernel_option("Check this kernel by itself, not the file's tape.")
 @click.option("--wrt", multiple=True, metavar="NAME", help="Check only this input.")
 @click.option(
-    "--tapes", default="1", callback=_read_tapes, metavar="N|all", help="How many tapes to check.  [default: 1]"
+    "--tapes", default="1", callback=_read_tapes, metavar="N|all", help="How many gradients to check.  [default: 1]"
 )
 @click.option("--eps", type=_Number(0, min_open=True), default=1e-6, show_default=True, help="The first step to try.")
 @click.option("--atol", type=_Number(0), help="Absolute tolerance.  [default: follows scale and noise]")
@@ -63,6 +65,7 @@ def _read_shard(ctx: click.Context, param: click.Parameter, text: str) -> tuple[
 @click.option("--order", type=click.IntRange(1, 2), default=1, help="2 also checks Hessian-vector products.")
 @click.option("--full", is_flag=True, help="Check every entry, however large the input.")
 @click.option("--target", type=click.Choice(["taichi"]), help="Also report what Taichi 1.7 would get wrong.")
+@ignore_option
 @click.option("--strict", is_flag=True, help="Fail on a warning or an inconclusive check too.")
 @click.option("--format", "form", type=click.Choice(["text", *FORMATS]), default="text", help="What goes to stdout.")
 @click.option("--report", type=click.Path(), metavar="FILE.html", help="Also write a page with charts.")
@@ -83,8 +86,8 @@ def gradcheck(
 ) -> None:
     """Verify gradients, and name the line at fault.
 
-    Runs each file, checks its first Tape as a whole and stops it. With no Tape, or with --kernel, checks single
-    kernels, on the arguments of their first launch or on generated ones.
+    Runs each file, and checks the first gradient of its Tape, hand-made chain, torch.autograd.Function or bridged
+    function. With none, or with --kernel, checks single kernels, on their first launch's arguments or generated ones.
     """
     files = run.files[shard[0] - 1 :: shard[1]]
     if report:
@@ -112,11 +115,14 @@ def _check_file(run: Invocation, file: Path, request: Request, *, shows: bool) -
     from adcc.check.script import FileChecker
 
     checks: list[Check] = []
+    unfinished: list[_Stage] = []
     with ProgressBar(str(file), enabled=not run.session.quiet) as bar:
 
-        def receive(message: Check | tuple[str, int, int]) -> None:
-            if not isinstance(message, Check):
-                bar.update(*message)
+        def receive(message: Check | _Stage) -> None:
+            unfinished[:] = [message] if isinstance(message, _Stage) else []
+            if isinstance(message, _Stage):
+                if bar.enabled:
+                    bar.update(f"{message.check.target}: {message.label}", message.done, message.total)
                 return
             bar.close()
             checks.append(message)
@@ -125,9 +131,12 @@ def _check_file(run: Invocation, file: Path, request: Request, *, shows: bool) -
                 show_check(message, quiet=run.session.quiet)
 
         def job() -> None:
-            FileChecker(file, run.session, request, send_progress, _Throttle(bar.enabled)).run()
+            FileChecker(file, run.session, request, send_progress, _Throttle()).run()
 
         outcome = run.isolated(file, job, on_progress=receive)
+        for check, label, *_ in unfinished[:]:
+            check.give_up(f"it was stopped at this stage: {label}")
+            receive(settle(check, request.options.ignore))
     run.value_of(outcome)
     if outcome.failure:
         checks.append(Check(str(file), "script", "error", [from_diagnostic(outcome.failure.diagnostic)]))
@@ -159,11 +168,21 @@ def _may_be(name: str, target: str) -> bool:
     return name.rpartition(".")[2] == target.partition("#")[0].rpartition(".")[2] or name == target
 
 
-class _Throttle:
-    def __init__(self, enabled: bool) -> None:
-        self._due = 0.0 if enabled else math.inf
+class _Stage(NamedTuple):
+    """How far a check has got, with what it has found so far."""
 
-    def __call__(self, label: str, done: int, total: int) -> None:
-        if (now := time.monotonic()) >= self._due:
-            self._due = now + _PROGRESS_SECONDS
-            send_progress((label, done, total))
+    check: Check
+    label: str
+    done: int
+    total: int
+
+
+class _Throttle:
+    def __init__(self) -> None:
+        self._due, self._sent = 0.0, (0, 0)
+
+    def __call__(self, check: Check, label: str, done: int, total: int) -> None:
+        now, found = time.monotonic(), (len(check.findings), len(check.inputs))
+        if now >= self._due or found != self._sent or not done:
+            self._due, self._sent = now + _PROGRESS_SECONDS, found
+            send_progress(_Stage(check, label, done, total))

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 from click.core import ParameterSource
 
+from adcc.check.ignoring import is_ignored
+from adcc.check.report import Finding
 from adcc.cli.base import Command, Invocation, input_options
+from adcc.cli.ignoring import ignore_option
 from adcc.cli.terminal import table
-from adcc.driver.failures import bad_input
+from adcc.driver.failures import FOUND_ERROR, bad_input
+from adcc.driver.isolation import send_progress
 from adcc.driver.outputs import check_writable
+from adcc.driver.session import Session
 
 if TYPE_CHECKING:
+    from adcc.driver.execute import Executed
     from adcc.driver.launch import Launched, LaunchRequest
     from adcc.driver.profile import Row
 
@@ -24,6 +32,8 @@ _FOR_ONE_KERNEL = ("backward", "seed_grad", "output", "inputs", "args")
 
 @click.command("run", cls=Command, short_help="Run a script, or one kernel forward and backward.")
 @click.option("--profile", is_flag=True, help="Add a table of time and tape memory by kernel.")
+@click.option("--sanitize", is_flag=True, help="Watch every launch for races, bad indices and the first NaN.")
+@ignore_option
 @click.option("--kernel", "-k", metavar="K", help="Launch only this kernel.")
 @click.option("--backward", is_flag=True, help="Run its adjoint too.")
 @click.option("--seed-grad", multiple=True, metavar="NAME=VALUE", help="An output's gradient.  [default: 1]")
@@ -33,6 +43,8 @@ _FOR_ONE_KERNEL = ("backward", "seed_grad", "output", "inputs", "args")
 def run_file(
     run: Invocation,
     profile: bool,
+    sanitize: bool,
+    ignore: tuple[str, ...],
     kernel: str | None,
     backward: bool,
     seed_grad: tuple[str, ...],
@@ -47,8 +59,12 @@ def run_file(
     """
     source = click.get_current_context().get_parameter_source
     if kernel is None and all(source(name) is not ParameterSource.COMMANDLINE for name in _FOR_ONE_KERNEL):
-        _run_scripts(run, profile)
+        _run_scripts(run, profile, ignore if sanitize else None)
         return
+    if sanitize and source("sanitize") is ParameterSource.COMMANDLINE:
+        raise bad_input(
+            "bad-usage", "`--sanitize` watches a whole script", "for one kernel, use `adcc gradcheck --kernel`"
+        )
     from adcc.driver.given import parse_assignments, read_given
     from adcc.driver.launch import LaunchRequest
 
@@ -61,14 +77,20 @@ def run_file(
     )
 
 
-def _run_scripts(run: Invocation, profile: bool) -> None:
+def _run_scripts(run: Invocation, profile: bool, ignore: tuple[str, ...] | None) -> None:
+    """They are sanitized unless `ignore` is None."""
     from adcc.driver.execute import execute_file
+
+    def show(found: Finding) -> None:
+        found = replace(found, level="note") if is_ignored(found, ignore or ()) else found
+        run.terminal.diagnostic(found._diagnostic)
+        run.raise_status(FOUND_ERROR if found.level == "error" else 0)
 
     for file in run.files:
         if len(run.files) > 1:
             run.terminal.note(f"== {file}")
-        job = functools.partial(execute_file, file, run.session, profile=profile)
-        outcome = run.isolated(file, job, stdout_to_stderr=False)
+        job = functools.partial(execute_file if ignore is None else _sanitize, file, run.session, profile=profile)
+        outcome = run.isolated(file, job, on_progress=show, stdout_to_stderr=False)
         if failure := outcome.failure:
             if failure.diagnostic.code != "exited" or failure.script_status is None:
                 run.terminal.failure(failure)
@@ -81,6 +103,17 @@ def _run_scripts(run: Invocation, profile: bool) -> None:
                 )
             if executed.profile is not None:
                 run.terminal.result(_profile_table(executed.profile))
+
+
+def _sanitize(file: Path, session: Session, *, profile: bool) -> Executed:
+    from adcc.check.sanitize import sanitizing
+    from adcc.driver.execute import Executed, execute_file
+
+    if session.arch == "cuda":
+        raise bad_input("bad-usage", "`--sanitize` watches launches on the CPU", "leave out `--arch cuda`")
+    with sanitizing(send_progress):
+        return execute_file(file, replace(session, arch="cpu"), profile=profile)
+    return Executed(FOUND_ERROR, None, [])
 
 
 def _run_kernel(run: Invocation, request: LaunchRequest, output: str | None) -> None:

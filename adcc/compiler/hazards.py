@@ -15,15 +15,15 @@ from adcc.ir.survey import Site, Survey
 
 
 class Boxes:
-    """For some accesses to values, the box around those to each field and array."""
+    """For some accesses to one channel, the box around those to each field and array."""
 
-    def __init__(self, pipeline: Pipeline, groups: Iterable[tuple[Survey, Iterable[Site]]]) -> None:
+    def __init__(self, pipeline: Pipeline, groups: Iterable[tuple[Survey, Iterable[Site]]], channel: int = 0) -> None:
         self._boxes: dict[Buffer, list[BoxOf]] = {}
         self.spans: dict[Buffer, Span | None] = {}
         for survey, sites in groups:
             by_buffer: dict[Buffer, list[Site]] = {}
             for site in sites:
-                if site.stmt.target.role in (Role.FIELD, Role.ARRAY) and not site.stmt.target.channel:
+                if site.stmt.target.role in (Role.FIELD, Role.ARRAY) and site.stmt.target.channel == channel:
                     by_buffer.setdefault(site.stmt.target, []).append(site)
             for buffer, group in by_buffer.items():
                 source = box_source(pipeline.parsed, survey, group)
@@ -64,11 +64,11 @@ class Accesses:
 
     @cached_property
     def reads(self) -> Boxes:
-        return self._boxes(lambda _, site: is_read(site.stmt))
+        return self.boxes(lambda _, site: is_read(site.stmt))
 
     @cached_property
     def writes(self) -> Boxes:
-        return self._boxes(lambda _, site: site.stmt.op in WRITES)
+        return self.boxes(lambda _, site: site.stmt.op in WRITES)
 
     @cached_property
     def certain_uses(self) -> Boxes:
@@ -78,7 +78,7 @@ class Accesses:
             ranges, unguarded = Ranges(survey, survey.host_knows), site._replace(guards=())
             return site.stmt.op in WRITES or all(ranges.is_exact(survey.form(i), unguarded) for i in site.stmt.indices)
 
-        return self._boxes(is_certain)
+        return self.boxes(is_certain)
 
     @cached_property
     def copied(self) -> set[Buffer]:
@@ -101,11 +101,11 @@ class Accesses:
         others = {stmt.target for stmt in writes if stmt.op != "store" or not accepts(stmt.args[-1])}
         return {stmt.target for stmt in writes} - others
 
-    def _boxes(self, accepts: Callable[[Survey, Site], bool]) -> Boxes:
+    def boxes(self, accepts: Callable[[Survey, Site], bool], channel: int = 0) -> Boxes:
         def sites(survey: Survey) -> list[Site]:
             return [site for group in survey.accesses.values() for site in group if accepts(survey, site)]
 
-        return Boxes(self._pipeline, [(survey, sites(survey)) for survey in self._surveys])
+        return Boxes(self._pipeline, [(survey, sites(survey)) for survey in self._surveys], channel)
 
     @cached_property
     def _surveys(self) -> list[Survey]:

@@ -136,7 +136,7 @@ def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
     if issubclass(kind, (list, tuple)):
         labels = [f".{label}" for label in getattr(kind, "_fields", ())] or map("[{}]".format, range(_MOST_ITEMS))
         return [(name + label, item) for label, item in zip(labels, value, strict=False)]
-    if not _is_users(value):
+    if not is_users(value):
         return []
     attributes = dict((inspect.getattr_static(value, "__dict__", None) and vars(value)) or {})
     for slot in (key for base in kind.__mro__ for key, one in vars(base).items() if inspect.ismemberdescriptor(one)):
@@ -144,14 +144,14 @@ def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
     return [(f"{name}.{key}", part) for key, part in attributes.items() if not key.startswith(("__", "_adcc"))]
 
 
-def _is_users(value: Any) -> bool:
+def is_users(value: Any) -> bool:
     """Whether this module, class or object may hold the user's fields. Libraries' own are not searched."""
     if issubclass(type(value), ModuleType):
         return is_users_file(vars(value).get("__file__") or "<built in>")
     kind = value if issubclass(type(value), type) else type(value)
     if kind.__name__ in ("SimpleNamespace", "Namespace") or any(_kernel_methods(kind)):
         return True
-    return _is_users(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else False
+    return is_users(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else False
 
 
 def _kernel_methods(kind: type) -> Iterator[Kernel]:

@@ -61,6 +61,14 @@ def send_progress(message: object) -> None:
         _link.send("progress", message)
 
 
+def end_job(failure: Exception | None) -> NoReturn:
+    """From a job, on any thread: ends it at once, with no result."""
+    assert _link is not None
+    _flush_standard_streams()
+    _link.send("outcome", Outcome(failure=describe(failure) if failure else None))
+    os._exit(0)
+
+
 def run_isolated(
     job: Callable[[], T],
     *,

@@ -26,6 +26,7 @@ from adcc.runtime import memory
 from adcc.runtime.config import Stream, settings
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.runtime.watchers import differentiating
 from adcc.tape.agreement import disagreement, modes_agree, random_weights
 from adcc.tape.foreign import LatestCopies
 from adcc.tape.host_graph import Reads
@@ -99,6 +100,7 @@ class Call:
 
     def push(self, inputs: Arrays, tangents: Arrays) -> list[np.ndarray]:
         """The Jacobian times `tangents`."""
+        self._announce(inputs)
         with lock, self._again(inputs[: len(self._inputs)], tangents, reverses=False) as (_, _, outputs):
             pushed, weights = _contents(_floats(outputs), DUAL, is_kept=False), random_weights(_floats(outputs))
         if self._has_customs:
@@ -113,6 +115,7 @@ class Call:
 
     def pull(self, inputs: Arrays, cotangents: Arrays, tangents: Arrays | None = None) -> list[np.ndarray]:
         """`cotangents` times the Jacobian or, with `tangents`, the derivative of that along them."""
+        self._announce(inputs)
         if tangents is not None and self._has_customs:
             self.push(inputs, tangents)  # which refuses tangents that are wrong
         with lock, settings.drawing_from(self._stream):
@@ -128,6 +131,22 @@ class Call:
                 recorder.backward()
                 channel = GRAD if tangents is None else GRAD | DUAL
                 return _contents([*_floats(loaded), *self.captured], channel, is_kept=tape is not None)
+
+    def _announce(self, inputs: Arrays) -> None:
+        def recording(recorder: Recorder, begin: Callable[[], None]) -> tuple[Sequence[Storage], Sequence[Storage]]:
+            """The function's Python runs once more, since only a new recording has what the checker needs."""
+            recorder.capture = _lend if self._captures else None
+            for storage, saved in self._start.items():
+                recorder.use(storage)
+                saved.restore()
+            loaded, outputs = self._load(recorder, [array.copy() for array in inputs[: len(self._inputs)]])
+            begin()
+            with recorder.opened():
+                self._function.run(self._template, loaded)
+            return [*_floats(loaded), *self.captured], _floats(outputs)
+
+        with lock:
+            differentiating(f"the bridged `{self._function.name}`", recording, is_step=True)
 
     @contextmanager
     def _again(self, inputs: Arrays, tangents: Arrays | None, *, reverses: bool) -> Iterator[Pass]:

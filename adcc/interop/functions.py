@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adcc.ir.nodes import GRAD
-from adcc.ir.types import FROM_NUMPY
 from adcc.lang.container import Container, has_grad
 from adcc.lang.dtypes import ArgumentError
 from adcc.lang.kernel import Kernel
-from adcc.lang.ndarrays import Ndarray
+from adcc.lang.ndarrays import ndarray_over
 from adcc.lang.trees import Slot, leaves, map_tree
 from adcc.parse.source import bind_arguments
 from adcc.parse.trace import error, suggest
@@ -150,14 +149,6 @@ def give_back(storages: Sequence[Storage]) -> None:
             storage.values, storage.channels = np.empty(0), [None] * len(storage.channels)
 
 
-class _LentArray(Ndarray):
-    """Unlike a NumPy array it cannot change behind the tape's back, so the tape does not copy it."""
-
-    def __init__(self, storage: Storage) -> None:
-        super().__init__(FROM_NUMPY[storage.values.dtype], ())
-        self._memory = storage
-
-
 class KernelFunction(Function):
     """Launches a kernel on the arrays where they lie. Those that it writes are replaced by new ones."""
 
@@ -212,7 +203,7 @@ class KernelFunction(Function):
         return [inputs[slot.number] for slot in leaves(self.result_like(template))]
 
     def run(self, template: Template, inputs: Sequence[Storage]) -> None:
-        args = map_tree(lambda leaf: _LentArray(inputs[leaf.number]) if isinstance(leaf, Slot) else leaf, template)
+        args = map_tree(lambda leaf: ndarray_over(inputs[leaf.number]) if isinstance(leaf, Slot) else leaf, template)
         compiled, arguments = self._kernel._prepare(args, {})
         if compiled.result is not None:
             raise _refusal(f"`{self.name}` returns a value", "write it to an array, and name that in `outputs`")

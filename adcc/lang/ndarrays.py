@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from adcc.ir.nodes import GRAD, Buffer, Value
-from adcc.ir.types import DType
+from adcc.ir.types import FROM_NUMPY, DType
 from adcc.lang.container import Container, MakeMatrix, allocate, integers
 from adcc.lang.dtypes import ArgumentError, resolve
 from adcc.parse.annotations import CompoundType
@@ -85,3 +85,10 @@ def ndarray(dtype: Any, shape: Any, needs_grad: bool | None = None) -> Any:
     if not hasattr(type(dtype), "ndarray"):
         raise error("unsupported", "an ndarray cannot hold structs", "use a struct field, or one array per member")
     return dtype.ndarray(shape, needs_grad)  # type: ignore[attr-defined]
+
+
+def ndarray_over(storage: Storage) -> Ndarray:
+    """Unlike a NumPy array it cannot change behind a tape's back, so the tape does not copy it."""
+    array = Ndarray(FROM_NUMPY[storage.values.dtype], ())
+    array._memory = storage
+    return array

@@ -13,8 +13,9 @@ from adcc.parse.memory import Memory
 from adcc.runtime.log import places_of
 from adcc.runtime.monitors import monitors
 from adcc.runtime.native import address, keep_watching_interrupts
-from adcc.runtime.program import PackedArrays, SameArrays, fail, interposers, onlookers, this_thread
+from adcc.runtime.program import PackedArrays, SameArrays, fail, interposers, this_thread
 from adcc.runtime.reports import deferred
+from adcc.runtime.watchers import onlookers, watchers
 
 _MOST_PLACES = 256  # a caller may pass new memory every time
 _first_byte: Callable[[Any], c_char] = c_char.from_buffer
@@ -43,7 +44,7 @@ def launch(*args, **kwargs):
                     fail(status, block)
                 return None
             context, source, scalars = this_thread.context, program.plain_taped, ({scalars})
-            if context is None or source.left <= 0 or monitors or context.in_custom:
+            if context is None or source.left <= 0 or monitors or watchers or context.in_custom:
                 program.launch(scalars)
             else:
                 source.left -= 1
@@ -137,7 +138,7 @@ class Shortcuts:
         names: dict[str, Any] = {f"convert_{name}": part.convert for name, part in scalars.items()}
         names |= {"by_id": self._by_id, "by_place": self._by_place, "this_thread": this_thread}
         names |= {"deferred": deferred, "fail": fail}
-        names |= {"monitors": monitors, "onlookers": onlookers, "interposers": interposers}
+        names |= {"monitors": monitors, "onlookers": onlookers, "interposers": interposers, "watchers": watchers}
         names |= {"addressof": addressof, "first_byte": _first_byte, "ndarray": ndarray}
         names |= {"checked": checked, "keep_watching_interrupts": keep_watching_interrupts}
         names |= {"plain": self._plain, "only": _if_plain(first)}

@@ -138,15 +138,19 @@ def is_internal(module: str | None) -> bool:
     return (module or "").partition(".")[0] == "adcc"
 
 
-_GO_BETWEENS = ("contextlib", "copy", "functools", "jax", "numpy", "torch")
+_GO_BETWEENS = frozenset({"adcc", "contextlib", "copy", "functools", "jax", "numpy", "torch"})
+
+
+def is_go_between(module: str | None) -> bool:
+    """Whether its code only stands between a program and the kernels."""
+    return str(module).partition(".")[0] in _GO_BETWEENS
 
 
 def caller_span() -> Span | None:
     """The innermost line on the stack that is not adcc's own."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        module = frame.f_globals.get("__name__")
-        if not is_internal(module) and str(module).partition(".")[0] not in _GO_BETWEENS:
+        if not is_go_between(frame.f_globals.get("__name__")):
             return Span(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None

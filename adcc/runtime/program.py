@@ -31,6 +31,7 @@ from adcc.runtime.log import Origin, Place, Source, Writer, log, places_of
 from adcc.runtime.monitors import monitors, timing
 from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.storage import Storage
+from adcc.runtime.watchers import launching, onlookers, watchers
 
 
 class Interceptor(Protocol):
@@ -69,7 +70,6 @@ class _PerThread(threading.local):
 
 
 this_thread = _PerThread()
-onlookers: list[Callable[[Program, Sequence[Storage]], None]] = []  # told of launches that no tape intercepts
 interposers: list[Interposer] = []  # of all threads, since this is quicker to test than `this_thread`
 _NOT_GRANTED = Writer()
 
@@ -200,8 +200,8 @@ class Program:
         `scalars` are Python numbers for `kernel.params`, already rounded to their types. `arrays` are C-contiguous,
         one for each array buffer in the order of `kernel.buffers`.
         """
-        if monitors and not is_timed:
-            with timing("forward", self):
+        if (monitors or watchers) and not is_timed:
+            with launching(self, scalars, arrays), timing("forward", self):
                 return self.launch(scalars, arrays, True)
         context = this_thread.context
         if context is not None:

@@ -8,6 +8,7 @@ from adcc.ir.nodes import GRAD
 from adcc.runtime.log import INLINE, UNKNOWN, log
 from adcc.runtime.program import interposers, this_thread
 from adcc.runtime.storage import Storage
+from adcc.runtime.watchers import watchers
 from adcc.tape.context import read, write
 
 _watched, _entries = log.watched.get, log.entries
@@ -18,6 +19,8 @@ def host_read(storage: Storage, channel: int, index: tuple[int, ...] | None = No
     context: Any = this_thread.context
     if context is not None:
         return context.host_read(storage, channel, index)
+    if watchers:
+        watchers[-1].reading(storage, channel, index)
     if not channel and (track := _watched(id(storage))) is not None:
         if index is None:
             track.read_at = log.base + (len(_entries) >> 1)
@@ -42,6 +45,8 @@ def host_write(storage: Storage, channel: int, index: tuple[int, ...] | None, va
             if this_thread.scope is not None:
                 this_thread.scope.write(storage, index)
         return context.host_write(storage, channel, index, value)
+    if watchers:
+        watchers[-1].writing(storage, channel, index, value)
     if track is not None:
         if channel:
             if log.calls and channel == GRAD:

@@ -99,6 +99,11 @@ class Activity:
             or (storage in self.stand_ins and self._place(storage) in self.useful)
         )
 
+    def follow(self, storage: Storage) -> None:
+        """Gives it a gradient, wherever its values come from and go to."""
+        if self.is_varied(storage) or self._vary(storage):
+            self.useful.add(self._place(storage))
+
     def allocation(self, storage: Storage) -> Allocation | None:
         return self.allocations.get(memory.allocation(storage.values)[0]) if _may_be_view(storage) else None
 

@@ -9,8 +9,9 @@ import numpy as np
 from adcc.compiler.passes import Variant
 from adcc.ir.nodes import GRAD, Buffer
 from adcc.runtime import claims, memory
-from adcc.runtime.program import Binding, Program, onlookers, this_thread
+from adcc.runtime.program import Binding, Program, this_thread
 from adcc.runtime.storage import Storage, Tensor
+from adcc.runtime.watchers import no_shortcuts
 
 Tangents = Callable[[Program], frozenset[Buffer]]  # which of its buffers have one
 
@@ -21,6 +22,7 @@ class Context:
     `on_first_use`, if given, sees each storage before anything in this context touches it.
     """
 
+    is_off_tape = False  # whether it only passes launches on, and calls of `kernel.grad` before they are matched
     outlives_block = False  # whether it may touch the memory that it used after the program has gone on
 
     def __init__(
@@ -40,12 +42,11 @@ class Context:
     @contextmanager
     def intercepting(self) -> Iterator[None]:
         outer, this_thread.context = this_thread.context, self
-        onlookers.append(_ignore)  # so that the quickest launches need not ask whether their thread has a context
         try:
-            yield
+            with no_shortcuts():  # so that the quickest launches need not ask whether their thread has a context
+                yield
         finally:
             this_thread.context = outer
-            onlookers.remove(_ignore)
 
     def opened(self) -> AbstractContextManager[None]:
         return self.intercepting()
@@ -142,10 +143,6 @@ class Context:
 
     def host_write(self, storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
         write(self.use(storage), channel, index, value)
-
-
-def _ignore(program: Program, arrays: Sequence[Storage]) -> None:
-    pass
 
 
 def current() -> Context | None:

@@ -141,9 +141,13 @@ class Recorder(HostJournal):
         self.host_write(storage, 0, None, values)
         self._lending.remember(self, storage)
 
-    def bind(self, step: Launch, program: Program, arrays: Sequence[Storage]) -> Launch:
-        """Another recorder's launch, with its seed, as one of this program on these arrays. Pass it to `add`."""
-        prepared = self._prepare(program, arrays, step.in_custom, is_curved=not step.in_custom)
+    def bind(self, step: Launch, program: Program, arrays: Sequence[Storage], *, derives: bool = False) -> Launch:
+        """Another recorder's launch, with its seed, as one of this program on these arrays. Pass it to `add`.
+
+        If it `derives`, the launch gets its adjoint even if a custom gradient made it.
+        """
+        in_custom = step.prepared.in_custom and not derives
+        prepared = self._prepare(program, arrays, in_custom, is_curved=not in_custom)
         return Launch(prepared, step.inputs, arrays, *prepared.bound.block(step.inputs, arrays))
 
     def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:

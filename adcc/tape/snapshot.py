@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -31,17 +32,20 @@ class Saved:
 
 
 class RandomState:
-    """Where the stream of launches' seeds stands and, `of_host`, Python's and NumPy's global generators."""
+    """Where the stream of launches' seeds stands and, `of_host`, Python's, NumPy's and PyTorch's global generators."""
 
     def __init__(self, *, of_host: bool = False) -> None:
         self._launches = settings.launches_with_random
         self._host = (random.getstate(), np.random.get_state()) if of_host else None
+        self._torch = sys.modules["torch"].get_rng_state() if of_host and "torch" in sys.modules else None
 
     def restore(self) -> None:
         settings.launches_with_random = self._launches
         if self._host:
             random.setstate(self._host[0])
             np.random.set_state(self._host[1])
+        if self._torch is not None:
+            sys.modules["torch"].set_rng_state(self._torch)
 
     @contextmanager
     def resumed(self) -> Iterator[None]:

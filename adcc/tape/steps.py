@@ -134,11 +134,11 @@ class Custom:
     @property
     def span(self) -> Span | None:
         """The definition of the backward function."""
-        return _definition(self.backward) or _definition(self.forward) or self.caller
+        return definition(self.backward) or definition(self.forward) or self.caller
 
     @property
     def forward_span(self) -> Span | None:
-        return _definition(self.forward)
+        return definition(self.forward)
 
 
 Step = Launch | HostWrite | Reads | Custom
@@ -160,7 +160,7 @@ def _function(call: Any) -> Any:
     return call
 
 
-def _definition(call: Any) -> Span | None:
+def definition(call: Any) -> Span | None:
     code = getattr(_function(call), "__code__", None)
     if code is None:
         return None

@@ -1,12 +1,11 @@
 """Reports a NaN or an infinity in a result or a gradient."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
 from adcc.check.faults.origins import Origin, Origins
-from adcc.check.replay.inputs import Input
+from adcc.check.replay.inputs import Entries
 from adcc.check.replay.replayer import Replayer, replay_tape
 from adcc.check.replay.replica import Replica
 from adcc.check.report import Finding, finding
@@ -15,8 +14,6 @@ from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime.storage import Storage
 from adcc.tape.recorder import Recorder
 from adcc.tape.steps import Custom
-
-Gradients = dict[Storage, np.ndarray]
 
 _CAUSES = {
     "sqrt": "the square root of a negative number",
@@ -31,16 +28,15 @@ _CAUSES = {
 _GUARD = "keep the argument away from the singular point, as in `ti.sqrt(x + 1e-12)` or `v.norm(1e-12)`, or guard it"
 
 
-def check_finite(replica: Replica, inputs: Sequence[Input], gradients: Gradients, place: Span | None) -> Finding | None:
+def check_finite(replica: Replica, gradients: Entries, place: Span | None) -> Finding | None:
     history = replica.history
-    for storage, seed in history.seeds.items():
-        values = history.final.values.get(storage, storage.values)
-        for index in np.argwhere(~np.isfinite(values) & (seed != 0))[:1]:
-            return _trace(replica, storage, 0, tuple(index), values[tuple(index)], place)
-    for item in inputs:
-        for entry in np.flatnonzero(~np.isfinite(item.pick(gradients[item.storage])))[:1]:
-            at = item.index(entry)
-            return _trace(replica, item.storage, GRAD, at, gradients[item.storage][at], place)
+    for storage, values in history.results.items():
+        for entry in np.flatnonzero(~np.isfinite(values))[:1]:
+            index = tuple(np.argwhere(history.seeds[storage] != 0)[entry])
+            return trace(replica, storage, 0, index, values[entry], place)
+    for item, gradient in gradients.items():
+        for entry in np.flatnonzero(~np.isfinite(gradient))[:1]:
+            return trace(replica, item.storage, GRAD, item.index(entry), gradient[entry], place)
     return None
 
 
@@ -56,7 +52,7 @@ def forward_origin(replica: Replica, moved: AbstractContextManager[None]) -> Ori
 
 
 def _run(replayer: Replayer, moved: AbstractContextManager[None]) -> Recorder:
-    tape = replay_tape(duals=True, everywhere=True)
+    tape = replay_tape(duals=True, everywhere=True, memory_limit=replayer.history.memory_limit)
     replayer.reset()
     replayer.clear_tangents()
     with moved:
@@ -80,7 +76,7 @@ class _Watcher(Replayer):
         return all((np.isfinite(twin.channel(GRAD)) | (twin.channel(GRAD | DUAL) > 0)).all() for twin in twins)
 
 
-def _trace(
+def trace(
     replica: Replica, storage: Storage, channel: int, index: tuple[int, ...], value: float, place: Span | None
 ) -> Finding:
     origins, history = Origins(), replica.history
@@ -97,7 +93,7 @@ def _trace(
         return finding("non-finite", custom.span, message, _GUARD, kernel=custom.name, element=element)
     if origin is None:
         return _untraced(replica, storage, symptom, element, place)
-    cause, remedy = _explain(origin)
+    cause, remedy = explain(origin)
     direction = "backward" if origin.in_adjoint else "forward"
     return finding(
         "non-finite",
@@ -121,7 +117,7 @@ def _untraced(replica: Replica, storage: Storage, symptom: str, element: str, pl
     return finding("non-finite", place, message, "look at the seeds, and at what Python writes", element=element)
 
 
-def _explain(origin: Origin) -> tuple[str, str]:
+def explain(origin: Origin) -> tuple[str, str]:
     stmt = origin.stmt
     if stmt.op == "load":
         return f"it is read here from `{stmt.target.name}`, where no kernel put it", "look at what fills that field"

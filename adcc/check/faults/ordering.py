@@ -56,7 +56,10 @@ class Ordering:
         self._history = declared.history
         self.atomics: list[Suspect] = []
 
-    def findings(self, backward_programs: Sequence[Program], place: Span | None) -> list[Finding]:
+    def findings(
+        self, backward_programs: Sequence[Program], place: Span | None, first: Outcomes | None
+    ) -> list[Finding]:
+        """With the `first` run's outcomes, one more run on other threads will do."""
         reversed_here = {launch.program for launch in self._history.distinct_launches if not launch.in_custom}
         found = []
         for program in dict.fromkeys([*self._history.programs, *backward_programs]):
@@ -68,7 +71,7 @@ class Ordering:
                 change = self._reorder(program, [a for a in atomics if not a.in_adjoint], self._sums(program, atomics))
             found += [change] if change else []
         found = list({(item.file, item.line): item for item in found}.values())
-        return found or self._vary_threads(place)
+        return found or self._vary_threads(place, first)
 
     def _sums(self, program: Program, atomics: list[Suspect]) -> list[Storage]:
         """What the program's forward atomics add to, if it has a gradient."""
@@ -130,17 +133,18 @@ class Ordering:
             size=size,
         )
 
-    def _vary_threads(self, place: Span | None) -> list[Finding]:
-        replayer = Replayer(self._declared)
-        with using_threads(1):
-            alone = outcomes(replayer, self._inputs)
-        count = max(native.threads(), 2) + 1
-        with using_threads(count):
+    def _vary_threads(self, place: Span | None, first: Outcomes | None) -> list[Finding]:
+        replayer, usual = Replayer(self._declared), native.threads()
+        counts = (usual, 1 if usual > 1 else 3) if first else (1, max(usual, 2) + 1)
+        with using_threads(counts[0]):
+            alone = first or outcomes(replayer, self._inputs)
+        with using_threads(counts[1]):
             changes = self._changes(alone, outcomes(replayer, self._inputs))
         if not (changes > self._options.nondet_tol).any():
             return []
         size = float(changes.max())
-        effect = f"`{alone[int(changes.argmax())][0]}` changes by {size:.3g} between runs on 1 and {count} threads"
+        name = alone[int(changes.argmax())][0]
+        effect = f"`{name}` changes by {size:.3g} between runs on {min(counts)} and {max(counts)} threads"
         if self.atomics:
             return [self._report(self.atomics, effect, size)]
         remedy = "unless Python code in a custom gradient depends on the threads, this is a bug in adcc"

@@ -18,15 +18,18 @@ from adcc.check.replay.instrument import Instrument, KernelEdit, Scope
 from adcc.check.report import Finding, finding
 from adcc.ir.dependence import Dependence, crosses_iterations
 from adcc.ir.effects import ACCESSES
-from adcc.ir.nodes import Block, Buffer, Role, Stmt, Value, const
+from adcc.ir.nodes import Block, Buffer, Const, Role, Stmt, Value, const
 from adcc.ir.rewrite import Rewriter, loop_bounds, nest_loops
 from adcc.ir.simplify import simplify
 from adcc.ir.survey import Survey
 from adcc.ir.types import I64
 from adcc.ir.wrapping import Wrapping
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
 _SITE_BITS = 20
+
+Kind = str | Const
 
 
 @dataclass
@@ -36,7 +39,7 @@ class _Watched:
     kernel: str
     loop: Stmt
     buffer: Buffer
-    kinds: list[str]
+    kinds: list[Kind]
     record: Storage
     scope: Scope
 
@@ -47,7 +50,7 @@ class RaceDetector(Instrument):
         self.watched: list[_Watched] = []
         self.sites: list[Stmt] = []
         self.races: dict[object, Finding] = {}
-        self.spoils_gradients = False
+        self.spoiling: set[object] = set()  # the keys of those races that are within hand-written gradients
         self.clock = Storage.allocate(I64, ())
 
     def rewrite(self, edit: KernelEdit) -> Block | None:
@@ -66,7 +69,8 @@ class RaceDetector(Instrument):
                 race = self._describe(watched)
                 self.races.setdefault((race.file, race.line), race)
                 # adcc differentiates a racy loop in the order that it runs in, but a custom gradient cannot.
-                self.spoils_gradients |= watched.scope is not Scope.PLAIN
+                self.spoiling.update([(race.file, race.line)] * (watched.scope is not Scope.PLAIN))
+                watched.record.values.fill(0)
 
     def _describe(self, watched: _Watched) -> Finding:
         loop, buffer, (first, second, *rest) = watched.loop, watched.buffer, watched.record.values.tolist()
@@ -90,15 +94,22 @@ class RaceDetector(Instrument):
         )
 
 
-def _kind(access: Stmt) -> str:
+def may_race(program: Program) -> bool:
+    return bool(_doubts(Wrapping(simplify(program.kernel.stages[0])).marked()))
+
+
+def _kind(access: Stmt) -> Kind:
+    """Stores of one constant, as to a flag, agree with each other in any order."""
+    if access.op == "store" and isinstance(value := access.args[-1], Const):
+        return value
     return access.operator if access.op == "accumulate" else access.op
 
 
-def _clash(a: str, b: str) -> bool:
+def _clash(a: Kind, b: Kind) -> bool:
     return a != b or a == "store"
 
 
-def _doubts(body: Block) -> dict[tuple[Stmt, Buffer], list[str]]:
+def _doubts(body: Block) -> dict[tuple[Stmt, Buffer], list[Kind]]:
     """The kinds of access to each buffer that a parallel loop may race on."""
     survey = Survey(body)
     dependence, doubts = Dependence(survey), {}

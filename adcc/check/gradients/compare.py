@@ -1,29 +1,59 @@
-"""Compares the analytic gradient with differences, input by input, in f64."""
+"""Compares the analytic gradient with differences, in f64: input by input, or all at once if that would take long."""
 
-import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from adcc.check.gradients import explain
-from adcc.check.gradients.coverage import Coverage, cover_directions, cover_entries
+from adcc.check.gradients.coverage import Coverage, cover_directions, cover_entries, cover_suspects
+from adcc.check.gradients.empty import zero_gradient
 from adcc.check.gradients.judge import Judge, Outcome, Tolerance, Verdict
-from adcc.check.gradients.objective import Arrays, Objective, reverse_mode
+from adcc.check.gradients.objective import Objective, derived_gradients, generator_for, hessian_times, reverse_mode
 from adcc.check.gradients.plots import summarise
+from adcc.check.gradients.screen import Joint, Screened, screen, suspects
+from adcc.check.gradients.variations import variations
+from adcc.check.gradients.wrong import untraced, wrong_gradient
+from adcc.check.ignoring import is_ignored
 from adcc.check.options import CheckOptions, Progress
-from adcc.check.replay.inputs import Input
+from adcc.check.replay.cost import replay_seconds
+from adcc.check.replay.inputs import Entries, Input
 from adcc.check.replay.replayer import Replayer
 from adcc.check.replay.replica import ENDLESS_LOOP, Replica
 from adcc.check.replay.widen import has_narrow_floats
-from adcc.check.report import Check, Finding, counted, finding
-from adcc.ir.diagnostics import KernelError
+from adcc.check.report import Check, Finding, InputResult, counted, finding
+from adcc.ir.diagnostics import AdccError, KernelError, Span
+from adcc.ir.nodes import DUAL, GRAD
 from adcc.ir.types import I32
-from adcc.tape.steps import Launch, flattened
+from adcc.runtime.storage import Storage
+from adcc.tape.steps import Launch
 
-# An input is checked entry by entry up to the first size, and up to the second if the tape is short.
-_ALWAYS_SMALL, _SOMETIMES_SMALL, _MOST_WORK = 64, 512, 500_000
+# Inputs are checked by themselves if that takes no longer than this, and entry by entry up to the largest size that does.
+_SPARE_SECONDS, _SIZES = 0.25, (512, 64, 8)
+_REPLAYS_FOR_ENTRY, _REPLAYS_FOR_DIRECTIONS, _SECONDS_FOR_ENTRY = 4, 24, 2e-8
 # The share of the largest gradient that the declared precision may lose without a warning.
 _TOLERABLE_LOSS = 0.02
+_SET_BY_PYTHON = (
+    "the gradient is not that of the first seeds, but Python sets more in the middle of the backward pass, "
+    "so the checker cannot tell what it is meant to be"
+)
+
+
+def affordable_entries(replica: Replica, inputs: Sequence[Input]) -> int | None:
+    """The size up to which inputs can be checked entry by entry. None if they have to be checked together."""
+    seconds = replay_seconds(replica.history)
+
+    def cost(item: Input, most: int) -> float:
+        if item.size <= most:
+            return _REPLAYS_FOR_ENTRY * item.size * seconds
+        return _REPLAYS_FOR_DIRECTIONS * (seconds + _SECONDS_FOR_ENTRY * item.size)
+
+    return next((most for most in _SIZES if sum(cost(item, most) for item in inputs) <= _SPARE_SECONDS), None)
+
+
+def failure_in_f64(failure: KernelError) -> str:
+    where = f" at {failure.diagnostic.span}" if failure.diagnostic.span else ""
+    return f"the program fails in f64{where}: {failure.diagnostic.message}"
 
 
 def limit_loops(replica: Replica) -> None:
@@ -48,48 +78,97 @@ class Comparison:
     def __init__(
         self, replica: Replica, inputs: Sequence[Input], options: CheckOptions, check: Check, progress: Progress
     ) -> None:
-        self._replica, self._inputs, self._options, self._check, self._progress = (
-            replica,
-            inputs,
-            options,
-            check,
-            progress,
-        )
+        self._replica, self._inputs, self._options = replica, inputs, options
+        self._check, self._progress, self._label = check, progress, ""
         self._history = history = replica.history
+        self._given = replica  # which gave the analytic gradient
         self._is_narrow = any(has_narrow_floats(program.kernel) for program in history.programs)
         self._tolerance = Tolerance.choose(options, approximate=self._is_approximate())
+        self._most_entries = None if options.is_brief else affordable_entries(replica, inputs)
+        self._derived: Entries | None = None
 
-    def first_order(self, declared: Arrays) -> None:
-        """`declared` has the gradients that the user gets."""
-        objective = Objective(self._replica)
+    def first_order(self, declared: Replica, gradients: Entries, place: Span | None) -> None:
+        """`gradients` are those that the user gets."""
+        try:
+            objective = Objective(self._replica)
+        except KernelError as failure:
+            self._check.give_up(failure_in_f64(failure))
+            return
         if not self._can_replay(objective):
             return
         if objective.has_cuts:
             self._check.notes.append(
                 "`no_grad` or `stop_grad` cuts the gradient, so differences leave that path out too"
             )
-        is_widened = self._is_narrow or any(self._replica.twin(s) is not s for s in self._history.storages)
-        analytic = reverse_mode(self._replica, self._inputs) if is_widened else declared
-        if not all(np.isfinite(item.pick(analytic[item.storage])).all() for item in self._inputs):
+        analytic = self._analytic(declared, gradients)
+        if not all(np.isfinite(gradient).all() for gradient in analytic.values()):
             self._check.give_up("the gradient is not finite in f64, though it is in the declared precision")
             return
-        self._compare(objective, analytic)
+        if self._most_entries is None and not self._options.full:
+            self._compare_together(objective, analytic)
+        else:
+            self._compare(objective, analytic, self._inputs)
         if not self._has_errors:
-            self._check.findings += filter(
-                None, (self._lost_precision(item, declared, analytic) for item in self._inputs)
+            largest = _largest(analytic)
+            self._add([self._lost_precision(item, gradients[item], analytic[item], largest) for item in self._inputs])
+        is_explained = any(found.kind in ("cut-gradient", "nonsmooth") for found in self._check.findings)
+        if not (self._has_errors or is_explained) and (empty := zero_gradient(self._replica, analytic, place)):
+            self._leave_open(empty)
+
+    def _analytic(self, declared: Replica, gradients: Entries) -> Entries:
+        """In f64, unless the backward pass cannot be had so. Then it may be off by what the derived one is."""
+        replica, by_hand = self._replica, self._history.by_hand
+        if not (self._is_narrow or any(replica.twin(storage) is not storage for storage in self._history.storages)):
+            return gradients
+        self._progress("the gradient in f64", 0, 1)
+        if by_hand is None:
+            return reverse_mode(replica, self._inputs)
+        if not by_hand.holds_data:
+            with suppress(KernelError):  # a chain's log may not hold the wider values
+                return reverse_mode(replica, self._inputs)
+        rough, self._derived = (derived_gradients(one, self._inputs) for one in (declared, replica))
+        errors = [
+            abs(rough[item] - exact).max() / (abs(exact).max() or 1)
+            for item, exact in (self._derived or {}).items()
+            if rough
+        ]
+        self._tolerance = Tolerance.choose(self._options, approximate=True, slack=30 * max([1e-6, *errors]))
+        self._given = declared
+        return {item: gradient.astype(np.float64) for item, gradient in gradients.items()}
+
+    def try_variations(self, consumed: Collection[Storage]) -> None:
+        is_costly = self._most_entries is None
+        for variation in variations(self._replica, self._inputs, consumed, self._options.seed, is_costly=is_costly):
+            if self._has_errors:
+                return
+            self._progress(f"trying {variation.label}", 0, 1)
+            other = Comparison(
+                self._replica.of(variation.history), self._inputs, self._options, Check("", ""), self._progress
             )
+            with variation.applied(self._replica), suppress(AdccError):
+                other._label = variation.label
+                other._look_for_errors()
+            self._add([found for found in other._check.findings if found.kind == "wrong-gradient"])
+
+    def _look_for_errors(self) -> None:
+        analytic = reverse_mode(self._replica, self._inputs)
+        if all(np.isfinite(gradient).all() for gradient in analytic.values()):
+            objective = Objective(self._replica)
+            if self._can_replay(objective):
+                self._compare_together(objective, analytic, trusts_derived=True)
 
     def second_order(self) -> None:
         if self._has_errors or self._check.status == "inconclusive":
             return
-        probe = {}
+        if self._history.by_hand:
+            self._check.give_up("a backward pass made by hand has no second order to check")
+            return
+        probe = {item.storage: np.zeros(item.storage.values.shape) for item in self._inputs}
         for item in self._inputs:
-            tangent = np.zeros(item.storage.values.size)
-            tangent[item.positions] = self._generator(item, 2).uniform(-1, 1, len(item.positions))
-            probe[item.storage] = tangent.reshape(item.storage.values.shape)
-        products = reverse_mode(self._replica, self._inputs, probe)
-        if all(np.isfinite(item.pick(products[item.storage])).all() for item in self._inputs):
-            self._compare(Objective(self._replica, probe), products)
+            item.put(probe[item.storage], generator_for(self._options.seed, item, 2).uniform(-1, 1, item.size))
+        products = hessian_times(self._replica, self._inputs, probe)
+        if all(np.isfinite(product).all() for product in products.values()):
+            self._compare(Objective(self._replica, probe), products, self._inputs)
         else:
             self._check.give_up("the Hessian-vector product is not finite at these inputs")
 
@@ -102,13 +181,13 @@ class Comparison:
 
     def _is_approximate(self) -> bool:
         """Custom gradients of iterative methods are only as right as the iteration, and f32 constants as f32."""
-        customs = list(self._history.customs)
+        history, customs = self._history, list(self._history.customs)
         inside = {step.program for custom in customs for step in custom.steps if isinstance(step, Launch)}
-        if any(custom.is_live or len(custom.steps) > 4 for custom in customs):
+        if history.by_hand or any(custom.is_live or len(custom.steps) > 4 for custom in customs):
             return True
         if any(stmt.op in ("while", "for") and stmt.results for program in inside for stmt in program.kernel.walk()):
             return True
-        primitives = any(stmt.op == "custom" for program in self._history.programs for stmt in program.kernel.walk())
+        primitives = any(stmt.op == "custom" for program in history.programs for stmt in program.kernel.walk())
         return self._is_narrow and (bool(customs) or primitives)
 
     def _can_replay(self, objective: Objective) -> bool:
@@ -120,25 +199,89 @@ class Comparison:
             self._check.give_up("the result is not finite in f64, though it is in the declared precision")
         return self._check.status != "inconclusive"
 
-    def _generator(self, item: Input, purpose: int) -> np.random.Generator:
-        """The same for one input whichever others are checked."""
-        return np.random.default_rng([self._options.seed, purpose, zlib.crc32(item.name.encode(errors="replace"))])
+    # All inputs at once
 
-    def _compare(self, objective: Objective, analytic: Arrays) -> None:
-        check, other_steps, probes = self._check, 0, 0
-        largest = max(float(abs(item.pick(analytic[item.storage])).max()) for item in self._inputs)
-        for item in self._inputs:
-            coverage = self._cover(objective, item, item.pick(analytic[item.storage]), largest)
-            if unexplained := self._without_lost_paths(coverage, objective, largest):
-                self._explain(unexplained, objective)
-            coverage = coverage if self._has_errors else unexplained or coverage  # a cut that was asked for is no fault
-            check.inputs.append(summarise(coverage, self._affordable_entries(objective) * self._options.plots))
+    def _compare_together(self, objective: Objective, analytic: Entries, *, trusts_derived: bool = False) -> None:
+        if self._history.is_hand_written:
+            self._progress("comparing with derived adjoints", 0, 1)
+            self._derived = self._derived or derived_gradients(self._replica, self._inputs)
+            if self._study_suspects(objective, analytic) or (trusts_derived and self._derived):
+                return
+        self._replica.release([GRAD])
+        result = self._screen(objective, analytic, self._inputs)
+        if result.outcome in (Outcome.NONSMOOTH, Outcome.UNDECIDED):
+            result = result._replace(outcome=self._without_differences(objective, result))
+        results = dict.fromkeys(self._inputs, result)
+        if result.outcome is Outcome.WRONG and len(results) > 1:
+            results = {item: self._screen(objective, analytic, [item]) for item in self._inputs}
+        for item, one in results.items():
+            if result.outcome is Outcome.WRONG and one.outcome is not Outcome.OK:
+                self._compare(objective, analytic, [item])
+                if self._has_errors:
+                    return
+            else:
+                extent = "with the others" if len(one.direction.inputs) > 1 else "1 direction"
+                numbers = one.direction.analytic, one.numerical, one.step
+                self._check.inputs.append(
+                    InputResult(item.name, item.size, extent, one.outcome.value, "a direction", *numbers)
+                )
+
+    def _screen(self, objective: Objective, analytic: Entries, inputs: Sequence[Input]) -> Screened:
+        direction = Joint(self._replica, analytic, inputs, self._options.seed)
+        return screen(objective, direction, self._tolerance, self._options, self._progress)
+
+    def _study_suspects(self, objective: Objective, analytic: Entries) -> bool:
+        """Differences have the last word, since a search or a solver may have a better gradient than its steps do."""
+        for item, derived in (self._derived or {}).items():
+            start = item.pick(self._history.initial[item.storage])
+            if entries := suspects(item, start, analytic[item], derived, self._tolerance):
+                coverage = cover_suspects(
+                    self._judge(objective, item, analytic[item], _largest(analytic)), item, entries
+                )
+                if coverage.outcome is Outcome.WRONG:
+                    self._conclude(coverage, objective, _largest(analytic))
+                    return True
+        return False
+
+    def _without_differences(self, objective: Objective, result: Screened) -> Outcome:
+        """Forward mode decides whether a doubt is worth the time of a closer look."""
+        direction = result.direction
+        witness = objective.forward_mode(direction)
+        self._replica.release([DUAL])
+        if not abs(witness - direction.analytic) <= max(1e-6, self._tolerance.rtol) * direction.norm:
+            return Outcome.WRONG
+        if edge := explain.joint_edge(self._replica, direction):
+            self._add([edge])
+            return Outcome.NONSMOOTH
+        message = (
+            f"no step gives a usable difference: along a random direction the gradient is {direction.analytic:.6g}"
+        )
+        message += f", and the best difference {result.numerical:.6g}; forward mode agrees with the gradient"
+        span = explain.declaration(self._history, self._inputs[0].storage)
+        self._leave_open(finding("ill-conditioned", span, message, explain.SHORTEN, level="warning"))
+        return Outcome.UNDECIDED
+
+    # Input by input
+
+    def _compare(self, objective: Objective, analytic: Entries, inputs: Sequence[Input]) -> None:
+        other_steps, probes, largest = 0, 0, _largest(analytic)
+        for item in inputs:
+            coverage = self._conclude(self._cover(objective, item, analytic[item], largest), objective, largest)
             decided = [verdict for verdict in coverage.verdicts if verdict.outcome in (Outcome.OK, Outcome.WRONG)]
             other_steps += sum(self._needed_other_steps(verdict, coverage) for verdict in decided)
             probes += len(decided)
         if other_steps:
             what = f"{other_steps:,} of {counted(probes, 'probe')}"
-            check.notes.append(f"a step of {self._options.eps:g} could not resolve {what}, so other steps decided")
+            self._check.notes.append(
+                f"a step of {self._options.eps:g} could not resolve {what}, so other steps decided"
+            )
+
+    def _conclude(self, coverage: Coverage, objective: Objective, largest: float) -> Coverage:
+        if unexplained := self._without_lost_paths(coverage, objective, largest):
+            self._explain(unexplained, objective)
+        coverage = coverage if self._has_errors else unexplained or coverage  # a cut that was asked for is no fault
+        self._check.inputs.append(summarise(coverage, (self._most_entries or 1) * self._options.plots))
+        return coverage
 
     def _without_lost_paths(self, coverage: Coverage, objective: Objective, largest: float) -> Coverage | None:
         """Reports the fields in which the gradient is lost, if any, and checks what is left of it."""
@@ -155,40 +298,49 @@ class Comparison:
         slope, typical = verdict.estimate.slope, float(abs(coverage.analytic).mean())
         return not abs(verdict.differences.central(self._options.eps) - slope) <= 1e-5 * max(abs(slope), typical)
 
-    def _cover(self, objective: Objective, item: Input, gradient: np.ndarray, largest: float) -> Coverage:
-        judge = Judge(objective, gradient, largest, self._tolerance, self._options.eps)
-        if self._options.full or len(item.positions) <= self._affordable_entries(objective):
-            return cover_entries(judge, item, self._progress)
-        return cover_directions(judge, item, self._generator(item, 1), self._progress)
+    def _judge(self, objective: Objective, item: Input, gradient: np.ndarray, largest: float) -> Judge:
+        return Judge(objective, item, gradient, largest, self._tolerance, self._options.eps)
 
-    def _affordable_entries(self, objective: Objective) -> int:
-        """Goes by size, not by the clock, so that a check does the same on every run."""
-        history = self._history
-        if objective.probe is not None or history.calls_python:
-            return _ALWAYS_SMALL
-        work = sum(1 for _ in flattened(history.steps)) + sum(s.values.size for s in history.storages) / 100
-        return max(_ALWAYS_SMALL, min(int(_MOST_WORK / work), _SOMETIMES_SMALL))
+    def _cover(self, objective: Objective, item: Input, gradient: np.ndarray, largest: float) -> Coverage:
+        judge = self._judge(objective, item, gradient, largest)
+        most = min(self._most_entries or _SIZES[-1], _SIZES[objective.probe is not None])
+        if self._options.full or item.size <= most:
+            return cover_entries(judge, item, self._progress)
+        return cover_directions(judge, item, generator_for(self._options.seed, item, 1), self._progress)
 
     def _explain(self, coverage: Coverage, objective: Objective) -> None:
         if coverage.outcome is Outcome.WRONG:
-            self._add([explain.wrong_gradient(coverage, self._progress)])
+            noise = max(self._tolerance.slack, 1e-6 if self._is_narrow and self._history.calls_python else 1e-9)
+            self._check.findings.append(untraced(coverage))  # in case time runs out
+            found = wrong_gradient(coverage, self._given, noise, self._label, self._progress)
+            self._check.findings.pop()
+            if found:
+                self._add([found])
+            elif _SET_BY_PYTHON not in self._check.notes:
+                self._check.give_up(_SET_BY_PYTHON)
             return
         self._add(explain.nonsmooth(coverage, objective))
         if undecided := coverage.having(Outcome.UNDECIDED):
-            self._add([explain.unresolved(coverage)])
+            self._add([found := explain.unresolved(coverage)])
             if len(undecided) == len(coverage.verdicts):
-                self._check.status = "inconclusive"
+                self._leave_open(found)
 
-    def _add(self, findings: Sequence[Finding]) -> None:
+    def _leave_open(self, found: Finding) -> None:
+        self._add([found])
+        if not is_ignored(found, self._options.ignore):
+            self._check.status = "inconclusive"
+
+    def _add(self, findings: Sequence[Finding | None]) -> None:
         """A cause that spoils several inputs is reported once."""
         known = {(found.kind, found.file, found.line) for found in self._check.findings}
-        self._check.findings += [found for found in findings if (found.kind, found.file, found.line) not in known]
+        self._check.findings += [f for f in findings if f and (f.kind, f.file, f.line) not in known]
 
-    def _lost_precision(self, item: Input, declared: Arrays, wide: Arrays) -> Finding | None:
-        given, true = item.pick(declared[item.storage]), item.pick(wide[item.storage])
-        entry = int(abs(given - true).argmax())
-        largest = max(float(abs(other.pick(wide[other.storage])).max()) for other in self._inputs)
-        if abs(given - true)[entry] <= _TOLERABLE_LOSS * max(float(abs(true).max()), 1e-4 * largest):
+    def _lost_precision(self, item: Input, given: np.ndarray, true: np.ndarray, largest: float) -> Finding | None:
+        if given is true:
+            return None
+        losses = abs(given - true)
+        entry = int(losses.argmax())
+        if losses[entry] <= _TOLERABLE_LOSS * max(true.max(), -true.min(), 1e-4 * largest):
             return None
         element = self._history.element(item.storage, item.index(entry), ".grad")
         return finding(
@@ -200,3 +352,7 @@ class Comparison:
             level="warning",
             input=item.name,
         )
+
+
+def _largest(gradients: Entries) -> float:
+    return max(float(max(gradient.max(), -gradient.min())) for gradient in gradients.values())

@@ -1,18 +1,20 @@
 """Covers one input: entry by entry if it is small, or else along random directions that narrow to the worst entry."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from adcc.check.gradients.judge import Judge, Outcome, Verdict, changed_decisions
-from adcc.check.gradients.objective import Direction, dot
+from adcc.check.gradients.objective import Direction, dot, signed
 from adcc.check.options import Progress
 from adcc.check.replay.inputs import Input
 
 _DIRECTIONS = 2
 _MOST_ROUNDS = 6
 _MOST_UNDECIDED = 8
+_MIXED = 1e-2  # an entry's scale beside the largest, below which it needs a step of its own size
 
 
 @dataclass
@@ -24,6 +26,7 @@ class Coverage:
     numerical: np.ndarray
     verdicts: list[Verdict] = field(default_factory=list)
     directions: int = 0
+    is_sample: bool = False
 
     def add(self, verdict: Verdict) -> Verdict:
         self.verdicts.append(verdict)
@@ -49,7 +52,7 @@ def _empty_coverage(judge: Judge, item: Input) -> Coverage:
 
 def cover_entries(judge: Judge, item: Input, progress: Progress) -> Coverage:
     """Doubts are studied from the largest down, so the first that proves wrong is the worst."""
-    coverage, count, doubts = _empty_coverage(judge, item), len(item.positions), []
+    coverage, count, doubts = _empty_coverage(judge, item), item.size, []
     for entry in range(count):
         progress(item.name, entry, count)
         verdict = judge.glance(Direction.of_entry(judge.objective.replica, item, entry))
@@ -77,13 +80,14 @@ def cover_directions(judge: Judge, item: Input, generator: np.random.Generator, 
 
     An entry that cannot be judged is set aside with all that hold the same value, so that it cannot hide the rest.
     """
-    coverage, entries = _empty_coverage(judge, item), np.arange(len(item.positions))
+    coverage, entries = _empty_coverage(judge, item), np.arange(item.size)
     settled, in_proportion = 0, False
     while settled < _DIRECTIONS and coverage.directions < _MOST_ROUNDS and entries.size:
         progress(item.name, settled, _DIRECTIONS)
-        weights = generator.uniform(0.5, 1.5, entries.size) * generator.choice([-1.0, 1.0], entries.size)
+        weights = signed(generator, entries.size)
         direction = Direction(judge.objective.replica, item, entries, weights)
-        if in_proportion and direction.start.any():
+        is_mixed = settled > 0 and judge.scales.min() < _MIXED * judge.scale
+        if (in_proportion or is_mixed) and direction.start.any():
             sizes = np.where(direction.start, abs(direction.start), direction.size) / direction.size
             direction = Direction(direction.replica, item, entries, weights * sizes)
         verdict = _assess(judge, direction)
@@ -109,6 +113,18 @@ def cover_directions(judge: Judge, item: Input, generator: np.random.Generator, 
                 settled += verdict.objective is not judge.objective
     if not coverage.verdicts:
         coverage.add(verdict)
+    return coverage
+
+
+def cover_suspects(judge: Judge, item: Input, entries: Sequence[int]) -> Coverage:
+    """Up to the first that proves wrong."""
+    coverage = replace(_empty_coverage(judge, item), is_sample=True)
+    for entry in entries:
+        if (
+            coverage.add(_assess(judge, Direction.of_entry(judge.objective.replica, item, entry))).outcome
+            is Outcome.WRONG
+        ):
+            break
     return coverage
 
 

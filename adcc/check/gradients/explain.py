@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from contextlib import suppress
 
 from adcc.adjoint.flows import flows
 from adcc.check.faults.nonfinite import forward_origin
 from adcc.check.gradients.coverage import Coverage
 from adcc.check.gradients.differences import sharpest, window_at
-from adcc.check.gradients.freeze import Site, is_lossy
+from adcc.check.gradients.freeze import Site, Tally, is_lossy
 from adcc.check.gradients.judge import MARGIN, Outcome, Verdict, changed_decisions
-from adcc.check.gradients.localise import Localiser
-from adcc.check.gradients.objective import Objective
-from adcc.check.options import Progress
+from adcc.check.gradients.objective import Movement, Objective
 from adcc.check.replay.history import History
+from adcc.check.replay.replayer import Replayer
+from adcc.check.replay.replica import Replica
 from adcc.check.report import Finding, counted, finding
-from adcc.ir.diagnostics import Span
+from adcc.ir.diagnostics import KernelError, Span
 from adcc.ir.effects import WRITES
 from adcc.ir.nodes import Buffer, Stmt
 from adcc.ir.ops import COMPARISONS
 from adcc.lang import registry
 from adcc.runtime.storage import Storage
-from adcc.tape.steps import Custom, HostWrite, Launch, Step, launches
+from adcc.tape.steps import HostWrite, launches
 
 _MOST_SUSPECTS = 32
+SHORTEN = "take large constants out of the loss, or check a shorter simulation if this one is chaotic"
 
 
 def declaration(history: History, storage: Storage) -> Span | None:
@@ -47,43 +48,7 @@ def subject(verdict: Verdict, suffix: str = "") -> str:
     return direction.replica.history.element(item.storage, item.index(direction.entries[0]), suffix)
 
 
-# Wrong gradients
-
-
-def wrong_gradient(coverage: Coverage, progress: Progress) -> Finding:
-    verdict = coverage.worst
-    history = verdict.objective.history
-    position = Localiser(verdict, coverage.analytic, progress).faulty_step()
-    step, symptom = history.steps[position], _symptom(verdict)
-    details: dict[str, Any] = {
-        "input": coverage.input.name,
-        "entry": subject(verdict),
-        "analytic": verdict.analytic,
-        "numerical": verdict.estimate.slope,
-        "step": verdict.estimate.step,
-        "position": position,
-        "order": 1 if verdict.objective.probe is None else 2,
-    }
-    when = _which_call(history.steps, position)
-    if isinstance(step, Custom):
-        message = f"`{step.backward_name}` is not the derivative of `{step.name}`{when}: {symptom}"
-        remedy = "correct the backward function, or remove `grad_replaced` and let adcc derive it"
-        if details["order"] == 2:
-            message = f"`{step.backward_name}` is right to first order only{when}: {symptom}"
-            remedy = "compute it in kernels, so that tangents can follow it"
-        related = [("the forward function", step.forward_span), ("it is called here", step.caller)]
-        return finding("wrong-gradient", step.span, message, remedy, kernel=step.name, related=related, **details)
-    if not isinstance(step, Launch):
-        message = f"the gradient goes wrong across this write by Python: {symptom}"
-        return finding("wrong-gradient", step.caller, message, "make the change in a kernel", **details)
-    kernel = step.program.kernel
-    message = f"the adjoint of `{kernel.name}` is wrong{when}: {symptom}"
-    remedy = "adcc derived this adjoint, so unless the kernel builds floats with `bit_cast`, please report a bug"
-    related = [("it is launched here", step.caller)]
-    return finding("wrong-gradient", kernel.span, message, remedy, kernel=kernel.name, related=related, **details)
-
-
-def _symptom(verdict: Verdict) -> str:
+def symptom_of(verdict: Verdict) -> str:
     analytic, (slope, error, step) = verdict.analytic, verdict.estimate
     is_entry = len(verdict.direction.entries) == 1
     if verdict.objective.probe is not None:
@@ -97,14 +62,6 @@ def _symptom(verdict: Verdict) -> str:
     if abs(witness - slope) < 0.1 * verdict.difference:
         return f"{text}, and so does forward mode"
     return f"{text}; forward mode gives {witness:.9g}" if math.isfinite(witness) else text
-
-
-def _which_call(steps: list[Step], position: int) -> str:
-    def identity(step: Step) -> object:
-        return step.program if isinstance(step, Launch) else step.name if isinstance(step, Custom) else None
-
-    alike = [number for number, step in enumerate(steps) if identity(step) == identity(steps[position])]
-    return f", first at call {alike.index(position) + 1:,} of {len(alike):,}" if len(alike) > 1 else ""
 
 
 # Gradients that are lost in a field
@@ -130,7 +87,9 @@ def lost_gradients(verdict: Verdict, held: Objective, coverage: Coverage) -> lis
     lossy = lossy_buffers(history)
     assert log is not None
     if not held.is_usable:
-        return [_lost_in(history, s, None, _symptom(verdict)) for s in lossy.values() if _varied_store(history, s)][:1]
+        return [_lost_in(history, s, None, symptom_of(verdict)) for s in lossy.values() if _varied_store(history, s)][
+            :1
+        ]
 
     def slope() -> tuple[float, float]:
         return sharpest(held.differences(direction, coverage.analytic).slopes(window_at(verdict.estimate.step)))[:2]
@@ -148,7 +107,7 @@ def lost_gradients(verdict: Verdict, held: Objective, coverage: Coverage) -> lis
     needed = [s for s in storages if matters([other for other in storages if other is not s], whole)] or storages
     sources = [storage for storage in needed if _varied_store(history, storage)] or needed[:1]
     reads = {lossy[site.lost]: site.stmt.span for site in reversed(log.sites) if site.lost}
-    return [_lost_in(history, storage, reads.get(storage), _symptom(verdict)) for storage in sources]
+    return [_lost_in(history, storage, reads.get(storage), symptom_of(verdict)) for storage in sources]
 
 
 def _varied_store(history: History, storage: Storage) -> tuple[Stmt, str] | None:
@@ -220,10 +179,30 @@ def _edge(verdict: Verdict, plain: Objective) -> tuple[Stmt | None, str | None, 
     if piece is None or not (sites := changed_decisions(piece, direction)):
         return None, None, "a kink"
     site = _most_telling(piece, verdict, sites[:_MOST_SUSPECTS], step)
-    op = site.stmt.operator if site.stmt.op == "accumulate" else site.stmt.op
+    return site.stmt, site.kernel, _kind_of_edge(site.stmt)
+
+
+def _kind_of_edge(stmt: Stmt) -> str:
+    op = stmt.operator if stmt.op == "accumulate" else stmt.op
     kinds = dict.fromkeys(COMPARISONS, "the boundary of this condition") | {"cast": "a jump of this conversion"}
-    what = kinds.get(op) or f"a {'kink' if op in ('min', 'max', 'abs') else 'jump'} of this `{op}`"
-    return site.stmt, site.kernel, what
+    return kinds.get(op) or f"a {'kink' if op in ('min', 'max', 'abs') else 'jump'} of this `{op}`"
+
+
+def joint_edge(replica: Replica, direction: Movement) -> Finding | None:
+    """The first decision that goes another way when all inputs move by next to nothing, conditions first."""
+    replayer, totals = Replayer(replica, tally := Tally()), []
+    for distance in (1e-13, -1e-13):
+        replayer.reset()
+        with direction.moved(distance), suppress(KernelError):
+            replayer.forward()
+        totals.append({stmt: int(total.values) for stmt, total in tally.totals.items()})
+    sites = [site for site in tally.log.sites if totals[0].get(site.stmt) != totals[1].get(site.stmt)]
+    if not sites:
+        return None
+    site = min(sites, key=lambda site: site.stmt.op in ("cast", "floor", "ceil", "round"))
+    message = f"some inputs sit on {_kind_of_edge(site.stmt)}, where the gradient is a convention"
+    remedy = "nothing is wrong if that is meant; `--wrt` with `--full` finds the entries"
+    return finding("nonsmooth", site.stmt.span, message, remedy, level="warning", kernel=site.kernel)
 
 
 def _most_telling(piece: Objective, verdict: Verdict, numbers: list[int], step: float) -> Site:
@@ -254,7 +233,7 @@ def unresolved(coverage: Coverage) -> Finding:
         f"no step gives a usable difference for `{subject(verdict)}`: "
         + f"the gradient is {verdict.analytic:.6g}, and {best}"
         + "; forward mode agrees with the gradient" * agrees,
-        "take large constants out of the loss, or check a shorter simulation if this one is chaotic",
+        SHORTEN,
         level="warning",
         input=item.name,
     )

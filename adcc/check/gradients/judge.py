@@ -11,6 +11,7 @@ import numpy as np
 from adcc.check.gradients.differences import UNKNOWN, Differences, Estimate, sharpest, window_at
 from adcc.check.gradients.objective import Direction, Objective, dot, norm
 from adcc.check.options import CheckOptions
+from adcc.check.replay.inputs import Input
 
 # A difference counts once it is this many times the measured error.
 MARGIN = 10
@@ -18,6 +19,7 @@ MARGIN = 10
 _USABLE, _AMPLE = 1e-3, 1e-7
 # Noise above this share of the result is more than rounding: the function itself is rough, or chaotic.
 _QUIET = 1e-11
+_SAME_ORDER = 10  # entries within this factor of each other share a scale
 
 
 class Outcome(enum.Enum):
@@ -29,18 +31,40 @@ class Outcome(enum.Enum):
 
 @dataclass(frozen=True)
 class Tolerance:
-    """`floor` is a share of the input's largest gradient. It stands in for `atol` when the user gives none."""
+    """`floor` is a share of the entry's scale. It stands in for `atol` when the user gives none.
+
+    `slack` is the relative error of a gradient that could only be had in the declared precision.
+    """
 
     atol: float | None
     rtol: float
     floor: float
     usual_rtol: float
+    slack: float = 0.0
 
     @classmethod
-    def choose(cls, options: CheckOptions, *, approximate: bool) -> Tolerance:
+    def choose(cls, options: CheckOptions, *, approximate: bool, slack: float = 0.0) -> Tolerance:
         """A gradient that is `approximate` by design, such as an iterative solver's, gets more room."""
         rtol, floor = (1e-5, 1e-7) if approximate else (1e-7, 1e-12)
-        return cls(options.atol, rtol if options.rtol is None else options.rtol, floor, rtol)
+        rtol, floor = max(rtol, slack), max(floor, slack)
+        return cls(options.atol, rtol if options.rtol is None else options.rtol, floor, rtol, slack)
+
+
+def typical_size(values: np.ndarray) -> float:
+    """The median of those that are not zero, from a sample, or else 1."""
+    sizes = abs(values[:: max(len(values) // 1021, 1) | 1].astype(np.float64))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    return float(np.partition(sizes, sizes.size // 2)[sizes.size // 2]) if sizes.size else 1.0
+
+
+def entry_scales(gradient: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The size of gradient that matters for each entry: the input's largest, or less for an entry that is large.
+
+    So Young's modulus, whose gradient is tiny beside that of Poisson's ratio, is judged by the effect of changing each
+    by a share of itself.
+    """
+    sizes = np.where(np.isfinite(values) & (values != 0), abs(values.astype(np.float64)), typical_size(values))
+    return np.minimum(abs(gradient).max(), (abs(gradient) * sizes).max() / sizes * _SAME_ORDER)
 
 
 @dataclass(frozen=True)
@@ -69,12 +93,14 @@ class Judge:
     """For one input. `gradient` has its entries' analytic gradients, and `largest` is the greatest of any input."""
 
     def __init__(
-        self, objective: Objective, gradient: np.ndarray, largest: float, tolerance: Tolerance, eps: float
+        self, objective: Objective, item: Input, gradient: np.ndarray, largest: float, tolerance: Tolerance, eps: float
     ) -> None:
         self.objective, self.gradient, self.tolerance, self.eps = objective, gradient, tolerance, eps
         self.scale, self._largest = float(abs(gradient).max()), largest
-        self._has_customs = any(objective.history.customs)
+        self.scales = entry_scales(gradient, item.pick(objective.history.initial[item.storage]))
+        self._has_customs = objective.history.is_hand_written
         self._best: Estimate | None = None  # from the last full sweep: where to look first, and what to hope for
+        self._best_size = 1.0
 
     def glance(self, direction: Direction) -> Verdict:
         """Tries `eps`, and then a few larger steps."""
@@ -95,6 +121,8 @@ class Judge:
             and self._resolves(differences)
         ):
             return replace(verdict, estimate=Estimate(0.0, 0.0, eps))
+        if self._best and not 1e-3 < direction.size / self._best_size < 1e3:
+            self._best = None
         levels = window_at(self._best.step if self._best else 1e-4 * direction.size)
         closer = sharpest(differences.slopes(levels))
         typical = self._typical(direction, analytic)
@@ -110,7 +138,7 @@ class Judge:
         typical = self._typical(direction, plain.analytic)
         is_kinked = self._is_kinked(plain.differences, direction.levels, typical)
         if plain.outcome is Outcome.OK and not is_kinked and plain.estimate.error <= 100 * _AMPLE * typical:
-            self._best = plain.estimate
+            self._best, self._best_size = plain.estimate, direction.size
             return plain
         piece = self.objective.smooth_piece
         if piece is None:
@@ -131,7 +159,11 @@ class Judge:
     def allowance(self, direction: Direction, slope: float) -> float:
         """Along a direction, one entry's error must stand out, however many others add to the slope."""
         tolerance, count = self.tolerance, len(direction.entries)
-        size = self.scale if count == 1 else norm(self.gradient[direction.entries] * direction.weights)
+        size = (
+            self.scales[direction.entries[0]]
+            if count == 1
+            else norm(self.gradient[direction.entries] * direction.weights)
+        )
         absolute = tolerance.floor * size if tolerance.atol is None else tolerance.atol
         if count == 1:
             return absolute + tolerance.rtol * abs(slope)
@@ -139,7 +171,7 @@ class Judge:
 
     def _typical(self, direction: Direction, analytic: float) -> float:
         """The size of slope that matters for one of the direction's entries."""
-        return self.scale * float(abs(direction.weights).max()) if self.scale else abs(analytic)
+        return float((self.scales[direction.entries] * abs(direction.weights)).max()) if self.scale else abs(analytic)
 
     def _resolves(self, differences: Differences) -> bool:
         return differences.rounding <= 1e-7 * max(self._largest, 1e-3)
@@ -172,7 +204,8 @@ class Judge:
     def _is_usable(self, verdict: Verdict) -> bool:
         error, direction = verdict.estimate.error, verdict.direction
         size = max(self._typical(direction, 0), norm(self.gradient[direction.entries] * direction.weights))
-        if error <= max(_USABLE * size, 1e-8 * self._largest, self.tolerance.atol or 0):
+        negligible = 1e-8 * self._largest * (self._typical(direction, 0) / self.scale if self.scale else 1)
+        if error <= max(_USABLE * size, negligible, self.tolerance.atol or 0):
             return True
         return verdict.analytic == 0 and error <= 1e-9
 

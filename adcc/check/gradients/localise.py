@@ -16,8 +16,8 @@ from adcc.check.gradients.differences import Estimate, sharpest, window_at
 from adcc.check.gradients.judge import MARGIN, Verdict
 from adcc.check.gradients.objective import Arrays, dot
 from adcc.check.options import Progress
-from adcc.check.replay.inputs import FIRST_TOUCH, FirstTouches
-from adcc.check.replay.replayer import Replayer, replay_tape
+from adcc.check.replay.inputs import STORED, FirstTouches
+from adcc.check.replay.replayer import Replayer
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.tape.host_graph import Node, Read, Reads
 from adcc.tape.steps import Custom, HostWrite, Launch, Step
@@ -51,6 +51,7 @@ class Localiser:
         self._touches = FirstTouches(history, [s for s in self._carriers if s in history.written and s not in written])
         self._toucher = Replayer(self._replica, self._touches)
         self._probes = 0
+        history.live.clear()  # it compares states, so all of each must be reset
 
     def faulty_step(self) -> int:
         steps, points = self._history.steps, _points(self._history.steps)
@@ -58,6 +59,10 @@ class Localiser:
         found = bisect.bisect_left(points[1:-1], True, key=self._counted(is_past_fault))
         suspects = range(points[found], points[found + 1])
         return min(suspects, key=lambda k: (not isinstance(steps[k], Custom), not isinstance(steps[k], Launch)))
+
+    def seeds_at(self, point: int) -> Arrays:
+        """The gradients that the steps after this point hand to those before it."""
+        return self._without_dead(self._adjoint_at(point), point)
 
     def _counted(self, test: Callable[[int], bool]) -> Callable[[int], bool]:
         def counted(point: int) -> bool:
@@ -69,7 +74,7 @@ class Localiser:
 
     def _has_changed(self, point: int) -> bool:
         verdict, objective = self._verdict, self._objective
-        weights = self._without_dead(self._adjoint_at(point), point)
+        weights = self.seeds_at(point)
         if verdict.by_forward_mode:
             estimate = verdict.estimate._replace(slope=objective.forward_mode(verdict.direction, weights, point))
         else:
@@ -115,7 +120,7 @@ class Localiser:
         return self._rewind(self._replayer, point, duals=duals)
 
     def _rewind(self, replayer: Replayer, point: int, *, duals: bool) -> Arrays:
-        tape, found = replay_tape(duals=duals), Arrays()
+        tape, found = replayer.new_tape(duals=duals), Arrays()
         replayer.record(tape, 0, point)
 
         def collect() -> None:
@@ -138,5 +143,5 @@ class Localiser:
             self._replayer.forward(0, point)
             self._toucher.forward(point)
             for storage in self._touches.watched:
-                weights[storage][self._touches.of(storage) == FIRST_TOUCH["store"]] = 0
+                weights[storage][self._touches.of(storage) == STORED] = 0
         return weights

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
 from adcc.check.gradients.differences import Differences, level_near
 from adcc.check.gradients.freeze import Freezer, Log, decisions, requested_cuts
-from adcc.check.replay.inputs import Input
+from adcc.check.replay.inputs import Entries, Input, gradients_of
 from adcc.check.replay.replayer import Replayer, replay_tape
 from adcc.check.replay.replica import Replica
 from adcc.ir.diagnostics import AdccError
@@ -20,6 +22,7 @@ from adcc.runtime.storage import Storage
 
 Arrays = dict[Storage, np.ndarray]
 _EPSILON = float(np.finfo(np.float64).eps)
+_LEAST_LIMIT = 64 << 20
 
 
 def dot(a: np.ndarray, b: np.ndarray) -> float:
@@ -30,6 +33,22 @@ def dot(a: np.ndarray, b: np.ndarray) -> float:
 def norm(array: np.ndarray) -> float:
     largest = float(abs(array).max(initial=0))
     return largest * math.sqrt(dot(array / largest, array / largest)) if 0 < largest < math.inf else largest
+
+
+def generator_for(seed: int, item: Input, purpose: int) -> np.random.Generator:
+    """The same for one input whichever others are checked."""
+    return np.random.default_rng([seed, purpose, zlib.crc32(item.name.encode(errors="replace"))])
+
+
+def signed(generator: np.random.Generator, shape: int | tuple[int, ...]) -> np.ndarray:
+    """Near 1 or -1, so that a backward pass which mixes its seeds up, or drops one, cannot pass."""
+    return np.asarray(generator.uniform(0.5, 1.5, shape) * generator.choice([-1.0, 1.0], shape))
+
+
+class Movement(Protocol):
+    def moved(self, distance: float) -> AbstractContextManager[None]: ...
+
+    def seed_tangent(self) -> None: ...
 
 
 class Direction:
@@ -106,14 +125,14 @@ class Objective:
         piece = Objective(self.replica, self.probe, self.lost, decisions=True)
         return piece if piece.is_usable else None
 
-    def rise(self, direction: Direction, distance: float) -> float:
+    def rise(self, direction: Movement, distance: float) -> float:
         def change() -> float:
             triples = zip(self._weights.values(), self._results(), self.baseline, strict=True)
             return sum(dot(weights, value - before) for (_, weights), value, before in triples)
 
         return self.attempt(direction, distance, change)
 
-    def attempt(self, direction: Direction, distance: float, measure: Callable[[], float]) -> float:
+    def attempt(self, direction: Movement, distance: float, measure: Callable[[], float]) -> float:
         """NaN if the moved inputs make the program fail."""
         self.replayer.reset()
         try:
@@ -136,13 +155,12 @@ class Objective:
         if self.probe is None:
             self.replayer.forward()
         else:
-            tape = replay_tape()
-            self.replayer.record(tape)
+            self.replayer.record(tape := self.replayer.new_tape())
             self.replayer.backward(tape)
         channel = 0 if self.probe is None else GRAD
         return [self.replica.twin(storage).channel(channel)[mask] for storage, (mask, _) in self._weights.items()]
 
-    def forward_mode(self, direction: Direction, weights: Arrays | None = None, stop: int | None = None) -> float:
+    def forward_mode(self, direction: Movement, weights: Arrays | None = None, stop: int | None = None) -> float:
         """The slope by tangents, which go through custom gradients' forward functions. NaN if they cannot."""
         if self.probe is not None or self.history.calls_python:
             return math.nan
@@ -154,13 +172,37 @@ class Objective:
         return sum(dot(w[w != 0], self.replica.twin(storage).channel(DUAL)[w != 0]) for storage, w in pairs)
 
 
-def reverse_mode(replica: Replica, inputs: Sequence[Input], probe: Arrays | None = None) -> Arrays:
-    """The inputs' gradients from a new tape on this replica or, with `probe`, the Hessian times that."""
-    replayer, tape = Replayer(replica), replay_tape(duals=probe is not None)
+def reverse_mode(replica: Replica, inputs: Sequence[Input]) -> Entries:
+    """The inputs' gradients on this replica, computed as the program computes them."""
+    replayer = Replayer(replica)
+    replayer.reset()
+    replayer.differentiate()
+    return gradients_of(replica, inputs)
+
+
+def derived_gradients(replica: Replica, inputs: Sequence[Input]) -> Entries | None:
+    """With adcc's adjoints in place of all that is hand-written. None if it cannot derive them."""
+    history, replayer = replica.history, Replayer(replica)
+    if history.calls_python:
+        return None
+    # A custom gradient is often there to save memory.
+    state = sum(replica.values(storage).nbytes for storage in history.written)
+    tape = replay_tape(memory_limit=history.memory_limit or max(_LEAST_LIMIT, 10 * state))
+    replayer.reset()
+    try:
+        replayer.record_steps(tape, history.steps, derives=True)
+        replayer.backward(tape)
+    except AdccError:
+        return None
+    return gradients_of(replica, inputs)
+
+
+def hessian_times(replica: Replica, inputs: Sequence[Input], probe: Arrays) -> Entries:
+    replayer = Replayer(replica)
     replayer.reset()
     replayer.clear_tangents()
-    for storage, tangent in (probe or {}).items():
+    for storage, tangent in probe.items():
         replica.twin(storage).channel(DUAL)[...] = tangent
-    replayer.record(tape)
+    replayer.record(tape := replayer.new_tape(duals=True))
     replayer.backward(tape)
-    return replica.gradients((item.storage for item in inputs), GRAD if probe is None else GRAD | DUAL)
+    return gradients_of(replica, inputs, GRAD | DUAL)

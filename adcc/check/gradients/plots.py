@@ -19,8 +19,8 @@ def summarise(coverage: Coverage, plotted_entries: int) -> InputResult:
     worst = subject(verdict) if is_entry else "a direction"
     return InputResult(
         item.name,
-        len(item.positions),
-        counted(coverage.directions, "direction") if coverage.directions else "every entry",
+        item.size,
+        _extent(coverage),
         coverage.outcome.value,
         worst,
         verdict.analytic,
@@ -29,6 +29,12 @@ def summarise(coverage: Coverage, plotted_entries: int) -> InputResult:
         1 if verdict.objective.probe is None else 2,
         _plots(coverage, worst, plotted_entries) if plotted_entries else Plots(),
     )
+
+
+def _extent(coverage: Coverage) -> str:
+    if coverage.directions:
+        return counted(coverage.directions, "direction")
+    return counted(len(coverage.verdicts), "entry", "entries") if coverage.is_sample else "every entry"
 
 
 def _plots(coverage: Coverage, worst: str, affordable: int) -> Plots:
@@ -40,7 +46,7 @@ def _plots(coverage: Coverage, worst: str, affordable: int) -> Plots:
     shape = item.storage.values.shape
     rows, columns = _grid(shape)
     entry_at = np.full(rows * columns, -1)
-    entry_at[item.positions] = np.arange(len(item.positions))
+    entry_at[item.positions] = np.arange(item.size)
     cells = affordable if coverage.directions else _MOST_CELLS
     width = min(columns, max(math.isqrt(cells), cells // rows))
     height = min(rows, cells // width)

@@ -1,13 +1,19 @@
 """What a check knows of one tape: its steps, and the memory before and after them."""
 
+from __future__ import annotations
+
+import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from adcc.check.replay.copies import sparse_copy
 from adcc.check.replay.round_trips import RoundTrips
+from adcc.check.replay.variables import Changes, Variables
+from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import DUAL, GRAD, Buffer
 from adcc.parse.trace import caller_span
 from adcc.runtime import memory
@@ -20,6 +26,33 @@ from adcc.tape.recorder import Recorder
 from adcc.tape.snapshot import RandomState, Snapshot
 from adcc.tape.steps import Custom, HostWrite, Launch, Step, flattened, launches
 from adcc.tape.taped_numbers import TapedFloat
+
+_LARGE = 8 << 20  # bytes that a tape writes, past which replaying it is better than copying its results
+
+
+class ByHand(Protocol):
+    """A gradient that the program computed off any tape. Both passes can run again, on whatever memory is current.
+
+    One that `holds_data` hands numbers from the first run to its kernels, so it is right only for the first inputs.
+    With `scratch`, what only its backward pass writes, it is repeated as a whole; with None, backward twice in a row.
+    `stale` has the gradients that the program's next pass found, of those that this one left.
+    """
+
+    name: str
+    span: Span | None
+    caller: Span | None  # of what is being launched, unless the program's own code is running
+    holds_data: bool
+    scratch: Collection[Storage] | None
+    stale: dict[Storage, np.ndarray]
+
+    def forward(self) -> None: ...
+
+    def seed(self, seeds: dict[Storage, np.ndarray]) -> None: ...
+
+    def backward(self) -> None: ...
+
+    def place_of(self, program: Program) -> Span | None:
+        """Where the backward pass calls this program's `grad`, if that is known."""
 
 
 class _PartlyInput(Node):
@@ -45,23 +78,31 @@ class History(Observer):
 
     `steps` are the journal's, with each custom gradient standing for its own. A new input goes into `initial`.
     If its write must stay, to undo an earlier one, it copies what a first step read there. A change to a foreign array
-    is a write too.
+    is a write too. The backward pass is the recorder's, unless the program made one `by_hand`.
     """
 
     def __init__(
         self, on_first_use: Callable[[Storage], None] = lambda storage: None, memory_limit: int | None = None
     ) -> None:
+        self.memory_limit = memory_limit
+        self.by_hand: ByHand | None = None
+        self.are_inputs_named = False  # then even a sum that starts at zero is one
+        self.start_random = RandomState(of_host=True)
         self.recorder = Recorder(memory_limit=memory_limit, on_first_use=self._first_use, observer=self)
         self.storages = self.recorder.storages
         self.steps: list[Step] = []
         self.initial: dict[Storage, np.ndarray] = {}
+        self.live: dict[Storage, Any] = {}  # where known, a box around the elements whose initial values matter
         self.seeds: dict[Storage, np.ndarray] = {}
+        self.variables = Variables()
+        self.python_changes: dict[Custom, tuple[Changes, Changes]] = {}  # since the call before, and in this one
         self.written: dict[Storage, None] = {}
         self.read_by_python: set[Storage] = set()
         self.followed: set[Storage] = set()  # those that hold what Python computed from the tape
         self.buffers: dict[Storage, Buffer] = {}
         self.leftovers: dict[Storage, np.ndarray] = {}
         self.name_of: Callable[[Storage], str] = lambda storage: storage.name
+        self.caller: Callable[[], Span | None] = caller_span
         self.round_trips = RoundTrips()
         self.last_program: Program | None = None
         self._tell_of_first_use = on_first_use
@@ -78,13 +119,26 @@ class History(Observer):
         self._fold_new_inputs()
         self.steps[:] = [step for step in self.steps if not isinstance(step, Reads) or step.used]
         self.read_by_python.update(read.storage for step in self.steps if isinstance(step, Reads) for read in step.used)
+        self.last_changes, self.final_variables = self.variables.changes(), self.variables.now()
+        self.is_large = sum(storage.values.nbytes for storage in self.written) > _LARGE
         self.final = Snapshot(of_host=any(self.customs))
+        keeps_values = not self.is_large or self.calls_python
         for storage in self.storages:
-            self.final.add(storage, (0, DUAL) if storage in self.written else (DUAL,))
+            self.final.add(storage, (0, DUAL) if storage in self.written and keeps_values else (DUAL,))
             seed = storage.channels[GRAD]
             is_result = storage is loss or storage in self.recorder.seeded or storage in self.written
             if seed is not None and seed.any():
-                (self.seeds if is_result else self.leftovers)[storage] = seed.astype(np.float64, order="C")
+                (self.seeds if is_result else self.leftovers)[storage] = sparse_copy(seed, np.float64)
+        self.results = {storage: storage.values[seed != 0] for storage, seed in self.seeds.items()}
+
+    def variation(self, steps: Sequence[Step], seeds: dict[Storage, np.ndarray]) -> History:
+        """Some of the first steps, with other seeds. Only replays know of it: its recorder is still the whole's."""
+        other = copy.copy(self)
+        other.steps, other.seeds, other.initial = list(steps), seeds, dict(self.initial)
+        other.last_changes = self.last_changes if len(steps) == len(self.steps) else []
+        for cached in ("calls_python", "distinct_launches"):
+            vars(other).pop(cached, None)
+        return other
 
     def gradient_behind(self, storage: Storage) -> tuple[Storage, int] | None:
         """If this array is another's `.grad`, passed as an argument: its owner, and the element at which it starts."""
@@ -106,6 +160,11 @@ class History(Observer):
     def customs(self) -> Iterator[Custom]:
         return (step for step in self.steps if isinstance(step, Custom))
 
+    @property
+    def is_hand_written(self) -> bool:
+        """Whether any of the backward pass is the program's own."""
+        return self.by_hand is not None or any(self.customs)
+
     @functools.cached_property
     def calls_python(self) -> bool:
         """Whether a forward replay has to."""
@@ -126,7 +185,7 @@ class History(Observer):
     # Observing
 
     def before_launch(self, step: Launch) -> None:
-        self.last_program, step.caller = step.program, caller_span()
+        self.last_program, step.caller = step.program, self.caller()
         self._notice_unseen_writes([*step.arrays, *self._views_written_by(step)])
 
     def after_launch(self, step: Launch, results: Sequence[Any]) -> None:
@@ -145,13 +204,16 @@ class History(Observer):
 
     def before_custom(self, step: Custom) -> None:
         self._notice_unseen_writes(self._foreign)
-        step.caller, step.random = caller_span(), RandomState(of_host=True)
+        step.caller, step.random = self.caller(), RandomState(of_host=True)
+        self.variables.watch(step.forward, step.backward)
+        self.python_changes[step] = self.variables.changes(), []
         self.steps.append(step)
         self._custom, self._adding_to = step, []
 
     def after_custom(self, step: Custom) -> None:
         self._notice_unseen_writes(self._foreign)
         step.steps, self._custom, self._adding_to = self._adding_to, None, self.steps
+        self.python_changes[step][1].extend(self.variables.changes())
         step.is_live |= all(isinstance(inner, HostWrite) and inner.unseen for inner in step.steps)
 
     def before_read(self, storage: Storage, channel: int) -> None:
@@ -159,7 +221,7 @@ class History(Observer):
             self._custom.is_live = True
             self.read_by_python.add(storage)
         elif not (channel or self.recorder.is_detached) and self.recorder.activity.is_varied(storage):
-            self.round_trips.note_read(caller_span())
+            self.round_trips.note_read(self.caller())
 
     def after_reads(self, step: Reads) -> None:
         self.steps.append(step)
@@ -172,7 +234,7 @@ class History(Observer):
             for view in (storage, *self._views_of(storage)):
                 self._foreign.of(view)
         self.written[storage] = None
-        step.value, step.caller = np.array(storage.values[... if step.index is None else step.index]), caller_span()
+        step.value, step.caller = np.array(storage.values[... if step.index is None else step.index]), self.caller()
         is_constant = step.source is None and step.old is None
         if step.source is not None:
             self.followed.add(storage)
@@ -231,12 +293,12 @@ class History(Observer):
                 # The tape cannot see the write, so it lets the gradient through as it would for `+=`.
                 old = None if storage.channels[GRAD] is None else before
                 write = HostWrite(storage, None, now, None, old=old, mask=now != before, unseen=True)
-                write.caller, self.written[storage] = caller_span(), None
+                write.caller, self.written[storage] = self.caller(), None
                 self._adding_to.append(write)
 
     def _first_use(self, storage: Storage) -> None:
         self._tell_of_first_use(storage)
-        self.initial[storage] = storage.values.copy(order="K")
+        self.initial[storage] = sparse_copy(storage.values)
 
 
 def element_name(name: str, buffer: Buffer | None, index: Sequence[int]) -> str:

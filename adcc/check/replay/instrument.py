@@ -44,8 +44,11 @@ class Instrument:
     def shadow(self, key: Hashable, dtype: DType, storage: Storage) -> Storage:
         """Zeroed memory with an element for each of the storage's."""
         if (storage, key) not in self.shadows:
-            self.shadows[storage, key] = Storage.allocate(dtype, storage.values.shape)
+            self.shadows[storage, key] = self.allocate(dtype, storage)
         return self.shadows[storage, key]
+
+    def allocate(self, dtype: DType, storage: Storage) -> Storage:
+        return Storage.allocate(dtype, storage.values.shape)
 
 
 class KernelEdit:

@@ -7,18 +7,23 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from adcc.check.replay.instrument import Instrument, KernelEdit, Scope
+from adcc.check.replay.off_tape import OffTape
 from adcc.check.replay.replica import Replica
+from adcc.check.replay.variables import apply
 from adcc.compiler.passes import Variant
 from adcc.ir.nodes import DUAL, GRAD, Buffer
 from adcc.runtime.commands import Command, Commands, python
+from adcc.runtime.log import Origin, log
 from adcc.runtime.program import Binding, Program
 from adcc.runtime.storage import Storage
 from adcc.tape.context import Context, current
 from adcc.tape.host_graph import HostGraph, Reads
 from adcc.tape.recorder import Recorder
 from adcc.tape.replay import replay
-from adcc.tape.steps import Custom, HostWrite, Launch, Step
+from adcc.tape.steps import Custom, HostWrite, Launch, Step, flattened
 
 
 class _Instrumented:
@@ -34,12 +39,16 @@ class _Instrumented:
                 fields, options = self.program.fields | edit.tables, origin.pipeline.options
                 self.program = replayer.instrument.program(edit.finish(body), fields, options)
                 self._companions = list(edit.companions.values())
+        if self.program is not origin:  # so that its `grad` finds its launches, and no others
+            self.program.origin = Origin((id(self.program), origin.origin.family), origin.origin.explicit)
 
     def arrays(self, arrays: Sequence[Storage]) -> list[Storage]:
         return [*map(self._replica.twin, arrays), *(companion(arrays) for companion in self._companions)]
 
 
-def replay_tape(*, duals: bool = False, reverses: bool = True, everywhere: bool = False) -> Recorder:
+def replay_tape(
+    *, duals: bool = False, reverses: bool = True, everywhere: bool = False, memory_limit: int | None = None
+) -> Recorder:
     """With `everywhere`, memory without a gradient carries tangents too, so they follow what really happens."""
 
     def tangents(program: Program) -> frozenset[Buffer]:
@@ -49,7 +58,9 @@ def replay_tape(*, duals: bool = False, reverses: bool = True, everywhere: bool 
         if everywhere and storage.values.dtype.kind == "f":
             storage.channel(DUAL)
 
-    return Recorder(tangents=tangents if duals else None, reverses=reverses, on_first_use=give_tangent)
+    return Recorder(
+        tangents=tangents if duals else None, reverses=reverses, memory_limit=memory_limit, on_first_use=give_tangent
+    )
 
 
 class Replayer:
@@ -81,7 +92,8 @@ class Replayer:
         )
 
     def reset(self) -> None:
-        self.replica.load(self.history.initial)
+        self.replica.load(self.history.initial, self.history.live)
+        apply(self.history.variables.start)
         self.instrument.start()
         self._graph.states.clear()
 
@@ -90,11 +102,20 @@ class Replayer:
     def forward(self, start: int = 0, stop: int | None = None) -> None:
         if (start, stop) not in self._plans:
             steps = self.history.steps[start:stop]
-            flat = (
-                s for step in steps for s in (step.steps if isinstance(step, Custom) and not step.is_live else [step])
-            )
-            self._plans[start, stop] = Commands(map(self._command, flat))
+            self._plans[start, stop] = Commands(command for step in steps for command in self._commands(step))
         self._plans[start, stop].run()
+
+    def _commands(self, step: Step) -> Iterator[Command]:
+        if not isinstance(step, Custom) or step.is_live:
+            yield self._command(step)
+            return
+        yield from map(self._command, step.steps)
+        if self.history.calls_python:
+            yield python(partial(self._move_variables, step))
+
+    def _move_variables(self, custom: Custom) -> None:
+        for changes in self.history.python_changes[custom]:
+            apply(changes)
 
     def _command(self, step: Step) -> Command:
         if isinstance(step, Reads):
@@ -125,16 +146,52 @@ class Replayer:
 
     def _call_again(self, custom: Custom, inner: Context | None = None) -> None:
         custom.random.restore()
+        apply(self.history.python_changes[custom][0])
         Redirect(self, inner or Context(), Scope.LIVE).call(custom.forward)
 
     # On a tape
 
+    def new_tape(self, *, duals: bool = False) -> Recorder:
+        return replay_tape(duals=duals, memory_limit=self.history.memory_limit)
+
     def record(self, tape: Recorder, start: int = 0, stop: int | None = None) -> None:
-        replay(self._moved(tape, self.history.steps[start:stop]), tape.add)
+        self.record_steps(tape, self.history.steps[start:stop])
+
+    def record_steps(self, tape: Recorder, steps: Iterable[Step], *, derives: bool = False) -> None:
+        """If it `derives`, the steps inside a custom gradient get adcc's own adjoints."""
+        replay(self._moved(tape, flattened(steps) if derives else steps, derives), tape.add)
+
+    def differentiate(self, between: Callable[[], object] = lambda: None) -> None:
+        """Runs forward from the present state, and then backward as the program did."""
+        if self.history.by_hand is None:
+            self.record(tape := self.new_tape())
+            between()
+            self.backward(tape)
+        else:
+            self.forward_by_hand()
+            between()
+            self.backward_by_hand()
+
+    # Off a tape, where `kernel.grad` finds its launches by itself
+
+    def forward_by_hand(self) -> None:
+        assert self.history.by_hand is not None
+        self.replica.set_gradients({})
+        log.start_generation()  # the log has not seen the reset
+        self.history.start_random.restore()
+        Redirect(self, OffTape(), Scope.LIVE).call(self.history.by_hand.forward)
+        apply(self.history.last_changes)
+
+    def backward_by_hand(self, spy: Redirect | None = None, seeds: dict[Storage, np.ndarray] | None = None) -> None:
+        by_hand, redirect = self.history.by_hand, Redirect(self, OffTape(), Scope.LIVE)
+        assert by_hand is not None
+        redirect.call(partial(by_hand.seed, seeds or self.history.seeds))
+        (spy or redirect).call(by_hand.backward)
 
     def backward(self, tape: Recorder) -> None:
         self.replica.set_gradients(self.history.seeds)
         self.history.final.random.restore()
+        apply(self.history.last_changes)
         tape.backward()
 
     def call_backward(self, custom: Custom) -> None:
@@ -143,12 +200,12 @@ class Replayer:
         assert inner is not None
         Redirect(self, inner, Scope.BACKWARD).call(custom.backward)
 
-    def _moved(self, tape: Recorder, steps: Iterable[Step]) -> Iterator[Step]:
+    def _moved(self, tape: Recorder, steps: Iterable[Step], derives: bool = False) -> Iterator[Step]:
         """The steps on this replica. Each must be taken before the next is asked for."""
         twin, graph = self.replica.twin, self._moving(tape.activity.graph)
         for step in steps:
             if isinstance(step, Launch):
-                yield tape.bind(step, *self._place(step))
+                yield tape.bind(step, *self._place(step), derives=derives)
             elif isinstance(step, Reads):
                 yield step
             elif isinstance(step, HostWrite):
@@ -156,13 +213,15 @@ class Replayer:
                 if step.unseen:
                     self._write(step)
                 else:
-                    yield replace(step, storage=storage, value=step.outcome(storage.values, graph))
+                    value = step.outcome(storage.values, graph)
+                    yield replace(step, storage=storage, value=value, in_custom=step.in_custom and not derives)
                 if tape.duals and step.old is None and step.source is None and storage.channels[DUAL] is not None:
                     storage.channel(DUAL)[step.where] = 0
             elif step.is_live:
                 tape.call_custom(partial(self._call_again, step, tape), partial(self.call_backward, step))
             else:
                 yield from self._moved(tape, step.steps)
+                self._move_variables(step)
                 cuts = [(twin(storage), mask) for storage, mask in step.cuts]
                 yield replace(step, backward=partial(self.call_backward, step), cuts=cuts)
 
@@ -183,6 +242,7 @@ class Redirect(Context):
     def __init__(self, replayer: Replayer, inner: Context, scope: Scope) -> None:
         super().__init__()
         self._replayer, self._replica, self._inner, self._scope = replayer, replayer.replica, inner, scope
+        self.is_off_tape = inner.is_off_tape
 
     def call(self, function: Callable[[], object]) -> None:
         self._replica.publish()
@@ -194,15 +254,16 @@ class Redirect(Context):
         return self._redirect(self._inner.launch, self._replayer.instrumented(program, self._scope), scalars, arrays)
 
     def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
-        instrumented = self._replayer.instrumented(program, None)
+        instrumented = self._replayer.instrumented(program, self._scope if self.is_off_tape else None)
         self._redirect(self._inner.launch_adjoint, instrumented, scalars, arrays)
 
     def _redirect(
         self, launch: Callable[..., Any], instrumented: _Instrumented, scalars: Any, arrays: Sequence[Storage]
     ) -> Any:
+        arrays = instrumented.arrays(arrays)
         self._replica.absorb()
         try:
-            return launch(instrumented.program, scalars, instrumented.arrays(arrays))
+            return launch(instrumented.program, scalars, arrays)
         finally:
             self._replica.publish()
 

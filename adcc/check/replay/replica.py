@@ -1,12 +1,17 @@
 """Where replays happen: the user's memory and programs, or copies of them in f64."""
 
+from __future__ import annotations
+
+import copy
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
-from weakref import WeakKeyDictionary
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
+from adcc.check.replay.copies import release, zeros_alike
 from adcc.check.replay.history import History
 from adcc.check.replay.widen import has_narrow_floats, widen
 from adcc.ir.nodes import GRAD, Kernel, Message, Stmt
@@ -33,10 +38,16 @@ class Replica:
         self.trip_limit.values[...] = I64.limits[1]
         self._twins: WeakKeyDictionary[Storage, Storage] = WeakKeyDictionary()
         self._mirrored: WeakKeyDictionary[Storage, Storage] = WeakKeyDictionary()
-        self._blocks: dict[tuple[int, np.dtype], np.ndarray] = {}
+        self._blocks: WeakValueDictionary[tuple[int, int, np.dtype], np.ndarray] = WeakValueDictionary()
         self._kernels: dict[Program, Kernel] = {}
         self._programs: dict[Program, Program] = {}
         self._limit = self.trip_limit.field_buffer("trip_limit", I64, needs_grad=False)
+
+    def of(self, variation: History) -> Replica:
+        """The same memory and programs, for a variation of the history."""
+        other = copy.copy(self)
+        other.history = variation
+        return other
 
     def twin(self, storage: Storage) -> Storage:
         twin = self._twins.get(storage)
@@ -58,11 +69,18 @@ class Replica:
         return twin
 
     def _copy_of(self, storage: Storage, dtype: np.dtype) -> Storage:
-        copy = self._view_of if storage.foreign and storage.values.size else _laid_out_alike
-        gradient = storage.channels[GRAD]
-        twin = Storage(
-            copy(storage.values, dtype), None if gradient is None else copy(gradient, dtype), foreign=storage.foreign
-        )
+        values, gradient = storage.values, storage.channels[GRAD]
+        if storage.foreign and values.size:
+            values, gradient = (
+                self._view_of(values, dtype),
+                None if gradient is None else self._view_of(gradient, dtype),
+            )
+        else:
+            values = zeros_alike(values, dtype)
+            gradient = None if gradient is None else zeros_alike(values)
+            is_reloaded = storage in self.history.written
+            values[...] = self.history.initial[storage] if is_reloaded else storage.values
+        twin = Storage(values, gradient, foreign=storage.foreign)
         twin.name, twin.stops_gradient = storage.name, storage.stops_gradient
         return twin
 
@@ -70,40 +88,47 @@ class Replica:
         """Views of one block of memory stay so."""
         start, size = memory.allocation(array)
         skipped, item = (memory.address(array) - start) % array.itemsize, array.itemsize
-        if (key := (start + skipped, array.dtype)) not in self._blocks:
+        if (block := self._blocks.get(key := (start + skipped, size, array.dtype))) is None:
             contents = ctypes.string_at(start + skipped, (size - skipped) // item * item)
-            self._blocks[key] = np.frombuffer(contents, array.dtype).astype(dtype)
-        block = self._blocks[key]
+            block = self._blocks[key] = np.frombuffer(contents, array.dtype).astype(dtype)
         offset, *strides = (n // item * block.itemsize for n in (memory.address(array) - key[0], *array.strides))
         return np.ndarray(array.shape, block.dtype, block, offset, strides)
 
     def values(self, storage: Storage) -> np.ndarray:
         return self.twin(storage).values
 
-    def load(self, contents: dict[Storage, np.ndarray]) -> None:
-        """Gives all that the tape writes these values."""
+    def load(self, contents: dict[Storage, np.ndarray], boxes: dict[Storage, Any]) -> None:
+        """Gives all that the tape writes these values: within its box, if it has one."""
         for storage in self.history.written:
-            np.copyto(self.values(storage), contents[storage])
+            box = boxes.get(storage, ...)
+            np.copyto(self.values(storage)[box], contents[storage][box])
 
     def set_gradients(self, seeds: dict[Storage, np.ndarray]) -> None:
         for storage in self.history.storages:
-            twin = self.twin(storage)
-            if twin.channels[GRAD] is not None:
-                twin.channel(GRAD)[...] = seeds.get(storage, 0)
+            if (gradient := self.twin(storage).channels[GRAD]) is None:
+                continue
+            if storage in seeds:
+                gradient[...] = seeds[storage]
+            else:
+                memory.zero(gradient)
 
-    def gradients(self, storages: Iterable[Storage], channel: int = GRAD) -> dict[Storage, np.ndarray]:
-        return {storage: self.twin(storage).channel(channel).astype(np.float64, order="C") for storage in storages}
+    def release(self, channels: Sequence[int]) -> None:
+        """Frees these channels of the fields, for a history that is large. Their next use must write them first."""
+        for storage in self.history.storages if self.history.is_large else ():
+            for array in (self.twin(storage).channels[channel] for channel in channels):
+                if array is not None and not storage.foreign:
+                    release(array)
 
     # NumPy arrays and tensors, which Python reads and writes directly
 
     def publish(self) -> None:
-        for original, copy in self._mirrored_arrays():
-            np.copyto(original, copy, casting="unsafe")
+        for original, twin in self._mirrored_arrays():
+            np.copyto(original, twin, casting="unsafe")
 
     def absorb(self) -> None:
         """Takes what Python has changed since `publish`, and keeps the rest at its full precision."""
-        for original, copy in self._mirrored_arrays():
-            np.copyto(copy, original, where=original != copy.astype(original.dtype))
+        for original, twin in self._mirrored_arrays():
+            np.copyto(twin, original, where=original != twin.astype(original.dtype))
 
     def _mirrored_arrays(self) -> list[tuple[np.ndarray, np.ndarray]]:
         if not self._mirrored:
@@ -155,11 +180,3 @@ class _Guard(Rewriter):
             self.copy_loop(stmt, lambda trip, carried: self.b.check(self.b.op("lt", trip, limit), ENDLESS_LOOP))
         elif stmt.op != "print":
             super().stmt(stmt)
-
-
-def _laid_out_alike(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    copy = memory.host_zeros(
-        dtype, array.shape, [stride // array.itemsize * dtype.itemsize for stride in array.strides]
-    )
-    copy[...] = array
-    return copy

@@ -13,6 +13,7 @@ from adcc.lang.dtypes import ArgumentError
 from adcc.lang.kernel import Kernel
 from adcc.parse.trace import error
 from adcc.parse.values import Tensor
+from adcc.runtime.watchers import linking, watchers
 from adcc.tape.context import current
 from adcc.tape.recorder import Recorder
 from adcc.tape.steps import launches
@@ -30,7 +31,7 @@ def grad_replaced(func: _Function) -> _Function:
     def replaced(*args: Any, **kwargs: Any) -> Any:
         context = current()
         if context is None:
-            return link.call(function, args, kwargs)
+            return _call(link, function, args, kwargs) if watchers else link.call(function, args, kwargs)
         forward, backward = functools.partial(_bound(func, args), **kwargs), replaced.grad  # type: ignore[attr-defined]
         if backward is None and context.needs_backward and not context.duals:
             remedy = f"define it under `@ti.ad.grad_for({func.__name__})`"
@@ -43,6 +44,11 @@ def grad_replaced(func: _Function) -> _Function:
 
     vars(replaced).update({_LINK: link, "grad": None})
     return replaced
+
+
+def _call(link: Link, function: _Function, args: tuple[Any, ...], kwargs: Any, is_detached: bool = False) -> Any:
+    with linking(lambda work: link.call(lambda *_: work(), args, {}), is_detached=is_detached):
+        return link.call(function, args, kwargs)
 
 
 def _unbound(func: _Function) -> _Function:
@@ -78,7 +84,10 @@ def grad_for(primal: _Function) -> Callable[[_Function], _Function]:
         @functools.wraps(func, updated=())
         def grad(*args: Any, **kwargs: Any) -> Any:
             call = functools.partial(_bound(func, args), **kwargs)
-            return link.backward(args, call) if current() is None else call()
+            if current() is not None:
+                return call()
+            with linking(functools.partial(link.backward, args)):
+                return link.backward(args, call)
 
         setattr(grad, _INNER, func)
         primal.grad = grad  # type: ignore[attr-defined]
@@ -95,13 +104,14 @@ def no_grad(func: _Function) -> _Function:
     def detached(*args: Any, **kwargs: Any) -> Any:
         context = current()
         if context is None:
-            return link.call(function, args, kwargs)
+            return _call(link, function, args, kwargs, True) if watchers else link.call(function, args, kwargs)
         with context.detached():
             return _bound(func, args)(**kwargs)
 
     def grad(*args: Any, **kwargs: Any) -> None:
         if current() is None:
-            link.cut(args)
+            with linking(lambda _: link.cut(args)):
+                link.cut(args)
 
     detached.grad = grad  # type: ignore[attr-defined]
     return detached

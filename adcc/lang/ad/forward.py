@@ -13,6 +13,7 @@ from adcc.parse.trace import error
 from adcc.runtime import memory
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.runtime.watchers import differentiating
 from adcc.tape.agreement import Agreement
 from adcc.tape.recorder import Recorder
 
@@ -38,6 +39,7 @@ class FwdMode:
 
     def __enter__(self) -> FwdMode:
         refuse_nesting("forward mode")
+        differentiating("`FwdMode`", None)
         outputs = [differentiable(output, "loss", forward=True) for output in self.loss]
         param = differentiable(self.param, "parameter", forward=True)
         if self.seed is None and param.values.size != 1:

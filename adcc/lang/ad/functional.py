@@ -20,6 +20,7 @@ from adcc.parse.trace import error
 from adcc.runtime import memory
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.runtime.watchers import differentiating
 from adcc.tape.agreement import Agreement, disagreement, modes_agree
 from adcc.tape.recorder import Recorder
 from adcc.tape.seeds import seed_loss
@@ -32,6 +33,7 @@ Run = Callable[[], object]
 def jvp(run: Run, outputs: Any, wrt: Any, direction: Any) -> Any:
     """The derivative of the outputs' final values as the inputs move along `direction`."""
     results = _storages(outputs, "output", forward=True)
+    _announce("jvp", run, _storages(wrt, "input", forward=True), results)
     with _trial(results, duals=True, reverses=False) as tape:
         _seed(tape, DUAL, wrt, direction, "input", forward=True)
         agreement = Agreement(tape)
@@ -43,6 +45,7 @@ def jvp(run: Run, outputs: Any, wrt: Any, direction: Any) -> Any:
 def vjp(run: Run, outputs: Any, wrt: Any, direction: Any) -> Any:
     """The gradient of the sum of the outputs' final values, weighted by `direction`."""
     inputs = _storages(wrt, "input")
+    _announce("vjp", run, inputs, _storages(outputs, "output"))
     with _trial(inputs) as tape:
         _record(tape, run)
         _seed(tape, GRAD, outputs, direction, "output")
@@ -53,6 +56,7 @@ def vjp(run: Run, outputs: Any, wrt: Any, direction: Any) -> Any:
 def jacobian(run: Run, outputs: Any, wrt: Any) -> Any:
     """For each output and then each input, an array whose shape is the output's followed by the input's."""
     inputs, results = _storages(wrt, "input"), _storages(outputs, "output")
+    _announce("jacobian", run, inputs, results)
     with _trial([*inputs, *results]) as tape:
         _record(tape, run)
 
@@ -70,6 +74,7 @@ def jacobian(run: Run, outputs: Any, wrt: Any) -> Any:
 def hvp(run: Run, loss: Any, wrt: Any, direction: Any) -> Any:
     """The loss's Hessian times `direction`. As on a tape, the loss starts at zero."""
     inputs = _storages(wrt, "input")
+    _announce("hvp", run, inputs, [scalar_loss(loss)])
     return nest(wrt, _hessian_times(run, loss, inputs, lambda tape: _seed(tape, DUAL, wrt, direction, "input")))
 
 
@@ -79,6 +84,7 @@ def hessian(run: Run, loss: Any, wrt: Any) -> Any:
     It calls `run` once for each number in `wrt`.
     """
     inputs = _storages(wrt, "input")
+    _announce("hessian", run, inputs, [scalar_loss(loss)])
 
     def row(first: Storage, index: tuple[int, ...]) -> list[np.ndarray]:
         return _hessian_times(run, loss, inputs, lambda tape: first.channel(DUAL).__setitem__(index, 1))
@@ -105,13 +111,25 @@ def _hessian_times(run: Run, loss: Any, inputs: list[Storage], seed: Callable[[R
 
 @contextmanager
 def _trial(storages: Sequence[Storage], *, duals: bool = False, reverses: bool = True) -> Iterator[Recorder]:
-    refuse_nesting("this function")
     tangents = Program.buffers_with_duals if duals else None
     with Snapshot() as snapshot:
         tape = Recorder(tangents=tangents, reverses=reverses, on_first_use=snapshot.isolate)
         for storage in storages:
             tape.use(storage)
         yield tape
+
+
+def _announce(name: str, run: Run, inputs: Sequence[Storage], outputs: Sequence[Storage]) -> None:
+    def recording(tape: Recorder, begin: Run) -> tuple[Sequence[Storage], Sequence[Storage]]:
+        for storage in (*inputs, *outputs):
+            tape.use(storage)
+        begin()
+        _record(tape, run)
+        return inputs, outputs
+
+    refuse_nesting("this function")
+    has_gradients = all(storage.channels[GRAD] is not None for storage in (*inputs, *outputs))
+    differentiating(f"`ti.ad.{name}`", recording if has_gradients else None)
 
 
 def _record(tape: Recorder, run: Run) -> None:

@@ -1,0 +1,1 @@
+"""Watches a run, and finds each gradient that it computes, whatever computes it."""

@@ -1,0 +1,248 @@
+"""Follows a program's `torch.autograd.Function`s, and checks some calls of each once their backward pass is over."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from adcc.check.replay.history import History
+from adcc.check.replay.replayer import Replayer
+from adcc.check.replay.replica import Replica
+from adcc.check.replay.variables import Variables, apply
+from adcc.check.report import Check, Finding, counted, finding
+from adcc.check.verify import check_at
+from adcc.check.watch.checker import Checker, restoring
+from adcc.check.watch.events import Cleared, Launched, Written
+from adcc.check.watch.recording import Recording
+from adcc.check.watch.torch_calls import FunctionCall
+from adcc.ir.diagnostics import Span
+from adcc.ir.nodes import GRAD
+from adcc.lang.tensors import is_tensor
+from adcc.parse.trace import caller_span, is_go_between
+from adcc.runtime.watchers import watchers
+from adcc.tape.context import current
+from adcc.tape.steps import definition
+
+_ALWAYS_KEPT = 16  # of a function's calls; after that the latest, and each whose number is a power of two
+_ROUNDING = 1e-3
+
+
+class Run(Protocol):
+    recording: Recording
+    depth: int  # of calls into a `Function`
+    launches: int
+
+    def restart(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+class Functions:
+    """Listens to PyTorch for a run's watcher. `explained` is a failure of the program's own gradcheck."""
+
+    def __init__(self, run: Run, checker: Checker) -> None:
+        self._run, self._checker, self._variables = run, checker, Variables()
+        self._calls: dict[type, list[FunctionCall]] = {}
+        self._reversed: dict[type, Span | None] = {}
+        self.in_gradcheck = self._is_narrow = False
+        self.explained: BaseException | None = None
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._calls)
+
+    @property
+    def _is_watching(self) -> bool:
+        return watchers[-1:] == [self._run] and current() is None and not self._run.depth
+
+    def applying(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], work: Callable[[], Any]) -> Any:
+        torch, tensors = sys.modules["torch"], [arg for arg in args if is_tensor(arg)]
+        if is_go_between(function.__module__) or torch.compiler.is_compiling() or not self._is_watching:
+            return work()
+        is_plain = not torch._C._are_functorch_transforms_active() and all(map(_is_plain, tensors))
+        call = None
+        if is_plain and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            call = FunctionCall(function, args, kwargs, self._run.recording)
+            self._variables.watch(function.forward, function.backward, *args)
+            self._variables.changes()
+            call.variables = self._variables.now()
+        results, has_launched = self._inside(work)
+        if has_launched and not is_plain:
+            reason = "it runs under a `torch.func` transform, or on tensors that are not dense floats on the CPU"
+            self._checker.leave_unchecked(f"`{function.__name__}`", definition(function.forward), reason)
+        outputs = [
+            one for one in (results if isinstance(results, tuple) else [results]) if is_tensor(one) and one.grad_fn
+        ]
+        if call and outputs:
+            calls = self._calls.setdefault(function, [])
+            call.number = calls[-1].number + 1 if calls else 1
+            if calls and calls[-1].number > _ALWAYS_KEPT and calls[-1].number.bit_count() > 1 and not calls[-1].given:
+                calls.pop()
+            calls.append(call)
+            outputs[0].grad_fn._adcc_call = (calls, call.number, has_launched)
+        return results
+
+    def _inside(self, work: Callable[[], Any]) -> tuple[Any, bool]:
+        run, before = self._run, self._run.launches
+        run.depth += 1
+        try:
+            return work(), run.launches > before
+        finally:
+            run.depth -= 1
+
+    def going_back(self, ctx: Any, given: tuple[Any, ...], work: Callable[[], Any]) -> Any:
+        function = ctx._forward_cls
+        if is_go_between(function.__module__) or not self._is_watching:
+            return work()
+        calls, number, has_launched = getattr(ctx, "_adcc_call", ((), 0, False))
+        call = next((call for call in calls if call.number == number and call.given is None), None)
+        recording, position = self._run.recording, len(self._run.recording.events)
+        having = [s for s in recording.storages if s.channels[GRAD] is not None and not s.foreign] if call else []
+        carried, seeds = {s for s in having if s.channel(GRAD).any()}, _copies(given if call else ())
+        returned, launches_now = self._inside(work)
+        if number and (has_launched or launches_now):
+            self._reversed.setdefault(function, caller_span())
+        if call:
+            call.given, call.returned = seeds, _copies(returned if isinstance(returned, tuple) else [returned])
+            for event in recording.events[position:]:
+                if isinstance(event, Launched) and event.roles.reads:
+                    break
+                is_whole = isinstance(event, Written) and event.channel == GRAD and event.index is None
+                carried -= event.roles.wipes if isinstance(event, Launched) else {event.storage} if is_whole else set()  # type: ignore[attr-defined]
+                carried = set() if isinstance(event, Cleared) else carried
+            call.is_self_contained = not carried
+        return returned
+
+    def running_engine(self, keeps_graph: bool, work: Callable[[], Any]) -> Any:
+        """A graph that is kept may go backward again, and must not meet what a check leaves in the log."""
+        if not self._is_watching:
+            return work()
+        result = work()
+        if self._reversed and not (keeps_graph or self.in_gradcheck):
+            if not all(map(self._checker.wants, self._reversed)):
+                self._run.stop()
+            self.check_all()
+        return result
+
+    def running_gradcheck(self, work: Callable[[], Any]) -> Any:
+        if not self._is_watching or self.in_gradcheck:
+            return work()
+        place, self.in_gradcheck = caller_span(), True
+        try:
+            result = work()
+        except RuntimeError as failure:
+            self.in_gradcheck = False
+            if type(failure).__name__ == "GradcheckError" and self._reversed:
+                self.check_all((place, str(failure)))
+                self.explained = failure
+            raise
+        self.in_gradcheck = False
+        self.check_all()
+        return result
+
+    def check_all(self, failure: tuple[Span | None, str] | None = None) -> None:
+        """The `failure` is that of the program's own gradcheck: its place and its text."""
+        if not self._reversed:
+            return
+        self._run.restart()
+        due, self._reversed = self._reversed, {}
+        self._variables.changes()
+        present = self._variables.now()
+        calls = [c for function in due for c in self._calls.get(function, []) if c.given is not None]
+        calls = [call for call in calls if failure or self._checker.wants(call.function)]
+        results: dict[type, list[Check]] = {}
+        with self._checker.working(), restoring({s: None for call in calls for s in call.recording.storages}):
+            try:
+                for call in sorted(calls, key=lambda call: call.position):
+                    done = results.setdefault(call.function, [])
+                    if not any(check.status == "fail" for check in done):
+                        apply(self._variables.start + call.variables)
+                        done.append(self._check(call, is_brief=bool(done)))
+            finally:
+                apply(present)
+        for function, checks in results.items():
+            total, check = self._calls.pop(function)[-1].number, _gravest(checks)
+            if total > 1 and not failure:
+                check.notes.append(
+                    f"{len(checks):,} of its {counted(total, 'call')} {'was' if len(checks) == 1 else 'were'} checked"
+                )
+            if failure:
+                _say_why(check, *failure, is_narrow=self._is_narrow)
+            self._checker.deliver(function, check)
+        for function in due.keys() - results.keys():
+            if self._checker.wants(function):
+                self._checker.leave_unchecked(f"`{function.__name__}`", due[function], "none of its calls was kept")
+
+    def _check(self, call: FunctionCall, *, is_brief: bool) -> Check:
+        check = check_at(f"function {call.function.__name__}", definition(call.function.forward))
+        call.recording.rewind(call.position, is_last=False)
+        history = call.record(self._checker.memory_limit, self._checker.options.seed)
+        self._is_narrow = any(storage.values.dtype in (np.float16, np.float32) for storage in history.storages)
+        options = replace(self._checker.options, is_brief=is_brief)
+        self._checker.verify(history, None, list(call.inputs.values()), check, call.span, options=options)
+        if check.status == "pass" and call.is_self_contained and (found := _changed_meanwhile(call, history)):
+            check.findings.append(found)
+        return self._checker.settled(check)
+
+
+def _is_plain(tensor: Any) -> bool:
+    return tensor.is_cpu and not (tensor.is_sparse or tensor.is_complex() or str(tensor.dtype) == "torch.bfloat16")
+
+
+def _copies(tensors: Sequence[Any]) -> list[Any]:
+    return [tensor.detach().clone() if is_tensor(tensor) else None for tensor in tensors]
+
+
+def _gravest(checks: Sequence[Check]) -> Check:
+    check = max(checks, key=lambda check: check.status == "fail")
+    check.seconds = sum(other.seconds for other in checks)
+    return check
+
+
+def _changed_meanwhile(call: FunctionCall, history: History) -> Finding | None:
+    """Compares the gradient that the program got with the one that the call gives when nothing comes between."""
+    replayer = Replayer(Replica(history, wide=False))
+    replayer.reset()
+    replayer.forward_by_hand()
+    replayer.backward_by_hand(seeds=call.seeds_given())
+    for position, storage in call.inputs.items():
+        right, got = storage.channel(GRAD), call.returned[position]
+        with suppress(ValueError):  # PyTorch sums a gradient that was broadcast
+            miss = abs((0 if got is None else got.numpy().reshape(right.shape)) - right)
+            if miss.size and miss.max() > _ROUNDING * abs(right).max():
+                index = np.unravel_index(miss.argmax(), miss.shape)
+                was = 0 if got is None else got.numpy().reshape(right.shape)[index]
+                message = (
+                    f"{call.name} is right straight after its own forward call, but not as the program ran it: at call "
+                    f"{call.number:,}, `{history.element(storage, index, '.grad')}` was {was:.9g}, and is {right[index]:.9g}"
+                )
+                remedy = (
+                    "a later call overwrote what it reads: keep that in `ctx`, or run the forward kernels again first"
+                )
+                return finding(
+                    "wrong-gradient", call.span, message, remedy, analytic=float(was), numerical=float(right[index])
+                )
+    return None
+
+
+def _say_why(check: Check, place: Span | None, text: str, *, is_narrow: bool) -> None:
+    said = f"`torch.autograd.gradcheck` fails at {place} ({text.splitlines()[0].partition(', i.e.')[0].rstrip(',. ')})"
+    causes = [found for found in check.findings if found.level == "error" or found.kind == "nonsmooth"]
+    if causes:
+        check.notes.append(f"{said}; the `{causes[0].kind}` finding is why")
+    elif check.status == "pass":
+        if "undefined" in text.lower():
+            why, remedy = "it also passes None as a seed", "treat a seed of None as zeros"
+        elif "Jacobian" not in text:
+            why, remedy = "it asks more of `backward` than that", "see the rest of its message"
+        elif is_narrow:
+            why = "f32 kernels or tensors round more than its step changes them"
+            remedy = "use `default_fp=ti.f64` and double tensors, or pass it `eps=1e-3, atol=1e-2`"
+        else:
+            why, remedy = "its one step does not resolve the slope to its tolerance", "pass it another `eps`"
+        check.findings.append(
+            finding("ill-conditioned", place, f"{said}, though the gradient is right: {why}", remedy, level="warning")
+        )

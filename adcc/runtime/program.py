@@ -192,6 +192,13 @@ class Program:
         self._footprints: dict[frozenset[Buffer] | None, Footprint] = {}
         self.captures: Captures | None = None  # how the front end got the kernel's values from Python
 
+    def renamed(self, origin: Origin) -> Program:
+        """The same compiled code, which the log takes for another program."""
+        other = Program(self.kernel, self.fields, self.pipeline.options)
+        other.pipeline, other.build, other.accesses, other.origin = self.pipeline, self.build, self.accesses, origin
+        other._executables, other._footprints = self._executables, self._footprints
+        return other
+
     def launch(
         self, scalars: Sequence[Any] = (), arrays: Sequence[Storage] = (), is_timed: bool = False
     ) -> Sequence[Any]:

@@ -34,7 +34,7 @@ class Watcher:
         """All fields' gradients have been zeroed."""
 
     def differentiating(self, what: str, rerun: Rerun | None, *, is_step: bool) -> None:
-        """Before adcc takes a derivative with no `Tape`, as a step of some framework's backward pass, if it `is_step`."""
+        """Before adcc takes a derivative with no `Tape`. It `is_step` if a framework's backward pass asks."""
 
 
 watchers: list[Watcher] = []  # only the last is told

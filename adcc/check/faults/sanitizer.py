@@ -50,7 +50,7 @@ class _Trial:
 
 
 class Sanitizer(Watcher):
-    """It stops at the first number that `is_bad`. If it `samples`, it tries a kernel's later launches ever more rarely."""
+    """It stops at the first number that `is_bad`. If it `samples`, it tries fewer of a kernel's later launches."""
 
     def __init__(
         self,

@@ -28,7 +28,7 @@ from adcc.ir.types import I32
 from adcc.runtime.storage import Storage
 from adcc.tape.steps import Launch
 
-# Inputs are checked by themselves if that takes no longer than this, and entry by entry up to the largest size that does.
+# Inputs are checked by themselves if that fits this time, and entry by entry up to the largest size that fits.
 _SPARE_SECONDS, _SIZES = 0.25, (512, 64, 8)
 _REPLAYS_FOR_ENTRY, _REPLAYS_FOR_DIRECTIONS, _SECONDS_FOR_ENTRY = 4, 24, 2e-8
 # The share of the largest gradient that the declared precision may lose without a warning.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -39,8 +40,13 @@ class _Instrumented:
                 fields, options = self.program.fields | edit.tables, origin.pipeline.options
                 self.program = replayer.instrument.program(edit.finish(body), fields, options)
                 self._companions = list(edit.companions.values())
-        if self.program is not origin:  # so that its `grad` finds its launches, and no others
-            self.program.origin = Origin((id(self.program), origin.origin.family), origin.origin.explicit)
+        self._origin = origin.origin
+
+    def for_one_pass(self, token: object) -> _Instrumented:
+        """With a program whose `grad` finds only the launches made with this token."""
+        other = copy.copy(self)
+        other.program = self.program.renamed(Origin((token, self._origin.family), self._origin.explicit))
+        return other
 
     def arrays(self, arrays: Sequence[Storage]) -> list[Storage]:
         return [*map(self._replica.twin, arrays), *(companion(arrays) for companion in self._companions)]
@@ -72,6 +78,7 @@ class Replayer:
         self._bindings: dict[Program, Binding] = {}
         self._plans: dict[tuple[int, int | None], Commands] = {}
         self._graph = self._moving(HostGraph())
+        self._this_pass: tuple[object, dict[Program, _Instrumented]] = object(), {}
 
     def _moving(self, graph: HostGraph) -> HostGraph:
         graph.place, graph.may_move = self.replica.twin, True
@@ -174,8 +181,13 @@ class Replayer:
 
     # Off a tape, where `kernel.grad` finds its launches by itself
 
+    def off_tape(self, program: Program) -> _Instrumented:
+        token, known = self._this_pass
+        return known.get(program) or known.setdefault(program, self.instrumented(program, Scope.LIVE).for_one_pass(token))
+
     def forward_by_hand(self) -> None:
         assert self.history.by_hand is not None
+        self._this_pass = object(), {}
         self.replica.set_gradients({})
         log.start_generation()  # the log has not seen the reset
         self.history.start_random.restore()
@@ -251,11 +263,13 @@ class Redirect(Context):
         self._replica.absorb()
 
     def launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
-        return self._redirect(self._inner.launch, self._replayer.instrumented(program, self._scope), scalars, arrays)
+        return self._redirect(self._inner.launch, self._placed(program, self._scope), scalars, arrays)
 
     def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
-        instrumented = self._replayer.instrumented(program, self._scope if self.is_off_tape else None)
-        self._redirect(self._inner.launch_adjoint, instrumented, scalars, arrays)
+        self._redirect(self._inner.launch_adjoint, self._placed(program, None), scalars, arrays)
+
+    def _placed(self, program: Program, scope: Scope | None) -> _Instrumented:
+        return self._replayer.off_tape(program) if self.is_off_tape else self._replayer.instrumented(program, scope)
 
     def _redirect(
         self, launch: Callable[..., Any], instrumented: _Instrumented, scalars: Any, arrays: Sequence[Storage]

@@ -24,7 +24,8 @@ from adcc.tape.steps import definition
 class FunctionCall:
     """The `ByHand` of one call. The program's own backward pass was `given` some seeds, and `returned` gradients."""
 
-    holds_data, caller = False, None
+    holds_data = False
+    caller: Span | None = None
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: Recording) -> None:
         self.function, self.recording, self.position = function, recording, len(recording.events)

@@ -12,7 +12,7 @@ TABLE_HEADINGS = ("input", "entries", "checked", "largest error", "at", "step", 
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is wrong or doubtful. `details` holds the message's numbers, for programs to read."""
+    """An error, a warning, or a note if it is ignored. `details` holds the message's numbers, for programs to read."""
 
     kind: str
     level: str
@@ -29,7 +29,7 @@ class Finding:
 
     @property
     def line(self) -> int | None:
-        return self._span and self._span.line
+        return self._span and self._span.file_line
 
     @property
     def _diagnostic(self) -> Diagnostic:
@@ -38,10 +38,21 @@ class Finding:
     def __str__(self) -> str:
         return str(self._diagnostic)
 
+    def __repr__(self) -> str:
+        return self._diagnostic.headline
+
     def to_dict(self) -> dict[str, Any]:
         keys = ("kind", "level", "file", "line", "kernel", "message", "help")
-        related = [{"file": display_path(at.file), "line": at.line, "message": text} for text, at in self._related]
-        return {key: getattr(self, key) for key in keys} | {"related": related, "details": _jsonable(self.details)}
+        related = [
+            {"file": display_path(at.file), "line": at.file_line, "message": text} | _cell(at)
+            for text, at in self._related
+        ]
+        own = {key: getattr(self, key) for key in keys} | _cell(self._span)
+        return own | {"related": related, "details": _jsonable(self.details)}
+
+
+def _cell(span: Span | None) -> dict[str, int]:
+    return {"cell": at.cell, "cell_line": at.line} if span and (at := span.in_cell) else {}
 
 
 def finding(
@@ -118,6 +129,11 @@ class Check:
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
 
+    @property
+    def problems(self) -> list[Finding]:
+        """The findings that are not ignored, errors first."""
+        return [found for level in ("error", "warning") for found in self.findings if found.level == level]
+
     def give_up(self, reason: str) -> None:
         self.status = "inconclusive"
         self.notes.append(reason)
@@ -141,7 +157,7 @@ class Check:
 
 
 def is_acceptable(check: Check, *, strict: bool) -> bool:
-    return check.status == "pass" and not check.findings if strict else check.status in ("pass", "inconclusive")
+    return check.status == "pass" and not check.problems if strict else check.status in ("pass", "inconclusive")
 
 
 @dataclass

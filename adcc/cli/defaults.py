@@ -6,6 +6,7 @@ import click
 
 from adcc.driver.failures import nearest
 from adcc.driver.project import Project
+from adcc.ir.diagnostics import shown
 
 
 def defaults_for(ctx: click.Context, project: Project) -> dict[str, Any]:
@@ -39,9 +40,9 @@ def _checked(ctx: click.Context, project: Project, key: str, option: click.Optio
     items = value if option.multiple and isinstance(value, list) else [value]
     remedy = f"give what `--{key}` takes; see `adcc {ctx.command.name} --help`"
     if option.is_flag and not isinstance(value, bool):
-        raise project.error(key, f"`{key}` cannot be {value!r}", "write `true` or `false`")
+        raise project.error(key, f"`{key}` cannot be {shown(value)}", "write `true` or `false`")
     if any(isinstance(item, (list, dict)) or (isinstance(item, bool) and not option.is_flag) for item in items):
-        raise project.error(key, f"`{key}` cannot be {value!r}", remedy)
+        raise project.error(key, f"`{key}` cannot be {shown(value)}", remedy)
     if option.is_flag:
         return value
     texts = [project.locate(str(item)) if isinstance(option.type, click.Path) else str(item) for item in items]

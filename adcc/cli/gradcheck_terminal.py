@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -10,12 +11,14 @@ from typing import TYPE_CHECKING
 import click
 
 from adcc.check.report import TABLE_HEADINGS, Check, Report, aligned, counted, table_row
-from adcc.cli.terminal import Terminal, console, is_fancy, show_diagnostic
+from adcc.cli.terminal import Terminal, console, is_fancy, show_diagnostic, wrapped
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
 _PATIENCE_SECONDS = 0.7
+_LOG_SECONDS = 10.0
+_RUNNING = "running the script"
 _COLOURS = {"pass": "green", "ok": "green", "fail": "red", "wrong": "red", "error": "red"}
 
 
@@ -28,7 +31,7 @@ def show_check(check: Check, *, quiet: bool) -> None:
         for line, row in zip(rows, check.inputs, strict=True):
             write(f"  {line.removesuffix(row.result)}{_coloured(row.result)}")
     for note in () if quiet else check.notes:
-        write(f"  note: {note}")
+        write(wrapped(f"  note: {note}", sys.stdout))
     for found in check.findings:
         if found.level == "error" or not quiet:
             write("")
@@ -41,8 +44,8 @@ def summary(report: Report, seconds: float) -> str:
     statuses = Counter(check.status for check in report.checks)
     words = {"pass": "passed", "fail": "failed", "inconclusive": "inconclusive", "error": "could not run"}
     parts = [f"{statuses[status]} {word}" for status, word in words.items() if statuses[status]]
-    warnings = sum(found.level == "warning" for found in report.findings)
-    parts += [counted(warnings, "warning")] * bool(warnings)
+    levels = Counter(found.level for found in report.findings)
+    parts += [counted(levels[level], level) for level in ("warning", "note") if levels[level]]
     return f"{', '.join(parts) or 'no checks'} in {seconds:.1f} s"
 
 
@@ -51,21 +54,35 @@ def _coloured(word: str) -> str:
 
 
 class ProgressBar:
-    """Appears only on a terminal, and only once a check has taken a while."""
+    """On a terminal it appears once a check has taken a while. A log gets a plain line now and then instead."""
 
     def __init__(self, file: str, *, enabled: bool) -> None:
-        self.enabled = enabled and is_fancy(sys.stderr)
+        self.enabled = enabled
         self._file, self._due = file, time.monotonic() + _PATIENCE_SECONDS
         self._bar: Progress | None = None
+        self._doing, self._ended = _RUNNING, threading.Event()
+        # On its own clock, since the script and a long step of a check send no updates.
+        self._logger = threading.Thread(target=self._log, daemon=True) if enabled and not is_fancy(sys.stderr) else None
 
     def __enter__(self) -> ProgressBar:
+        if self._logger:
+            self._logger.start()
         return self
 
     def __exit__(self, *details: object) -> None:
         self.close()
+        self._ended.set()
+        if self._logger:
+            self._logger.join()
+
+    def _log(self) -> None:
+        began = time.monotonic()
+        while not self._ended.wait(_LOG_SECONDS):
+            Terminal().note(f"[{time.monotonic() - began:.0f} s] {self._file}, {self._doing}")
 
     def update(self, label: str, done: int, total: int) -> None:
-        if time.monotonic() < self._due:
+        self._doing = label + f", {done:,} of {total:,}" * (total > 1)
+        if self._logger or time.monotonic() < self._due:
             return
         if self._bar is None:
             self._bar = _new_bar()
@@ -74,7 +91,7 @@ class ProgressBar:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
-        self._bar, self._due = None, time.monotonic() + _PATIENCE_SECONDS
+        self._bar, self._due, self._doing = None, time.monotonic() + _PATIENCE_SECONDS, _RUNNING
 
 
 def _new_bar() -> Progress:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TextIO
 
@@ -16,11 +18,33 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _COLOURS = {"error": "red", "warning": "yellow"}
+_USUAL_WIDTH = 80
 
 
 def is_fancy(stream: TextIO) -> bool:
     """Whether colour and progress bars belong on this stream."""
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def wrapped(text: str, stream: TextIO) -> str:
+    """Broken between words to fit a terminal. Anywhere else a message stays on one line, for `grep`."""
+    if not stream.isatty():
+        return text
+    width = _width(stream)
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    lines = []
+    for line in text.split("\n"):
+        wrapper.subsequent_indent = " " * (len(line) - len(line.lstrip()) + 2)
+        lines.append(wrapper.fill(line))
+    return "\n".join(lines)
+
+
+def _width(stream: TextIO) -> int:
+    """`shutil.get_terminal_size` asks only stdout, which may be a pipe while stderr is not."""
+    asked = os.environ.get("COLUMNS", "")
+    with contextlib.suppress(OSError, ValueError):
+        return (int(asked) if asked.isdecimal() else 0) or os.get_terminal_size(stream.fileno()).columns or _USUAL_WIDTH
+    return _USUAL_WIDTH
 
 
 def console(stream: TextIO) -> Console:
@@ -41,7 +65,7 @@ class Terminal:
 
     def note(self, text: str) -> None:
         if not self.quiet:
-            _write(text, sys.stderr)
+            _write(wrapped(text, sys.stderr), sys.stderr)
 
     def detail(self, text: str) -> None:
         if self.verbose:
@@ -60,13 +84,14 @@ class Terminal:
 
 
 def show_diagnostic(diagnostic: Diagnostic, stream: TextIO) -> None:
+    plain = diagnostic.render(lambda prose: wrapped(prose, stream))
     if not is_fancy(stream):
-        _write(str(diagnostic), stream)
+        _write(plain, stream)
         return
     from rich.text import Text
 
-    text, colour = Text(str(diagnostic)), f"bold {_COLOURS.get(diagnostic.level, 'cyan')}"
-    text.highlight_regex(r"\A.*", "bold")
+    text, colour = Text(plain), f"bold {_COLOURS.get(diagnostic.level, 'cyan')}"
+    text.stylize("bold", 0, len(wrapped(diagnostic.headline, stream)))
     text.highlight_regex(r"\b(error|warning|note)\[[\w-]+\]|(?m:(?<= )\^+$)", colour)
     text.highlight_regex(r"(?m)^ +\d* \|", "blue")
     text.highlight_regex(r"(?m)^help:|(?<=: )note:", "bold cyan")

@@ -3,8 +3,21 @@
 import linecache
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+
+class CellLine(NamedTuple):
+    """Where a line of a notebook's code is: in which cell, on which of its lines, and on which line of the file."""
+
+    cell: int
+    line: int
+    file_line: int
+
+
+# A span in a notebook counts the lines of all its code as `linecache` has it. By file and line, this says where it is.
+cell_lines: dict[str, dict[int, CellLine]] = {}
 
 
 class Span(NamedTuple):
@@ -15,8 +28,23 @@ class Span(NamedTuple):
     column: int = 0
     end_column: int = 0
 
+    @property
+    def in_cell(self) -> CellLine | None:
+        return cell_lines.get(self.file, {}).get(self.line)
+
+    @property
+    def file_line(self) -> int:
+        """For programs that open the file as text."""
+        return self.in_cell.file_line if self.in_cell else self.line
+
+    @property
+    def position(self) -> str:
+        """In words, for a reader who knows the file."""
+        return f"cell {at.cell}, line {at.line}" if (at := self.in_cell) else f"line {self.line}"
+
     def __str__(self) -> str:
-        return f"{display_path(self.file)}:{self.line}"
+        place = f"cell {at.cell}:{at.line}" if (at := self.in_cell) else self.line
+        return f"{display_path(self.file)}:{place}"
 
     def excerpt(self) -> list[str]:
         """The numbered source line and a row of carets, or nothing when the source is gone."""
@@ -25,9 +53,9 @@ class Span(NamedTuple):
             return []
         indent = len(text) - len(text.lstrip())
         start, end = (self.column, min(self.end_column, len(text))) if self.end_column else (indent, len(text))
-        gutter = " " * len(str(self.line))
+        number = str((self.in_cell or self).line)
         carets = " " * max(start - indent, 0) + "^" * max(end - start, 1)
-        return [f" {self.line} | {text.lstrip()}", f" {gutter} | {carets}"]
+        return [f" {number} | {text.lstrip()}", f" {' ' * len(number)} | {carets}"]
 
 
 def display_path(file: str) -> str:
@@ -39,7 +67,25 @@ def display_path(file: str) -> str:
     return file if relative.startswith("..") or not os.path.isabs(file) else relative
 
 
-@dataclass(frozen=True)
+def shown(value: object) -> str:
+    """A user's value for a message: as they would write it, or else what kind of thing it is."""
+    if isinstance(value, str):
+        return repr(str(value))
+    if isinstance(value, (list, tuple)):
+        items = ", ".join(map(shown, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{shown(key)}: {shown(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, type):
+        return value.__name__
+    text = str(value)  # for NumPy's numbers, unlike `repr`, this is the number alone
+    if not text.startswith("<") and "\n" not in text:
+        return text
+    noun = getattr(type(value), "_noun", None) or type(value).__name__
+    return f"{'an' if noun[0] in 'aeiouAEIOU' else 'a'} {noun}"
+
+
+@dataclass(frozen=True, repr=False)
 class Diagnostic:
     """`message` states the problem and `help` the remedy; `notes` label other places that take part."""
 
@@ -50,14 +96,26 @@ class Diagnostic:
     level: str = "error"
     notes: tuple[tuple[str, Span], ...] = ()
 
-    def __str__(self) -> str:
+    @property
+    def headline(self) -> str:
         place = f"{self.span}: " if self.span else ""
-        lines = [f"{place}{self.level}[{self.code}]: {self.message}", *(self.span.excerpt() if self.span else ())]
+        return f"{place}{self.level}[{self.code}]: {self.message}"
+
+    def render(self, wrap: Callable[[str], str]) -> str:
+        """`wrap` gets the prose, and never an excerpt."""
+        lines = [wrap(self.headline), *(self.span.excerpt() if self.span else ())]
         for label, span in self.notes:
-            lines += [f"{span}: note: {label}", *span.excerpt()]
+            lines += [wrap(f"{span}: note: {label}"), *span.excerpt()]
         if self.help:
-            lines.append(f"help: {self.help}")
+            lines.append(wrap(f"help: {self.help}"))
         return "\n".join(lines)
+
+    def __str__(self) -> str:
+        return self.render(str)
+
+    def __repr__(self) -> str:
+        """What the `repr` of an error or a warning shows as its argument."""
+        return repr(self.headline)
 
 
 class AdccError(Exception):

@@ -1,5 +1,6 @@
 """What all commands share: options, defaults from pyproject.toml, running one job per file, and the exit status."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -7,14 +8,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from adcc._version import __version__
 from adcc.cli.defaults import defaults_for
 from adcc.cli.terminal import Terminal
 from adcc.driver.failures import FINE, INTERRUPTED, describe
 from adcc.driver.isolation import Outcome, run_isolated
+from adcc.driver.modules import find_module
+from adcc.driver.notebook import is_notebook, read_notebook
 from adcc.driver.project import Project, find_files, load_project
 from adcc.driver.session import Session
+from adcc.ir.diagnostics import AdccError
 from adcc.runtime.sizes import parse_size
 
 T = TypeVar("T")
@@ -31,6 +36,8 @@ class Invocation:
 
     @functools.cached_property
     def files(self) -> list[Path]:
+        if self.session.module is not None:
+            return [find_module(self.session.module)]
         return find_files(self._paths, self._project)
 
     def raise_status(self, status: int) -> None:
@@ -46,6 +53,9 @@ class Invocation:
     ) -> Outcome[T]:
         """Runs the job in a child process and shows its warnings. A failure is the caller's to report."""
         self.terminal.detail(f"loading {file}")
+        if is_notebook(file):
+            with contextlib.suppress(AdccError):  # the job reports it
+                read_notebook(file)  # since this process shows the job's messages, with their cells and lines
         return run_isolated(
             job,
             label=str(file),
@@ -102,6 +112,10 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> None:
         assert self.callback is not None
         own = dict(ctx.params, script_args=ctx.meta["script_args"])
+        if own["paths"]:
+            if ctx.get_parameter_source("module") is ParameterSource.COMMANDLINE:
+                raise click.UsageError("give either PATH or -m; the module's own arguments go after `--`", ctx)
+            own["module"] = None  # a path wins over `[tool.adcc]`
         session = Session(**{field.name: own.pop(field.name) for field in dataclasses.fields(Session)})
         invocation = Invocation(session, own.pop("paths"), ctx.meta["project"])
         self.callback(invocation, **own)
@@ -112,6 +126,7 @@ def _shared_parameters() -> list[click.Parameter]:
     option, seconds = click.Option, click.FloatRange(0, min_open=True)
     return [
         click.Argument(["paths"], nargs=-1, type=click.Path(readable=False), metavar="[PATH]..."),
+        option(["--module", "-m"], metavar="MODULE", help="In place of PATH: a module or package, as for python -m."),
         option(["--arch"], type=click.Choice(["cpu", "cuda"]), help="Overrides the file's ti.init."),
         option(["--threads"], type=click.IntRange(1), metavar="N", help="CPU threads.  [default: one per core]"),
         option(["--deterministic/--no-deterministic"], default=None, help="Same bits on every run, or float atomics."),

@@ -13,7 +13,7 @@ from adcc.ir.diagnostics import AdccError, AdccWarning, Diagnostic, Span
 
 FINE, FOUND_ERROR, BAD_INPUT, BUG, INTERRUPTED = 0, 1, 2, 3, 130
 
-_LOADER = "adcc.driver.script"
+_LOADERS = ("adcc.driver.script", "adcc.driver.shell")
 _MOST_CALLERS = 6
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _LIBRARIES = tuple(
@@ -95,7 +95,7 @@ def _is_bug(error: BaseException, frames: list[FrameType]) -> bool:
         return not any(_is_users(frame) for frame in frames[-2:])
     for frame in reversed(frames):
         if _is_adccs(frame):
-            return _module(frame) != _LOADER
+            return _module(frame) not in _LOADERS
         if _is_users(frame):
             return False
     return True

@@ -13,6 +13,7 @@ from adcc.driver.failures import bad_input, nearest
 from adcc.ir.diagnostics import AdccError, Span, display_path
 
 _DEFAULT_FOLDER = "kernels"
+_IMPORTS_ADCC = re.compile(rb"(from|import) +([\w. ]+, *)*?(adcc|taichi)\b")  # in Python, or in a notebook's JSON
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,14 @@ def find_files(paths: Sequence[str], project: Project) -> list[Path]:
     if not files:
         raise bad_input("nothing-to-do", f"there are no .py files in {', '.join(paths)}", "give a kernel file")
     return list(files.values())
+
+
+def imports_adcc(file: Path) -> bool:
+    """Or Taichi, as far as its text tells. A file that cannot be read counts, so that loading it reports that."""
+    try:
+        return bool(_IMPORTS_ADCC.search(file.read_bytes()))
+    except OSError:
+        return True
 
 
 def _default_paths(project: Project) -> list[str]:

@@ -1,4 +1,4 @@
-"""Runs a kernel file, with `taichi` standing for adcc. This changes the whole process: do it in an isolated job."""
+"""Runs a file, module or notebook, with `taichi` as adcc. This changes the whole process: do it in an isolated job."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -17,7 +17,9 @@ import adcc
 import adcc.lang.session
 from adcc.driver.alias import stand_in_for_taichi
 from adcc.driver.failures import bad_input, scripts
+from adcc.driver.notebook import is_notebook
 from adcc.driver.session import Session
+from adcc.driver.shell import compile_notebook, run_notebook
 from adcc.ir.diagnostics import Span
 from adcc.lang import registry
 from adcc.lang.kernel import Kernel
@@ -55,14 +57,19 @@ class Script:
     def run(self, *, as_main: bool, keep_compilations: bool = True) -> Script:
         """Raises whatever the script does, except SystemExit and StopScript."""
         scripts.add(self.file)
-        code = self._compile()
+        code = compile_notebook(self.file) if is_notebook(self.file) else self._compile()
         stand_in_for_taichi(self.session.overrides)
         backend_for(settings.options.arch)  # refuses `--arch cuda` where it cannot run
-        sys.argv = [str(self.path), *self.session.script_args]
+        sys.argv = [self.file if self.session.module else str(self.path), *self.session.script_args]
         self.namespace = vars(self._make_module(as_main))
         registry.compile_observers.extend([self._note] * keep_compilations)
         try:
-            exec(code, self.namespace)
+            if self.session.module and (package := self.namespace["__package__"]):
+                importlib.import_module(package)
+            if isinstance(code, CodeType):
+                exec(code, self.namespace)
+            else:
+                run_notebook(self.file, code, self.namespace)
             adcc.lang.session.sync()
         except StopScript as stop:
             self.stopped_by = stop
@@ -101,6 +108,28 @@ class Script:
         return code
 
     def _make_module(self, as_main: bool) -> ModuleType:
+        name = "__main__" if as_main else Path(self.file).stem
+        if not as_main and (name in sys.modules or name in sys.stdlib_module_names or not name.isidentifier()):
+            name = "__kernel_file__"
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__, module.__loader__ = self.file, SourceFileLoader(name, self.file)
+        if self.session.module:
+            self._place_by_name(module, self.session.module)
+        else:
+            self._place_by_path(module)
+        if is_notebook(self.file):
+            module.__spec__ = ModuleSpec("__main__", None)  # or `multiprocessing` would run the JSON in its workers
+        return module
+
+    def _place_by_name(self, module: ModuleType, name: str) -> None:
+        """As under `python -m`."""
+        if Path(self.file).stem == "__main__":
+            name = name.removesuffix(".__main__") + ".__main__"
+        sys.path.insert(0, os.getcwd())
+        module.__spec__ = importlib.util.spec_from_file_location(name, self.file)
+        module.__package__ = name.rpartition(".")[0]
+
+    def _place_by_path(self, module: ModuleType) -> None:
         """The file can import its neighbours, as under `python FILE`, and relatively if it lies in a package."""
         file = Path(self.file)
         root, packages = file.parent, list[str]()
@@ -108,13 +137,7 @@ class Script:
             root, packages = root.parent, [root.name, *packages]
         sys.path.insert(0, str(file.resolve().parent))
         sys.path.extend([str(root)] if packages else [])
-        name = "__main__" if as_main else file.stem
-        if not as_main and (name in sys.modules or name in sys.stdlib_module_names or not name.isidentifier()):
-            name = "__kernel_file__"
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__, module.__package__ = self.file, ".".join(packages) or None
-        module.__loader__ = SourceFileLoader(name, self.file)
-        return module
+        module.__package__ = ".".join(packages) or None
 
 
 def _status_of(request: SystemExit) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import linecache
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -140,7 +141,7 @@ class Selection:
 
     def _missing_set_up(self, entry: Entry, diagnostic: Diagnostic) -> str:
         """Why the kernel cannot compile before the file's `__main__` block has run, if that is the cause."""
-        tree = ast.parse(Path(self._script.file).read_bytes())
+        tree = ast.parse("".join(linecache.getlines(self._script.file)))
         blocks = [node for node in tree.body if isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)]
         if self._request.trace or not blocks:
             return ""

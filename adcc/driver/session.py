@@ -16,6 +16,7 @@ class Session:
     timeout: float | None = None
     quiet: bool = False
     verbose: bool = False
+    module: str | None = None  # the name after `-m`, if the file was found by that
     script_args: tuple[str, ...] = ()
 
     @property

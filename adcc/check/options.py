@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from adcc.ir.diagnostics import shown
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
 
@@ -44,4 +45,4 @@ class CheckOptions:
         except (TypeError, AttributeError):
             is_valid = False
         if not is_valid:
-            raise error("bad-option", f"`{name}` cannot be {value!r}", f"pass {wanted}", ArgumentError)
+            raise error("bad-option", f"`{name}` cannot be {shown(value)}", f"pass {wanted}", ArgumentError)

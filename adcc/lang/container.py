@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from adcc.ir.builder import Builder
+from adcc.ir.diagnostics import shown
 from adcc.ir.nodes import GRAD, MAX_EXTENT, Kernel, Value, const
 from adcc.ir.types import DType
 from adcc.lang.dtypes import ArgumentError, BoundsError, resolve
@@ -39,7 +40,7 @@ def integers(values: Any, what: str) -> tuple[int, ...]:
     try:
         return tuple([operator.index(v) for v in (values if np.iterable(values) else [values])])
     except TypeError:
-        message = f"the {what} must be an integer or a tuple of integers, not {values!r}"
+        message = f"the {what} must be an integer or a tuple of integers, not {shown(values)}"
         raise error("bad-shape", message, "convert with `int(...)`, or divide with `//`", ArgumentError) from None
 
 

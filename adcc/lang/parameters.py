@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from adcc.ir.diagnostics import shown
 from adcc.ir.nodes import Buffer, Role, Value, const
 from adcc.ir.types import BOOL, F32, F64, FROM_NUMPY, I32, DType
 from adcc.lang.arrays import Foreign, foreign_storage, is_array, is_direct, memory_of
@@ -46,7 +47,9 @@ class NdarrayType:
         boundary: str = "unsafe",
     ) -> None:
         if boundary not in ("unsafe", "clamp"):
-            raise error("bad-annotation", f"{boundary!r} is not a boundary", 'use "unsafe" or "clamp"', ArgumentError)
+            raise error(
+                "bad-annotation", f"{shown(boundary)} is not a boundary", 'use "unsafe" or "clamp"', ArgumentError
+            )
         if not isinstance(dtype, MatrixType):
             if dtype is not None:
                 resolve(dtype)

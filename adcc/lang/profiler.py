@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from adcc.compiler.passes import Variant
-from adcc.ir.diagnostics import Diagnostic, warn
+from adcc.ir.diagnostics import Diagnostic, shown, warn
 from adcc.lang import registry
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import caller_span, error
@@ -75,7 +75,7 @@ def clear_kernel_profiler_info() -> None:
 def print_kernel_profiler_info(mode: str = "count") -> None:
     """Prints a line for each kernel, or with "trace" for each launch."""
     if mode not in ("count", "trace"):
-        raise error("bad-option", f"{mode!r} is not a mode", 'use "count" or "trace"', ArgumentError)
+        raise error("bad-option", f"{shown(mode)} is not a mode", 'use "count" or "trace"', ArgumentError)
     launches = _launches()
     if mode == "trace":
         print("".join(f"{spent:10.3f} ms  {name}\n" for name, spent in launches), end="")

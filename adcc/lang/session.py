@@ -3,7 +3,7 @@
 import enum
 from typing import Any
 
-from adcc.ir.diagnostics import AdccError, Diagnostic, warn
+from adcc.ir.diagnostics import AdccError, Diagnostic, shown, warn
 from adcc.ir.types import F32, I32, DType
 from adcc.lang import registry
 from adcc.lang.dtypes import ArgumentError, defaults
@@ -105,7 +105,7 @@ def _choose(wanted: list[Arch]) -> tuple[str, str]:
 def _archs(arch: Any) -> list[Arch]:
     wanted = list(arch) if isinstance(arch, (list, tuple)) else [cpu if arch is None else arch]
     if not all(isinstance(one, Arch) for one in wanted):
-        raise error("bad-option", f"{arch!r} is not an arch", "pass `ti.cpu` or `ti.gpu`", ArgumentError)
+        raise error("bad-option", f"{shown(arch)} is not an arch", "pass `ti.cpu` or `ti.gpu`", ArgumentError)
     return wanted
 
 
@@ -114,7 +114,7 @@ def _default(name: str, given: Any, standard: DType) -> DType:
         return standard
     if not isinstance(given, DType) or given.is_float != standard.is_float or given.bits < 16:
         letter = standard.name[0]
-        raise error("bad-option", f"`{name}` cannot be {given!r}", f"use `ti.{letter}32` or `ti.{letter}64`")
+        raise error("bad-option", f"`{name}` cannot be {shown(given)}", f"use `ti.{letter}32` or `ti.{letter}64`")
     return given
 
 
@@ -125,13 +125,15 @@ def _check_options(options: dict[str, Any]) -> None:
             message = f"`ti.init` has no option `{name}`"
             raise error("bad-option", message, suggest(name, known, "remove it"), ArgumentError)
     if options.get("bounds", "error") not in ("error", "warn"):
-        raise error("bad-option", f"`bounds` cannot be {options['bounds']!r}", 'use "error" or "warn"', ArgumentError)
+        raise error(
+            "bad-option", f"`bounds` cannot be {shown(options['bounds'])}", 'use "error" or "warn"', ArgumentError
+        )
     for name, least in (("cpu_max_num_threads", 1), ("random_seed", -(2**63))):
         value = options.get(name)
         if value is not None:
             if not hasattr(value, "__index__") or value < least:
                 remedy = "pass a positive integer"
-                raise error("bad-option", f"`{name}` cannot be {value!r}", remedy, ArgumentError)
+                raise error("bad-option", f"`{name}` cannot be {shown(value)}", remedy, ArgumentError)
             options[name] = int(value)
 
 

@@ -3,6 +3,8 @@
 import numbers
 import re
 
+from adcc.ir.diagnostics import shown
+
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?)?b?\s*", re.IGNORECASE)
 
 
@@ -14,5 +16,5 @@ def parse_size(size: object) -> int:
     elif isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         amount = float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())
     if not 1 <= amount < 2**63:
-        raise ValueError(f"{size!r} is not an amount of memory")
+        raise ValueError(f"{shown(size)} is not an amount of memory")
     return int(amount)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from adcc.ir.diagnostics import KernelError
+from adcc.ir.diagnostics import KernelError, shown
 from adcc.ir.nodes import Message, Value
 from adcc.ir.types import BOOL, FROM_NUMPY, I64, DType
 from adcc.lang.arrays import is_array, memory_of
@@ -133,7 +133,7 @@ def _check_shapes(shapes: dict[str, tuple[int, ...]], whole: str, slices: str, i
     """Gives `index_axis`, counted from the front."""
     tuples = list(shapes["indices"])
     if not hasattr(index_axis, "__index__") or not -len(tuples) <= index_axis < len(tuples):
-        message = f"`indices`, whose shape is {shapes['indices']}, has no axis {index_axis!r}"
+        message = f"`indices`, whose shape is {shapes['indices']}, has no axis {shown(index_axis)}"
         raise error("bad-shape", message, "pass `index_axis=0` or `index_axis=-1`", ArgumentError)
     count, remedy = tuples.pop(index_axis), "check the shapes, and that `index_axis` is the axis of the coordinates"
     if not 0 < count <= len(shapes[whole]):

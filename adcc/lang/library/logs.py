@@ -1,5 +1,6 @@
 """Taichi's logging levels. adcc writes no log, so a level only answers `is_logging_effective`."""
 
+from adcc.ir.diagnostics import shown
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
 
@@ -10,7 +11,7 @@ _chosen = {"level": INFO}
 
 def _rank(level: str) -> int:
     if level not in _LEVELS:
-        raise error("bad-option", f"{level!r} is not a logging level", "use one such as `ti.WARN`", ArgumentError)
+        raise error("bad-option", f"{shown(level)} is not a logging level", "use one such as `ti.WARN`", ArgumentError)
     return _LEVELS.index(level)
 
 

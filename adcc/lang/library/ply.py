@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from adcc.ir.diagnostics import Diagnostic, warn
+from adcc.ir.diagnostics import Diagnostic, shown, warn
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import caller_span, error
 
@@ -32,7 +32,7 @@ class _Table:
 
     def add(self, key: str, data_type: str, data: Any) -> None:
         if data_type not in _TYPES:
-            message = f"PLY has no type {data_type!r}, so `{key}` is left out"
+            message = f"PLY has no type {shown(data_type)}, so `{key}` is left out"
             warn(Diagnostic("bad-type", message, caller_span(), f"use one of {', '.join(_TYPES)}", "warning"))
             return
         columns = self.columns(key, data_type, data)
@@ -57,7 +57,7 @@ class PLYWriter:
         self, num_vertices: int, num_faces: int = 0, face_type: str = "tri", comment: str = "created by PLYWriter"
     ) -> None:
         if num_vertices < 1 or num_faces < 0 or face_type not in _CORNERS:
-            message = f"a mesh cannot have {num_vertices} vertices and {num_faces} faces of the type {face_type!r}"
+            message = f"a mesh cannot have {num_vertices} vertices and {num_faces} faces of the type {shown(face_type)}"
             raise error("bad-argument", message, 'use at least one vertex, and "tri" or "quad"', ArgumentError)
         self._vertices, self._faces = _Table("vertex", num_vertices), _Table("face", num_faces)
         self._corners, self._comment = _CORNERS[face_type], comment

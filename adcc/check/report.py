@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from adcc.ir.diagnostics import Diagnostic, Span, display_path
 
@@ -117,6 +117,31 @@ def table_row(row: InputResult) -> tuple[str, ...]:
     return name, f"{row.entries:,}", row.checked, error, row.worst, step, row.result
 
 
+class FlowNode(NamedTuple):
+    """`kind` is field, kernel, custom or python."""
+
+    name: str
+    kind: str
+
+
+@dataclass
+class Flow:
+    """How the gradient goes through a tape.
+
+    `edges` follow the data, in order of first use, and the gradient goes back along those in `path`. `parts` gives the
+    custom gradient that a function or kernel belongs to. `norms` pairs a field's steps with its gradient's norm there.
+    """
+
+    edges: list[tuple[FlowNode, FlowNode]]
+    path: set[tuple[FlowNode, FlowNode]]
+    inputs: set[FlowNode]
+    results: set[FlowNode]
+    calls: dict[FlowNode, int]
+    parts: dict[str, FlowNode]
+    steps: int = 0
+    norms: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
+
+
 @dataclass
 class Check:
     """One tape or kernel. `status` is pass, fail, inconclusive, or error if it could not be run."""
@@ -128,6 +153,7 @@ class Check:
     inputs: list[InputResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    _flow: Flow | None = field(default=None, repr=False)
 
     @property
     def problems(self) -> list[Finding]:

@@ -1,4 +1,4 @@
-"""The report page's charts, as SVG."""
+"""The report page's charts of each input, and the pieces of SVG that all its figures use."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +11,12 @@ _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 360, 216, 44, 34, 10
 _MAP_SIZE, _LARGEST_CELL = 216, 36
 _NEGATIVE, _ZERO, _POSITIVE = (33, 102, 172), (247, 247, 247), (178, 24, 43)
 _SHADES = 32
+_LONGEST_NAME = 28
 
 Grid = Sequence[Sequence[float]]
 
 
-class _LogAxis:
+class LogAxis:
     def __init__(self, numbers: Sequence[float], start: float, end: float) -> None:
         self.low = math.floor(math.log10(min(numbers)))
         self.high = max(math.ceil(math.log10(max(numbers))), self.low + 1)
@@ -35,14 +36,14 @@ def error_curve(plots: Plots, chosen: float) -> str:
     least = min((error for _, error in plots.curve if error), default=1e-15) / 10  # where an error of 0 is drawn
     steps, errors = [step for step, _ in plots.curve], [max(error, least, 1e-300) for _, error in plots.curve]
     bottom, right = _HEIGHT - _BOTTOM, _WIDTH - 2 * _MARGIN
-    across, up = _LogAxis(steps, _LEFT, right), _LogAxis(errors, bottom, _MARGIN)
+    across, up = LogAxis(steps, _LEFT, right), LogAxis(errors, bottom, _MARGIN)
     parts = []
     for tick in across.ticks():
         x = across.place(tick)
-        parts.append(f'<path class="grid" d="M{x} {_MARGIN}V{bottom}"/>{_label(x, bottom + 14, f"1e{tick}", "middle")}')
+        parts.append(f'<path class="grid" d="M{x} {_MARGIN}V{bottom}"/>{label(x, bottom + 14, f"1e{tick}", "middle")}')
     for tick in up.ticks():
         y = up.place(tick)
-        parts.append(f'<path class="grid" d="M{_LEFT} {y}H{right}"/>{_label(_LEFT - 5, y + 4, f"1e{tick}", "end")}')
+        parts.append(f'<path class="grid" d="M{_LEFT} {y}H{right}"/>{label(_LEFT - 5, y + 4, f"1e{tick}", "end")}')
     if chosen > 0:
         parts.append(f'<path class="chosen" d="M{across.place(math.log10(chosen))} {_MARGIN}V{bottom}"/>')
     points = [(across.place(math.log10(x)), up.place(math.log10(y))) for x, y in zip(steps, errors, strict=True)]
@@ -51,9 +52,9 @@ def error_curve(plots: Plots, chosen: float) -> str:
         parts.append(
             f'<circle class="point" cx="{x}" cy="{y}" r="2.5"><title>{error:.2e} at {step:.1e}</title></circle>'
         )
-    parts.append(_label((_LEFT + right) / 2, _HEIGHT - 3, "step size", "middle"))
+    parts.append(label((_LEFT + right) / 2, _HEIGHT - 3, "step size", "middle"))
     caption = f"Error against step size, for {escape(plots.curve_label)}. The dashed step decided."
-    return _figure(_svg(_WIDTH, _HEIGHT, parts), caption, "curve")
+    return figure(svg(_WIDTH, _HEIGHT, parts), caption, "curve")
 
 
 def heat_maps(plots: Plots) -> str:
@@ -93,7 +94,7 @@ def _heat_map(title: str, grid: Grid, scale: float) -> str:
     has_gaps = any(math.isnan(cell) for row in grid for cell in row)
     legend = f"blue is {-scale:.3g}, red is {scale:.3g}" if scale else "all zero"
     caption = f"{title}: {legend}." + " Grey is not checked." * has_gaps
-    return _figure(_svg(math.ceil(width * columns), math.ceil(height * rows), [body]), caption)
+    return figure(svg(math.ceil(width * columns), math.ceil(height * rows), [body]), caption)
 
 
 def _colour(value: float, scale: float) -> str:
@@ -104,13 +105,18 @@ def _colour(value: float, scale: float) -> str:
     return "#" + "".join(f"{round(zero + share * (end - zero)):02x}" for zero, end in ends)
 
 
-def _label(x: float, y: float, text: str, anchor: str) -> str:
+def shortened(name: str) -> str:
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[:half]}\N{HORIZONTAL ELLIPSIS}{name[1 - half :]}"
+
+
+def label(x: float, y: float, text: str, anchor: str) -> str:
     return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{text}</text>'
 
 
-def _svg(width: int, height: int, parts: Sequence[str]) -> str:
+def svg(width: int, height: int, parts: Sequence[str]) -> str:
     return f'<svg role="img" width="{width}" height="{height}" viewBox="0 0 {width} {height}">{"".join(parts)}</svg>'
 
 
-def _figure(svg: str, caption: str, kind: str = "map") -> str:
-    return f'<figure class="{kind}">{svg}<figcaption>{caption}</figcaption></figure>'
+def figure(picture: str, caption: str, kind: str = "map") -> str:
+    return f'<figure class="{kind}">{picture}<figcaption>{caption}</figcaption></figure>'

@@ -16,6 +16,7 @@ from adcc.check.faults.nonfinite import check_finite
 from adcc.check.faults.ordering import Ordering, using_threads
 from adcc.check.faults.races import RaceDetector
 from adcc.check.faults.reentrancy import Reentrancy, run_backward
+from adcc.check.flow import trace_flow
 from adcc.check.gradients.compare import Comparison, limit_loops
 from adcc.check.gradients.objective import reverse_mode
 from adcc.check.options import CheckOptions, Progress
@@ -56,7 +57,10 @@ def verify(
             reentrancy = Reentrancy(Replayer(declared))
             try:
                 with _silenced():
-                    _Verifier(declared, reentrancy, options, check, place, progress).run(loss, wrt)
+                    verifier = _Verifier(declared, reentrancy, options, check, place, progress)
+                    verifier.run(loss, wrt)
+                    if options.plots and verifier.inputs is not None:
+                        check._flow = trace_flow(declared, verifier.inputs)
             finally:
                 _leave_one_gradient(history, reentrancy.first)
     except AdccError as failure:
@@ -91,6 +95,7 @@ class _Verifier:
         self.history, self.declared, self.reentrancy = declared.history, declared, reentrancy
         self.options, self.check, self.place, self.progress = options, check, place, progress
         self.wide = Replica(self.history, wide=True)
+        self.inputs: list[Input] | None = None
 
     def run(self, loss: Storage | None, wrt: Sequence[Storage] | None) -> None:
         history, check, gradients = self.history, self.check, self.reentrancy.first
@@ -102,7 +107,7 @@ class _Verifier:
             self._reports(leak)
             return
         self.progress("finding the inputs", 0, 1)
-        inputs = find()
+        inputs = self.inputs = find()
         self.progress("looking for races", 0, 1)
         self._find_ignored_bounds()
         detector = self._find_races(runs_backward=leak is None or leak.details["state"] != "Python")

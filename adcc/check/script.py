@@ -225,7 +225,7 @@ class _NoSuchInput(AdccError):
 
 
 def _tape_name(place: Span | None) -> str:
-    return f"tape at line {place.line}" if place else "tape"
+    return f"tape at {place.position}" if place else "tape"
 
 
 def _chosen(history: History, wanted: Sequence[str], target: str) -> list[Storage]:

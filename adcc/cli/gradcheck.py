@@ -18,6 +18,7 @@ from adcc.cli.gradcheck_terminal import ProgressBar, show_check, summary
 from adcc.driver.failures import BAD_INPUT, FOUND_ERROR, bad_input
 from adcc.driver.isolation import send_progress
 from adcc.driver.outputs import check_writable, write_atomically
+from adcc.driver.project import imports_adcc
 
 if TYPE_CHECKING:
     from adcc.check.script import Request
@@ -67,6 +68,7 @@ def _read_shard(ctx: click.Context, param: click.Parameter, text: str) -> tuple[
 @click.option("--format", "form", type=click.Choice(["text", *FORMATS]), default="text", help="What goes to stdout.")
 @click.option("--report", type=click.Path(), metavar="FILE.html", help="Also write a page with charts.")
 @click.option("--shard", default="1/1", callback=_read_shard, metavar="I/N", help="Check every Nth file, from the Ith.")
+@click.option("--if-present", is_flag=True, help="Run only files that import adcc or taichi; having none is fine.")
 @input_options
 def gradcheck(
     run: Invocation,
@@ -77,6 +79,7 @@ def gradcheck(
     form: str,
     report: str | None,
     shard: tuple[int, int],
+    if_present: bool,
     inputs: str | None,
     args: Sequence[str],
     **numerics: Any,
@@ -86,7 +89,7 @@ def gradcheck(
     Runs each file, checks its first Tape as a whole and stops it. With no Tape, or with --kernel, checks single
     kernels, on the arguments of their first launch or on generated ones.
     """
-    files = run.files[shard[0] - 1 :: shard[1]]
+    files = [file for file in run.files if not if_present or imports_adcc(file)][shard[0] - 1 :: shard[1]]
     if report:
         check_writable(report)
     from adcc.check.options import CheckOptions
@@ -98,7 +101,8 @@ def gradcheck(
     result, began = Report([], strict), time.perf_counter()
     for file in files:
         result.checks += _check_file(run, file, request, shows=form == "text")
-    _refuse_nothing_to_do(run, result, kernels, is_sharded=shard[1] > 1)
+    if not if_present:
+        _refuse_nothing_to_do(run, result, kernels, is_sharded=shard[1] > 1)
     run.terminal.result(summary(result, time.perf_counter() - began) if form == "text" else FORMATS[form](result))
     if report:
         from adcc.cli.gradcheck_html import page

@@ -73,7 +73,7 @@ def test_text_junit_github_and_html(write, adcc_cli, tmp_path):
     text = adcc_cli("gradcheck", ".", "--report", "out/page.html").stdout
     assert f"a,<1>.py:{RACE_LINE}: error[race]" in text and "1 passed, 1 failed" in text and "\x1b" not in text
     page = (tmp_path / "out/page.html").read_text()
-    assert "a,&lt;1&gt;.py" in page and "&lt;b&gt;&amp;" in page and page.count("<svg") == 16
+    assert "a,&lt;1&gt;.py" in page and "&lt;b&gt;&amp;" in page and page.count("<svg") == 20
     assert not any(outside in page for outside in ("<script", "src=", "http"))
     suites = ElementTree.fromstring(adcc_cli("gradcheck", ".", "--format", "junit").stdout.encode())
     assert (suites.get("tests"), suites.get("failures")) == ("2", "1")

@@ -34,7 +34,11 @@ def as_python(source: list[str]) -> tuple[list[str], dict[int, str]]:
                     body = "".join(f"{line}\n" for line in source[index + 1 :])
                     python[index] = f"get_ipython().run_cell_magic('writefile', {rest!r}, {body!r})"
                 return python, {} if name in _HARMLESS | _WRITERS else {index: f"this `%%{name}` cell"}
-            lines[index] = (name == "timeit" and _without_options(rest)) or f"# {line}"
+            operand = _without_options(rest)
+            if name == "capture" and operand.isidentifier():
+                lines[index] = f"{operand} = get_ipython().captured"
+            else:
+                lines[index] = operand if name == "timeit" else f"# {line}"
         elif line.strip() and not line.lstrip().startswith("#"):
             break
     # Only what Python refuses is IPython's, so a `%` or a `!` in a string or between brackets is left alone.

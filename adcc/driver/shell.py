@@ -13,7 +13,7 @@ import sys
 import warnings
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from adcc.driver.failures import bad_input, scripts
@@ -47,6 +47,9 @@ def _parse(file: str, cell: Cell) -> ast.Module:
     except ValueError:
         message = "this cell has a character that Python cannot read"
         raise bad_input("syntax", message, "type it again", Span(file, cell.first_line)) from None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.alias) and node.name == "get_ipython" and not node.asname:
+            node.asname = "_get_ipython"  # IPython's own finds no shell, and must not replace the one that does
     return ast.increment_lineno(tree, cell.first_line - 1)
 
 
@@ -64,6 +67,8 @@ def run_notebook(file: str, cells: CompiledCells, namespace: dict[str, Any]) -> 
 
 class Shell:
     """What `get_ipython()` gives."""
+
+    captured = SimpleNamespace(stdout="", stderr="", outputs=(), show=lambda: None)  # `%%capture` hides nothing
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.user_ns = namespace
@@ -146,9 +151,12 @@ def _stand_in_for_ipython() -> None:
             raise AttributeError(name)
         return _Unseen
 
-    package, display = (
-        importlib.util.module_from_spec(ModuleSpec(name, None)) for name in ("IPython", "IPython.display")
-    )
-    vars(display).update(display=_display, __getattr__=anything)
-    vars(package).update(display=display, get_ipython=lambda: None, version_info=(9, 0, 0), __path__=[])
-    sys.modules.update({module.__name__: module for module in (package, display)})
+    for name in ("IPython", "IPython.display", "IPython.core", "IPython.core.display"):
+        module = sys.modules[name] = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
+        parent, _, last = name.rpartition(".")
+        if last == "display":
+            vars(module).update(display=_display, __getattr__=anything)
+        else:
+            vars(module).update(get_ipython=lambda: None, version_info=(9, 0, 0))
+        if parent:
+            setattr(sys.modules[parent], last, module)

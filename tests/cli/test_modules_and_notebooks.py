@@ -152,6 +152,8 @@ def test_a_notebook_runs_without_ipython_or_a_shell(save, write, adcc_cli, tmp_p
         "%%bash\ntouch made",
         "%%writefile helper.py\nWORD = 'written'",
         "from __future__ import annotations\nfrom IPython.display import HTML, clear_output, display as show",
+        "%%capture out\nfrom IPython import get_ipython\nimport IPython.core.display",
+        "out.show()",
         "import asyncio, os, helper\nawait asyncio.sleep(0)\n%env WORD=set\n%run other.ipynb\nlate: Unknown = 1",
         "get_ipython().system('touch made')\nget_ipython().run_cell_magic('time', '', 'timed = 2')\nclear_output()",
         "show(HTML('<b>'))\ndisplay([found, timed, helper.WORD, os.environ['WORD'], shared, open('data.txt').read()])",

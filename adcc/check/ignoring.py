@@ -31,7 +31,7 @@ def settle(check: Check, kinds: Collection[str]) -> Check:
     distinct: dict[object, Finding] = {}
     for found in check.findings:
         marked = replace(found, level="note") if is_ignored(found, kinds) else found
-        distinct.setdefault((marked.kind, marked.file, marked.line, marked.level), marked)
+        distinct.setdefault((marked._key, marked.level), marked)
     check.findings = sorted(distinct.values(), key=lambda found: _LEVELS.index(found.level))
     if check.status != "error" and any(found.level == "error" for found in check.findings):
         check.status = "fail"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from adcc.check.ignoring import KINDS
+from adcc.ir.diagnostics import shown
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
 
@@ -48,4 +49,4 @@ class CheckOptions:
         except (TypeError, AttributeError):
             is_valid = False
         if not is_valid:
-            raise error("bad-option", f"`{name}` cannot be {value!r}", f"pass {wanted}", ArgumentError)
+            raise error("bad-option", f"`{name}` cannot be {shown(value)}", f"pass {wanted}", ArgumentError)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from adcc.ir.diagnostics import Diagnostic, Span, display_path
 
@@ -12,7 +12,7 @@ TABLE_HEADINGS = ("input", "entries", "checked", "largest error", "at", "step", 
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is wrong or doubtful. `details` holds the message's numbers, for programs to read."""
+    """An error, a warning, or a note if it is ignored. `details` holds the message's numbers, for programs to read."""
 
     kind: str
     level: str
@@ -29,7 +29,7 @@ class Finding:
 
     @property
     def line(self) -> int | None:
-        return self._span and self._span.line
+        return self._span and self._span.file_line
 
     @property
     def _diagnostic(self) -> Diagnostic:
@@ -38,10 +38,26 @@ class Finding:
     def __str__(self) -> str:
         return str(self._diagnostic)
 
+    @property
+    def _key(self) -> tuple[str, str, int]:
+        """Findings that share this are reported once."""
+        return (self.kind, *self._span[:2]) if self._span else (self.kind, "", 0)
+
+    def __repr__(self) -> str:
+        return self._diagnostic.headline
+
     def to_dict(self) -> dict[str, Any]:
         keys = ("kind", "level", "file", "line", "kernel", "message", "help")
-        related = [{"file": display_path(at.file), "line": at.line, "message": text} for text, at in self._related]
-        return {key: getattr(self, key) for key in keys} | {"related": related, "details": _jsonable(self.details)}
+        related = [
+            {"file": display_path(at.file), "line": at.file_line, "message": text} | _cell(at)
+            for text, at in self._related
+        ]
+        own = {key: getattr(self, key) for key in keys} | _cell(self._span)
+        return own | {"related": related, "details": _jsonable(self.details)}
+
+
+def _cell(span: Span | None) -> dict[str, int]:
+    return {"cell": at.cell, "cell_line": at.line} if span and (at := span.in_cell) else {}
 
 
 def finding(
@@ -106,6 +122,31 @@ def table_row(row: InputResult) -> tuple[str, ...]:
     return name, f"{row.entries:,}", row.checked, error, row.worst, step, row.result
 
 
+class FlowNode(NamedTuple):
+    """`kind` is field, kernel, custom or python."""
+
+    name: str
+    kind: str
+
+
+@dataclass
+class Flow:
+    """How the gradient goes through a tape.
+
+    `edges` follow the data, in order of first use, and the gradient goes back along those in `path`. `parts` gives the
+    custom gradient that a function or kernel belongs to. `norms` pairs a field's steps with its gradient's norm there.
+    """
+
+    edges: list[tuple[FlowNode, FlowNode]]
+    path: set[tuple[FlowNode, FlowNode]]
+    inputs: set[FlowNode]
+    results: set[FlowNode]
+    calls: dict[FlowNode, int]
+    parts: dict[str, FlowNode]
+    steps: int = 0
+    norms: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
+
+
 @dataclass
 class Check:
     """One tape or kernel. `status` is pass, fail, inconclusive, or error if it could not be run."""
@@ -117,6 +158,12 @@ class Check:
     inputs: list[InputResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    _flow: Flow | None = field(default=None, repr=False)
+
+    @property
+    def problems(self) -> list[Finding]:
+        """The findings that are not ignored, errors first."""
+        return [found for level in ("error", "warning") for found in self.findings if found.level == level]
 
     def give_up(self, reason: str) -> None:
         self.status = "inconclusive"
@@ -141,7 +188,7 @@ class Check:
 
 
 def is_acceptable(check: Check, *, strict: bool) -> bool:
-    return check.status == "pass" and not check.findings if strict else check.status in ("pass", "inconclusive")
+    return check.status == "pass" and not check.problems if strict else check.status in ("pass", "inconclusive")
 
 
 @dataclass

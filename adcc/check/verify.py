@@ -18,6 +18,7 @@ from adcc.check.faults.races import RaceDetector, may_race
 from adcc.check.faults.reentrancy import Reentrancy, run_backward
 from adcc.check.faults.repetition import Repetition
 from adcc.check.faults.sanitizer import BAD_INDEX, Sanitizer
+from adcc.check.flow import trace_flow
 from adcc.check.gradients.compare import Comparison, affordable_entries, failure_in_f64, limit_loops
 from adcc.check.gradients.empty import all_zero
 from adcc.check.gradients.objective import reverse_mode
@@ -64,6 +65,8 @@ def verify(
             try:
                 with silenced():
                     verifier.run(loss, wrt)
+                    if options.plots and verifier.inputs is not None:
+                        check._flow = trace_flow(verifier.declared, verifier.inputs)
             finally:
                 apply(verifier.reentrancy.variables)
                 if goes_on:
@@ -78,7 +81,7 @@ def verify(
 
 
 def check_at(what: str, place: Span | None) -> Check:
-    return Check(display_path(place.file), f"{what} at line {place.line}") if place else Check("", what)
+    return Check(display_path(place.file), f"{what} at {place.position}") if place else Check("", what)
 
 
 def stopping_finding(failure: AdccError, history: History | None) -> Finding:
@@ -96,6 +99,7 @@ class _Verifier:
         self.history, self.declared = declared.history, declared
         self.options, self.check, self.place, self.progress = options, check, place, progress
         self.wide = Replica(self.history, wide=True)
+        self.inputs: list[Input] | None = None
         self.reentrancy = (Repetition if self.history.by_hand else Reentrancy)(Replayer(declared))
 
     def run(self, loss: Storage | None, wrt: Sequence[Storage] | None) -> None:
@@ -108,7 +112,7 @@ class _Verifier:
             self._stops_at(leak)
             return
         self.progress("finding the inputs", 0, 1)
-        inputs = find()
+        inputs = self.inputs = find()
         gradients = {item: np.array(item.pick(self.reentrancy.first[item.storage])) for item in inputs}
         if history.is_large and not history.calls_python:
             self.reentrancy.first = {}

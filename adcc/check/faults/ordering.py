@@ -70,7 +70,7 @@ class Ordering:
                 # The loss may happen to round the change away on this data, and not on the next.
                 change = self._reorder(program, [a for a in atomics if not a.in_adjoint], self._sums(program, atomics))
             found += [change] if change else []
-        found = list({(item.file, item.line): item for item in found}.values())
+        found = list({item._key: item for item in found}.values())
         return found or self._vary_threads(place, first)
 
     def _sums(self, program: Program, atomics: list[Suspect]) -> list[Storage]:

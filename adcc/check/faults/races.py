@@ -67,9 +67,9 @@ class RaceDetector(Instrument):
         for watched in self.watched:
             if watched.record.values[0]:
                 race = self._describe(watched)
-                self.races.setdefault((race.file, race.line), race)
+                self.races.setdefault(race._key, race)
                 # adcc differentiates a racy loop in the order that it runs in, but a custom gradient cannot.
-                self.spoiling.update([(race.file, race.line)] * (watched.scope is not Scope.PLAIN))
+                self.spoiling.update([race._key] * (watched.scope is not Scope.PLAIN))
                 watched.record.values.fill(0)
 
     def _describe(self, watched: _Watched) -> Finding:

@@ -67,7 +67,7 @@ class Sanitizer(Watcher):
         self._counts: Counter[object] = Counter()
 
     def add(self, found: Finding) -> None:
-        if all((found.kind, found.file, found.line) != (old.kind, old.file, old.line) for old in self.findings):
+        if all(found._key != old._key for old in self.findings):
             self.findings.append(found)
             self._on_finding(found)
         if found.kind == "non-finite":

@@ -332,8 +332,8 @@ class Comparison:
 
     def _add(self, findings: Sequence[Finding | None]) -> None:
         """A cause that spoils several inputs is reported once."""
-        known = {(found.kind, found.file, found.line) for found in self._check.findings}
-        self._check.findings += [f for f in findings if f and (f.kind, f.file, f.line) not in known]
+        known = {found._key for found in self._check.findings}
+        self._check.findings += [f for f in findings if f and f._key not in known]
 
     def _lost_precision(self, item: Input, given: np.ndarray, true: np.ndarray, largest: float) -> Finding | None:
         if given is true:

@@ -183,7 +183,9 @@ class Replayer:
 
     def off_tape(self, program: Program) -> _Instrumented:
         token, known = self._this_pass
-        return known.get(program) or known.setdefault(program, self.instrumented(program, Scope.LIVE).for_one_pass(token))
+        return known.get(program) or known.setdefault(
+            program, self.instrumented(program, Scope.LIVE).for_one_pass(token)
+        )
 
     def forward_by_hand(self) -> None:
         assert self.history.by_hand is not None

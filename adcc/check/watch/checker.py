@@ -84,14 +84,14 @@ class Checker:
 
     def deliver(self, source: object, check: Check, *, takes_others: bool = True) -> None:
         self.counts[source] += 1
-        self._reported.update((found.kind, found.file, found.line) for found in check.findings)
+        self._reported.update(found._key for found in check.findings)
         if takes_others:
-            check.findings += [f for f in self.elsewhere if (f.kind, f.file, f.line) not in self._reported]
+            check.findings += [f for f in self.elsewhere if f._key not in self._reported]
             self.elsewhere.clear()
         self.on_check(self.settled(check))
 
     def deliver_the_rest(self) -> None:
-        if any((found.kind, found.file, found.line) not in self._reported for found in self.elsewhere):
+        if any(found._key not in self._reported for found in self.elsewhere):
             self.deliver(None, Check("", "launches"))
 
     def leave_unchecked(self, what: str, place: Span | None, reason: str) -> None:

@@ -215,9 +215,10 @@ def _changed_meanwhile(call: FunctionCall, history: History) -> Finding | None:
             if miss.size and miss.max() > _ROUNDING * abs(right).max():
                 index = np.unravel_index(miss.argmax(), miss.shape)
                 was = 0 if got is None else got.numpy().reshape(right.shape)[index]
+                element = history.element(storage, index, ".grad")
                 message = (
                     f"{call.name} is right straight after its own forward call, but not as the program ran it: at call "
-                    f"{call.number:,}, `{history.element(storage, index, '.grad')}` was {was:.9g}, and is {right[index]:.9g}"
+                    f"{call.number:,}, `{element}` was {was:.9g}, and should be {right[index]:.9g}"
                 )
                 remedy = (
                     "a later call overwrote what it reads: keep that in `ctx`, or run the forward kernels again first"

@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from adcc.check.options import CheckOptions
 from adcc.check.replay.history import History
 from adcc.check.report import Check, GradcheckError, Report
 from adcc.check.verify import FINDINGS_THAT_STOP, check_at, stopping_finding, verify
+from adcc.check.watch.checker import Checker
+from adcc.check.watch.run import RunWatcher
 from adcc.driver.failures import is_users_file
 from adcc.driver.inventory import Inventory
 from adcc.driver.script import Script
@@ -90,11 +93,23 @@ def _check_run(
         check.status, check.findings = "inconclusive", [stopping_finding(failure, history)]
         return settle(check, options.ignore)
     seed_loss(history.recorder, loss)
-    history.name_of, history.are_inputs_named = namer(), wrt is not None
+    history.name_of, history.are_inputs_named = _namer(), wrt is not None
     return verify(history, loss, wrt, options, check, place)
 
 
-def namer() -> Callable[[Storage], str]:
+@contextmanager
+def checking_gradients(options: CheckOptions) -> Iterator[Report]:
+    """Checks each gradient that the block computes, and leaves it as usual. The report is complete afterwards."""
+    report = Report([])
+    checker = Checker(options, _namer, report.checks.append)
+    watcher = RunWatcher(checker, lambda: None)
+    with watcher.watching():
+        yield report
+    watcher.finish(restores=True)
+    checker.deliver_the_rest()
+
+
+def _namer() -> Callable[[Storage], str]:
     """Names come from the variables of the functions that are running."""
     script = Script(Path(), Session())
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_users_file(frame.f_code.co_filename))
@@ -125,7 +140,7 @@ class TapeChecker(TapeHandler):
 
     def end(self, loss: Storage, recorder: Recorder) -> None:
         __tracebackhide__ = True
-        self._history.name_of, self._history.are_inputs_named = namer(), True
+        self._history.name_of, self._history.are_inputs_named = _namer(), True
         check = check_at("tape", self._place)
         report = Report([verify(self._history, loss, self._wrt, CheckOptions(), check, self._place, goes_on=True)])
         if not report.ok:

@@ -1,7 +1,8 @@
 """`adcc run --sanitize`: watches a whole run for races, bad indices and the first NaN."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from adcc.check.replay.replica import Replica
 from adcc.check.report import Finding
 from adcc.check.verify import silenced, stopping_finding
 from adcc.check.watch.checker import restoring
+from adcc.driver.execute import Executed, execute_file
+from adcc.driver.session import Session
 from adcc.ir.diagnostics import AdccError, Span
 from adcc.ir.nodes import GRAD
 from adcc.lang.ad.handlers import TapeHandler, handling_tapes
@@ -49,14 +52,14 @@ class _Tapes(TapeHandler):
                 return
 
 
-@contextmanager
-def sanitizing(report: Callable[[Finding], None]) -> Iterator[None]:
-    """A bad index that ends the program is reported too, and ends the block."""
+def sanitize_file(path: Path, session: Session, report: Callable[[Finding], None], *, profile: bool) -> Executed | None:
+    """Call it in an isolated job. A bad index is reported like the rest, though it ends the script."""
     sanitizer = Sanitizer(on_finding=report)
     try:
         with watched_by(sanitizer), handling_tapes(_Tapes(sanitizer)):
-            yield
+            return execute_file(path, replace(session, arch="cpu"), profile=profile)
     except AdccError as failure:
         if failure.diagnostic.code != "out-of-bounds":
             raise
         sanitizer.add(stopping_finding(failure, None))
+    return None

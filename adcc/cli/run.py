@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 from click.core import ParameterSource
 
-from adcc.check.ignoring import is_ignored
-from adcc.check.report import Finding
+from adcc.check.ignoring import settle
+from adcc.check.report import Check, Report
 from adcc.cli.base import Command, Invocation, input_options
+from adcc.cli.gradcheck_formats import FORMATS
+from adcc.cli.gradcheck_terminal import show_check, summary
 from adcc.cli.ignoring import ignore_option
 from adcc.cli.terminal import table
 from adcc.driver.failures import FOUND_ERROR, bad_input
-from adcc.driver.isolation import send_progress
+from adcc.driver.isolation import Outcome, send_progress
 from adcc.driver.outputs import check_writable
-from adcc.driver.session import Session
 
 if TYPE_CHECKING:
     from adcc.driver.execute import Executed
@@ -34,6 +35,7 @@ _FOR_ONE_KERNEL = ("backward", "seed_grad", "output", "inputs", "args")
 @click.option("--profile", is_flag=True, help="Add a table of time and tape memory by kernel.")
 @click.option("--sanitize", is_flag=True, help="Watch every launch for races, bad indices and the first NaN.")
 @ignore_option
+@click.option("--format", "form", type=click.Choice(["text", *FORMATS]), default="text", help="For --sanitize.")
 @click.option("--kernel", "-k", metavar="K", help="Launch only this kernel.")
 @click.option("--backward", is_flag=True, help="Run its adjoint too.")
 @click.option("--seed-grad", multiple=True, metavar="NAME=VALUE", help="An output's gradient.  [default: 1]")
@@ -45,6 +47,7 @@ def run_file(
     profile: bool,
     sanitize: bool,
     ignore: tuple[str, ...],
+    form: str,
     kernel: str | None,
     backward: bool,
     seed_grad: tuple[str, ...],
@@ -59,7 +62,10 @@ def run_file(
     """
     source = click.get_current_context().get_parameter_source
     if kernel is None and all(source(name) is not ParameterSource.COMMANDLINE for name in _FOR_ONE_KERNEL):
-        _run_scripts(run, profile, ignore if sanitize else None)
+        if sanitize:
+            _sanitize_scripts(run, profile, ignore, form)
+        else:
+            _run_scripts(run, profile)
         return
     if sanitize and source("sanitize") is ParameterSource.COMMANDLINE:
         raise bad_input(
@@ -77,43 +83,46 @@ def run_file(
     )
 
 
-def _run_scripts(run: Invocation, profile: bool, ignore: tuple[str, ...] | None) -> None:
-    """They are sanitized unless `ignore` is None."""
+def _run_scripts(run: Invocation, profile: bool) -> None:
     from adcc.driver.execute import execute_file
-
-    def show(found: Finding) -> None:
-        found = replace(found, level="note") if is_ignored(found, ignore or ()) else found
-        run.terminal.diagnostic(found._diagnostic)
-        run.raise_status(FOUND_ERROR if found.level == "error" else 0)
 
     for file in run.files:
         if len(run.files) > 1:
             run.terminal.note(f"== {file}")
-        job = functools.partial(execute_file if ignore is None else _sanitize, file, run.session, profile=profile)
-        outcome = run.isolated(file, job, on_progress=show, stdout_to_stderr=False)
-        if failure := outcome.failure:
-            if failure.diagnostic.code != "exited" or failure.script_status is None:
-                run.terminal.failure(failure)
-            run.raise_status(failure.status if failure.script_status is None else failure.script_status)
-        elif executed := outcome.value:
-            run.raise_status(executed.status)
-            if executed.idle_kernels:
-                run.terminal.note(
-                    f"note: {file} launched no kernel; `--kernel {executed.idle_kernels[0]}` launches one"
-                )
-            if executed.profile is not None:
-                run.terminal.result(_profile_table(executed.profile))
+        job = functools.partial(execute_file, file, run.session, profile=profile)
+        _conclude(run, file, run.isolated(file, job, stdout_to_stderr=False))
 
 
-def _sanitize(file: Path, session: Session, *, profile: bool) -> Executed:
-    from adcc.check.sanitize import sanitizing
-    from adcc.driver.execute import Executed, execute_file
+def _sanitize_scripts(run: Invocation, profile: bool, ignore: Sequence[str], form: str) -> None:
+    from adcc.check.sanitize import sanitize_file
 
-    if session.arch == "cuda":
+    if run.session.arch == "cuda":
         raise bad_input("bad-usage", "`--sanitize` watches launches on the CPU", "leave out `--arch cuda`")
-    with sanitizing(send_progress):
-        return execute_file(file, replace(session, arch="cpu"), profile=profile)
-    return Executed(FOUND_ERROR, None, [])
+    report, began = Report([]), time.perf_counter()
+    for file in run.files:
+        check = Check(str(file), "launches")
+        job = functools.partial(sanitize_file, file, run.session, send_progress, profile=profile)
+        outcome = run.isolated(file, job, on_progress=check.findings.append, stdout_to_stderr=form != "text")
+        _conclude(run, file, outcome, shows_profile=form == "text")
+        check.status = "error" if outcome.failure else "pass"
+        report.checks.append(settle(check, ignore))
+        if form == "text":
+            show_check(check, quiet=run.session.quiet)
+    run.terminal.result(summary(report, time.perf_counter() - began) if form == "text" else FORMATS[form](report))
+    run.raise_status(FOUND_ERROR if any(found.level == "error" for found in report.findings) else 0)
+
+
+def _conclude(run: Invocation, file: Path, outcome: Outcome[Executed], *, shows_profile: bool = True) -> None:
+    if failure := outcome.failure:
+        if failure.diagnostic.code != "exited" or failure.script_status is None:
+            run.terminal.failure(failure)
+        run.raise_status(failure.status if failure.script_status is None else failure.script_status)
+    elif executed := outcome.value:
+        run.raise_status(executed.status)
+        if executed.idle_kernels:
+            run.terminal.note(f"note: {file} launched no kernel; `--kernel {executed.idle_kernels[0]}` launches one")
+        if executed.profile is not None:
+            (run.terminal.result if shows_profile else run.terminal.note)(_profile_table(executed.profile))
 
 
 def _run_kernel(run: Invocation, request: LaunchRequest, output: str | None) -> None:

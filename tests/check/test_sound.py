@@ -386,7 +386,7 @@ def test_gradient_that_cancels_to_zero():
         for i in x:
             loss[None] += ti.sin(x[i]) ** 2 + ti.cos(x[i]) ** 2
 
-    verdict(a, loss=loss)
+    verdict(a, loss=loss, is_empty=True)
 
 
 @pytest.mark.parametrize("dt", [ti.f32, ti.f64])
@@ -400,7 +400,7 @@ def test_at_a_minimum(dt, n):
         for i in x:
             loss[None] += x[i] ** 2 + 1 - ti.cos(x[i]) + x[i] ** 3
 
-    verdict(a, loss=loss)
+    verdict(a, loss=loss, is_empty=True)
 
 
 @pytest.mark.parametrize("dt", [ti.f32, ti.f64])

@@ -137,7 +137,7 @@ def test_nothing_to_differentiate():
         for i in y:
             y[i] = i
 
-    verdict(fill, output=y, status="inconclusive")
+    verdict(fill, output=y, is_empty=True)
 
 
 def test_round_trips_through_the_host():

@@ -26,11 +26,11 @@ def test_wrong_factor(eps, dtype, factor):
             y[i] = h[i] * h[i]
 
     @ti.kernel
-    def square_backward(by: float):
+    def square_backward(by: float):  # expect error: wrong-gradient
         for i in h:
             h.grad[i] += 2 * by * h[i] * y.grad[i]
 
-    def backward():  # expect error: wrong-gradient
+    def backward():
         square_backward(factor)
 
     details = verdict(lift, custom(square, backward), output=y, eps=eps).findings[0].details
@@ -102,11 +102,11 @@ def test_tiny_beside_the_loss(offset, size, factor):
             loss[None] += base + gain * ti.sin(x[i])
 
     @ti.kernel
-    def faint_backward(gain: float):
+    def faint_backward(gain: float):  # expect error: wrong-gradient
         for i in x:
             x.grad[i] += gain * ti.cos(x[i]) * loss.grad[None]
 
-    def backward():  # expect error: wrong-gradient
+    def backward():
         faint_backward(size * factor)
 
     verdict(custom(lambda: faint(offset, size), backward), loss=loss)
@@ -122,7 +122,7 @@ def test_one_step_of_thousands():
             x[t + 1, i] = x[t, i] + 1e-3 * ti.sin(x[t, i])
 
     @ti.kernel
-    def retreat(t: int):
+    def retreat(t: int):  # expect error: wrong-gradient
         for i in range(2):
             x.grad[t, i] += x.grad[t + 1, i] * (1 + 1e-3 * ti.cos(x[t, i]) * (t != 1234))
 
@@ -130,7 +130,7 @@ def test_one_step_of_thousands():
     def total():
         loss[None] = x[2000, 0] * x[2000, 1]
 
-    def backward(t):  # expect error: wrong-gradient
+    def backward(t):
         retreat(t)
 
     step = custom(advance, backward)
@@ -149,7 +149,7 @@ def test_right_custom_gradients_on_shared_scratch_are_not_blamed():
             x[t + 1, i] = 2 * scratch[i]
 
     @ti.kernel
-    def retreat(t: int, gain: float):
+    def retreat(t: int, gain: float):  # expect error: wrong-gradient
         for i in range(2):
             scratch.grad[i] = gain * x.grad[t + 1, i]
             x.grad[t, i] += scratch.grad[i] * ti.cos(x[t, i])
@@ -159,7 +159,7 @@ def test_right_custom_gradients_on_shared_scratch_are_not_blamed():
         for i in y:
             y[i] = x[3, i]
 
-    def wrong(t):  # expect error: wrong-gradient
+    def wrong(t):
         retreat(t, 2.1)
 
     good, bad = custom(advance, lambda t: retreat(t, 2.0)), custom(advance, wrong)

@@ -26,7 +26,7 @@ def measure(y: ti.template(), loss: ti.template()):
         loss[None] += (i % 32 + 1) * y[i] ** 2
 
 
-def verdict(*steps, output=None, loss=None, wrt=None, status=None, **options):
+def verdict(*steps, output=None, loss=None, wrt=None, status=None, is_empty=False, **options):
     """Checks the steps, and then a weighted sum of `output`. The findings must be just those that the test marks."""
     loss = field(()) if loss is None else loss
 
@@ -41,6 +41,9 @@ def verdict(*steps, output=None, loss=None, wrt=None, status=None, **options):
     expected = {(mark[1], mark[2], number) for number, mark in enumerate(marks, first) if mark}
     report = ti.gradcheck(run, loss, wrt, raise_exception=False, **options)
     (check,) = report.checks
+    if is_empty:
+        assert check.findings.pop().kind == "zero-gradient", report
+        status = "inconclusive"
     assert sorted((found.level, found.kind, found.line) for found in check.findings) == sorted(expected), report
     assert check.status == (status or ("fail" if any(level == "error" for level, *_ in expected) else "pass")), report
     return check

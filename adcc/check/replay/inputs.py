@@ -83,7 +83,7 @@ def gradients_of(replica: Replica, inputs: Sequence[Input], channel: int = GRAD)
 
 
 def find_inputs(
-    replica: Replica, loss: Storage | None, wrt: Sequence[Storage] | None, branches: Branches
+    replica: Replica, loss: Storage | None, wrt: Sequence[Storage] | None, branches: Branches | None = None
 ) -> list[Input]:
     """A sum that starts at zero is no input, unless it is a state. The same replay also fills in `branches`."""
     history = replica.history

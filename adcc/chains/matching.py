@@ -47,6 +47,9 @@ class Progress:
         self._reversed: list[Launch] = []
         self.last_call = -1
         self._node: Any = None
+        self._by_node: dict[
+            int, tuple[int, list[Launch]]
+        ] = {}  # what PyTorch's latest graph reversed, and in which run
 
     def run_of(self, position: int) -> int:
         return bisect_right(self.ends, position)
@@ -64,6 +67,7 @@ class Progress:
         latest = next((twin for twin in reversed(twins.all) if fits(twin)), None)
         if latest is None:
             return None
+        self._follow_autograd()
         choice = self._next(twins, fits)
         if choice is latest:
             if self.run_of(latest.position) == len(self.ends) and self._is_over(latest, arrays):
@@ -84,6 +88,20 @@ class Progress:
                 self._reopen(twin)
             return latest
         return choice
+
+    def _follow_autograd(self) -> None:
+        """A node that goes backward again, in a graph that was retained, means the same launches as before."""
+        task, node = _autograd_node()
+        if task < 0:
+            return
+        if node not in self._by_node and (self._node is None or self._node[0] != task):
+            self._by_node.clear()
+        earlier, launches = self._by_node.setdefault(node, (task, []))
+        if earlier != task:
+            self._by_node[node] = task, []
+            for launch in launches:
+                self._reopen(launch)
+            self._start_pass()
 
     def _run_start(self, position: int) -> int:
         run = self.run_of(position)
@@ -146,6 +164,8 @@ class Progress:
         launch.reversals += 1
         self.cursor, self.last_call = launch.position, log.calls
         self._node = node if (node := _autograd_node())[0] >= 0 else None
+        if node[1] in self._by_node:
+            self._by_node[node[1]][1].append(launch)
         if len(self.carried) > _MOST_CARRIED:
             self.carried.clear()
         program = launch.program

@@ -141,10 +141,10 @@ class _Verifier:
         if not is_racy:
             self._try_other_orders(gradients, is_costly=is_costly)
         self.declared.release([GRAD])
-        comparison = Comparison(self.wide, inputs, options, check, self.progress)
+        comparison = Comparison(self.wide, inputs, options, check, self.progress, self.reentrancy.uses)
         comparison.first_order(self.declared, gradients, self.place)
         if self.history.is_hand_written and not options.is_brief:
-            comparison.try_variations(self.reentrancy.uses.gradients)
+            comparison.try_variations()
         if options.order == 2:
             comparison.second_order()
         self.wide.release([GRAD])

@@ -113,3 +113,33 @@ def test_a_custom_gradient_sees_its_arguments_as_they_were(make):
             step([weights])
         weights[0] = 100.0
     assert (x.grad[None], weights[0]) == (6, 100)
+
+
+def test_a_retained_graph_means_the_same_launches_each_time():
+    torch = pytest.importorskip("torch")
+    source, total = ti.field(float, 3, needs_grad=True), ti.field(float, 3, needs_grad=True)
+
+    @ti.kernel
+    def square():
+        for i in source:
+            total[i] = source[i] ** 2
+
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, given):
+            source.from_torch(given)
+            square()
+            return total.to_torch()
+
+        @staticmethod
+        def backward(ctx, slope):
+            total.grad.from_torch(slope)
+            before = source.grad.to_torch()
+            square.grad()
+            return source.grad.to_torch() - before
+
+    Square.apply(torch.ones(3, dtype=torch.float64))
+    x = torch.tensor([2.0, 3.0, 4.0], dtype=torch.float64, requires_grad=True)
+    result = Square.apply(x).sum()
+    for _ in range(3):
+        assert torch.autograd.grad(result, x, retain_graph=True)[0].tolist() == [4, 6, 8]

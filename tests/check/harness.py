@@ -1,18 +1,22 @@
 """Measures the checker: false alarms on sound random programs, and what it catches of random corruptions.
 
-python -m tests.check.harness --sound 1000 --rules 400 --custom 400
+python -m tests.check.harness --sound 1000 --rules 400 --custom 400 --chains 500 --functions 500
 """
 
 import argparse
 import linecache
 import random
 from collections import Counter
+from functools import partial
 from unittest import mock
 
 import numpy as np
 
 import adcc as ti
 from adcc.adjoint.rules import RULES
+from adcc.check.api import checking_gradients
+from adcc.check.options import CheckOptions
+from tests.check.hand_made import TERMS, Simulator
 from tests.fuzz.compare import Loaded
 from tests.fuzz.generate import generate
 
@@ -99,13 +103,6 @@ def _spy(rule, op, used):
     return lambda chain: used.add(op) or rule(chain)
 
 
-_TERMS = [
-    ("ti.sin({0})", "ti.cos({0})"),
-    ("ti.tanh({0})", "(1 - ti.tanh({0}) ** 2)"),
-    ("{0} * {0}", "2 * {0}"),
-    ("ti.max({0}, 0.0)", "({0} > 0)"),
-    ("{0}", "1.0"),
-]
 _LAYER = """
 x = ti.field(float, ({steps} + 1, {n}), needs_grad=True)
 loss = ti.field(float, (), needs_grad=True)
@@ -130,7 +127,7 @@ def total():
 def _stencil(choose, steps):
     """A random stencil with a hand-written adjoint, one of whose terms goes wrong if it is told to."""
     n = choose.choice([6, 50, 700, 20_000])
-    terms = [(choose.choice(_TERMS), choose.randint(-2, 2), round(choose.uniform(0.05, 0.2), 3)) for _ in range(3)]
+    terms = [(choose.choice(TERMS), choose.randint(-2, 2), round(choose.uniform(0.05, 0.2), 3)) for _ in range(3)]
     factor, shift = choose.choice([(-1.0, 0), (1.001, 0), (0.0, 0), (1.0, 1)])
     forward, updates = [], []
     for number, ((value, slope), offset, weight) in enumerate(terms):
@@ -176,8 +173,44 @@ def corrupt_custom(seed):
     return "caught" if _errors(report)[0].details.get("position") == culprit else "caught at another step", report
 
 
+def _run(source, seed):
+    file = f"<simulator {seed}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    _start(seed)
+    names = {"ti": ti, "REAL": np.float32 if seed % 4 == 3 else np.float64, "__name__": "simulator"}
+    exec(compile(source, file, "exec"), names)
+    return np.concatenate(names["found"]).astype(np.float64)
+
+
+def _checked(source, seed):
+    with checking_gradients(CheckOptions(eps=1e-8 if seed % 2 else 1e-6)) as report:
+        found = _run(source, seed)
+    return found, report
+
+
+def corrupt_by_hand(family, seed):
+    """Spoils a term of a backward kernel, or one call in the backward pass. The sound version must pass."""
+    simulator = Simulator(seed, family)
+    clean, report = _checked(simulator.source(is_spoilt=False), seed)
+    if _errors(report) or [check.status for check in report.checks] != ["pass"]:
+        return "false error" if _errors(report) else "sound, but no pass", report
+    corrupt, report = _checked(source := simulator.source(is_spoilt=True), seed)
+    if not _has_changed(clean, corrupt):
+        return "no change", None
+    if not _errors(report):
+        return "missed", f"{simulator.driver}, {simulator.fault}\n{report}"
+    found, fault = _errors(report)[0], simulator.fault
+    line = source.splitlines()[found.line - 1]
+    if fault.kind == "term":
+        is_right = line.startswith(f"def back{fault.stage}(")
+    else:  # the call itself or, where there is none, the backward pass and the launch that it leaves out
+        is_right = found.kernel in (f"back{fault.stage}", f"stage{fault.stage}") and not line.startswith("def stage")
+    return ("caught", report) if is_right else ("caught at another place", f"{simulator.driver}, {fault}\n{report}")
+
+
 def main():
     trials = {"sound": sound, "rules": corrupt_rule, "custom": corrupt_custom}
+    trials |= {family: partial(corrupt_by_hand, family) for family in ("chains", "functions")}
     parser = argparse.ArgumentParser(description=__doc__)
     for name in trials:
         parser.add_argument(f"--{name}", type=int, default=0, metavar="N", help="how many trials of this kind")

@@ -2,10 +2,13 @@
 
 import inspect
 import re
+from contextlib import contextmanager
 
 import numpy as np
 
 import adcc as ti
+from adcc.check.api import checking_gradients
+from adcc.check.options import CheckOptions
 
 
 def field(values, dtype=float, needs_grad=True):
@@ -26,6 +29,22 @@ def measure(y: ti.template(), loss: ti.template()):
         loss[None] += (i % 32 + 1) * y[i] ** 2
 
 
+def _marked(code):
+    lines, first = inspect.getsourcelines(code)
+    marks = [re.search(r"# expect (\w+): ([\w-]+)", line) for line in lines]
+    return {(mark[1], mark[2], number) for number, mark in enumerate(marks, first) if mark}
+
+
+@contextmanager
+def watched(*statuses, marks=True, **options):
+    """Checks the block's gradients, which must get these statuses, and just the findings that the test marks."""
+    expected = _marked(inspect.currentframe().f_back.f_back.f_code) if marks else set()
+    with checking_gradients(CheckOptions(**options)) as report:
+        yield report
+    assert sorted((found.level, found.kind, found.line) for found in report.findings) == sorted(expected), report
+    assert [check.status for check in report.checks] == list(statuses), report
+
+
 def verdict(*steps, output=None, loss=None, wrt=None, status=None, is_empty=False, **options):
     """Checks the steps, and then a weighted sum of `output`. The findings must be just those that the test marks."""
     loss = field(()) if loss is None else loss
@@ -36,9 +55,7 @@ def verdict(*steps, output=None, loss=None, wrt=None, status=None, is_empty=Fals
         if output is not None:
             measure(output, loss)
 
-    lines, first = inspect.getsourcelines(inspect.currentframe().f_back.f_code)
-    marks = [re.search(r"# expect (\w+): ([\w-]+)", line) for line in lines]
-    expected = {(mark[1], mark[2], number) for number, mark in enumerate(marks, first) if mark}
+    expected = _marked(inspect.currentframe().f_back.f_code)
     report = ti.gradcheck(run, loss, wrt, raise_exception=False, **options)
     (check,) = report.checks
     if is_empty:

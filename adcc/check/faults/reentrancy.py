@@ -90,6 +90,7 @@ class Uses:
     launched: dict[Program, None] = field(default_factory=dict)
     reversed: dict[Program, None] = field(default_factory=dict)
     gradients: set[Storage] = field(default_factory=set)
+    steps: int = 0  # in one pass: calls of `grad`, and launches that read memory and are no part of the forward pass
     has_python: bool = False  # whether Python reads any memory
 
 
@@ -105,6 +106,7 @@ class Survey(Redirect):
     def launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
         history, storages = self.history, program.storages(arrays)
         history.last_program, self.uses.launched[program] = program, None
+        self.uses.steps += bool(program.reads) and program not in history.programs
         for buffer, storage in storages.items():
             if buffer in program.touches_gradients:
                 self.uses.gradients.add(storage)
@@ -118,6 +120,7 @@ class Survey(Redirect):
 
     def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
         self.history.last_program, self.uses.reversed[program] = program, None
+        self.uses.steps += 1
         self.uses.gradients.update(program.storages(arrays).values())
         super().launch_adjoint(program, scalars, arrays)
 
@@ -156,6 +159,7 @@ class Reentrancy:
         self.variables = self._history.variables.now()
 
     def _run(self, leaks: Sequence[_Leak], *, is_spied_on: bool = False) -> None:
+        self.uses.steps *= not is_spied_on
         run_backward(self._replayer.replica, self._spy_on if is_spied_on else self._replayer.call_backward, leaks)
 
     def check(self, inputs: Callable[[], Sequence[Input]], options: CheckOptions) -> Finding | None:

@@ -6,23 +6,25 @@ backward pass reproduces is where it goes wrong, and whatever should have produc
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from adcc.check.gradients.effects import Act, Effect, Spy, true_effects
+from adcc.check.gradients.matching import Matching, fits
 from adcc.check.replay.instrument import Scope
 from adcc.check.replay.off_tape import OffTape
 from adcc.check.replay.replayer import Replayer
 from adcc.check.replay.replica import Replica
+from adcc.check.replay.touched import read_parts
+from adcc.compiler.boxes import overlaps
 from adcc.ir.diagnostics import AdccError
 from adcc.ir.nodes import GRAD
 from adcc.runtime.storage import Storage
 from adcc.tape.context import current
 from adcc.tape.steps import Custom, Launch, Step, flattened, launches
 
-_MOST_FUSED = 4  # launches whose adjoints one kernel may stand for, apart from all so far
 _SHARE = 1e-4  # of the worst mismatch, below which one is put down to rounding or to a solver's tolerance
 
 Truth = list[tuple[Launch, Effect]]
@@ -31,12 +33,14 @@ Truth = list[tuple[Launch, Effect]]
 class Blame(NamedTuple):
     """`act` should have reversed `launch`, into the gradient of `storage`. With no `act`, nothing did.
 
-    It `follows_python` if Python had set gradients in the middle of the pass by then.
+    If the act itself is right, its `timing` is `late` or `twice`. It `follows_python`
+    if Python had set gradients in the middle of the pass by then.
     """
 
     act: Act | None
     launch: Launch | None = None
     storage: Storage | None = None
+    timing: str = ""
     follows_python: bool = False
 
 
@@ -53,7 +57,9 @@ class _Spying(Replayer):
         return self.spy.call(custom.backward)
 
 
-def blame_in_custom(replica: Replica, position: int, seeds: dict[Storage, np.ndarray], noise: float) -> Blame:
+def blame_in_custom(
+    replica: Replica, position: int, seeds: dict[Storage, np.ndarray], wrong: Storage, noise: float
+) -> Blame:
     """`seeds` are the gradients that reach the custom gradient at this position of the tape."""
     replayer, custom = _Spying(replica), replica.history.steps[position]
     assert isinstance(custom, Custom)
@@ -62,7 +68,7 @@ def blame_in_custom(replica: Replica, position: int, seeds: dict[Storage, np.nda
     replayer.differentiate()
     replayer.reset()
     replayer.forward(0, position)
-    return _blame(replayer.spy.acts, _truth(replayer, custom.steps, seeds), noise)
+    return _blame(replayer.spy.acts, _truth(replayer, custom.steps, seeds), wrong, noise)
 
 
 def spy_by_hand(replayer: Replayer) -> Spy:
@@ -72,7 +78,8 @@ def spy_by_hand(replayer: Replayer) -> Spy:
     return spy
 
 
-def blame_by_hand(replica: Replica, noise: float) -> Blame:
+def blame_by_hand(replica: Replica, wrong: Storage, noise: float) -> Blame:
+    """`wrong` is an input whose gradient is."""
     history, replayer = replica.history, Replayer(replica)
     spy, steps = spy_by_hand(replayer), list(flattened(history.steps))
     seeds = history.seeds
@@ -84,12 +91,15 @@ def blame_by_hand(replica: Replica, noise: float) -> Blame:
             storage: seed.reshape(storage.values.shape)
             for result, seed in history.seeds.items()
             for storage in computed
-            if storage.values.size == seed.size
-            and np.allclose(replica.values(storage).ravel(), replica.values(result).ravel(), rtol=1e-5, atol=1e-30)
+            if storage.values.size == seed.size and _are_alike(replica.values(storage), replica.values(result))
         }
         seeds = {storage: seed for storage, seed in seeds.items() if storage in computed}
     replayer.reset()
-    return _blame(spy.acts, _truth(replayer, steps, seeds), noise)
+    return _blame(spy.acts, _truth(replayer, steps, seeds), wrong, noise)
+
+
+def _are_alike(a: np.ndarray, b: np.ndarray) -> bool:
+    return bool(abs(a.ravel() - b.ravel()).max() <= 1e-4 * abs(b).max())
 
 
 def _truth(replayer: Replayer, steps: Sequence[Step], seeds: dict[Storage, np.ndarray]) -> Truth:
@@ -99,8 +109,8 @@ def _truth(replayer: Replayer, steps: Sequence[Step], seeds: dict[Storage, np.nd
         return []
 
 
-def _blame(acts: Sequence[Act], truth: Truth, noise: float) -> Blame:
-    found = _first_fault(acts, truth, noise)
+def _blame(acts: Sequence[Act], truth: Truth, wrong: Storage, noise: float) -> Blame:
+    found = _first_fault(acts, truth, wrong, noise)
     if found is None:
         # All that it added was right, so it cleared too much, or else Python is at fault.
         kernels = {act.program for act in acts}
@@ -110,88 +120,83 @@ def _blame(acts: Sequence[Act], truth: Truth, noise: float) -> Blame:
     return found._replace(follows_python=any(act.program is None for act in before))
 
 
-class _Matching:
-    """How far each effect of the acts is from the true effects that come nearest, and the reverse."""
-
-    def __init__(self, acts: Sequence[Act], truth: Truth) -> None:
-        self._known = {effect.storage for _, effect in truth}
-        self.misses: dict[Effect, float] = {}
-        self.partners: dict[Effect, int] = {}  # of each true effect, the position of the nearest act
-        for storage in self._known:
-            true = [effect for _, effect in truth if effect.storage is storage]
-            given = [(k, e) for k, act in enumerate(acts) for e in act.effects if e.size and self.fits(e, storage)]
-            self._match(true, given)
-
-    def fits(self, effect: Effect, storage: Storage) -> bool:
-        """Plain memory may hold the gradient of anything with its shape."""
-        if effect.is_gradient and not effect.storage.foreign:
-            return effect.storage is storage
-        return effect.storage.values.shape == storage.values.shape
-
-    def _match(self, true: list[Effect], given: list[tuple[int, Effect]]) -> None:
-        sums = np.cumsum([np.zeros_like(true[0].added), *(effect.added for effect in true)], axis=0)
-        single = np.array([effect.added for effect in true])
-        windows = [single, *(sums[length:] - sums[:-length] for length in range(2, _MOST_FUSED + 1))]
-        done, pending = 0, dict[Storage, list[Effect]]()
-        for position, effect in given:
-            earlier = pending.setdefault(effect.storage, [])[-_MOST_FUSED:]  # several kernels may share one adjoint
-            best = (np.inf, 0, 0, 0)
-            for shared in range(len(earlier) + 1):
-                parts = [*earlier[len(earlier) - shared :], effect]
-                size = max(part.size for part in parts)
-                for sketch in [sum(part.added for part in parts), *([] if shared else [effect.stored])]:
-                    for length, window in [*enumerate(windows, 1), (0, sums[done + 1 :] - sums[done])]:
-                        if len(window):
-                            misses = np.nan_to_num(abs(window - sketch).max(1) / size, nan=np.inf)
-                            k = int(misses.argmin())
-                            first, stop = (k, k + length) if length else (done, done + k + 1)
-                            best = min(best, (float(misses[k]), shared, first, stop))
-            miss, shared, first, stop = best
-            for part in [*earlier[len(earlier) - shared :], effect, *true[first:stop]]:
-                if miss < self.misses.get(part, np.inf):
-                    self.misses[part], self.partners[part] = miss, position
-            pending[effect.storage].append(effect)
-            done = stop if miss < 1e-3 else done
-
-
-def _first_fault(acts: Sequence[Act], truth: Truth, noise: float) -> Blame | None:
+def _first_fault(acts: Sequence[Act], truth: Truth, wrong: Storage, noise: float) -> Blame | None:
     if not truth:
         return None
-    matching = _Matching(acts, truth)
-    misses = [matching.misses.get(effect, np.inf) for _, effect in truth]
-    worst = max((miss for miss in misses if miss < np.inf), default=0.0)
-    limit, anchor = max(noise, _SHARE * min(worst, 1.0)), 0
+    matching = Matching(acts, [effect for _, effect in truth])
+    worst = max((miss for _, effect in truth if (miss := matching.misses.get(effect, np.inf)) < np.inf), default=0.0)
+    limit = max(noise, _SHARE * min(worst, 1.0))
 
     def is_right(effect: Effect) -> bool:
         return matching.misses.get(effect, np.inf) <= limit
 
+    found, repeat = (
+        _first_missing(acts, truth, matching.partners, is_right, wrong),
+        min(matching.repeats, default=len(acts)),
+    )
+    if repeat < (acts.index(found.act) if found and found.act else len(acts)):
+        return Blame(acts[repeat], timing="twice")
+    extras = (act for act in acts if any(e.size and e.is_gradient and not is_right(e) for e in act.effects))
+    return found or next(map(Blame, extras), None)
+
+
+def _first_missing(
+    acts: Sequence[Act], truth: Truth, partners: dict[Effect, int], is_right: Callable[[Effect], bool], wrong: Storage
+) -> Blame | None:
     used = {effect.storage for act in acts for effect in act.effects}
+    done: list[tuple[Launch, Effect]] = []
+    unheeded = None
     for launch, missing in truth:
         if is_right(missing):
-            anchor = matching.partners[missing]
+            done.append((launch, missing))
             continue
         family, storage = launch.program.origin.family, missing.storage
-        own = [a for a in acts if a.is_derived and a.program and a.program.origin.family == family]
+        own = [act for act in acts if act.is_derived and act.program and act.program.origin.family == family]
         if own and storage.channels[GRAD] is None:
             if _is_computed(storage, truth):
                 return Blame(None, launch, storage)
             continue
+        calls = [act for act in own if tuple(act.scalars) == tuple(launch.inputs[: len(act.scalars)])]
         writers = [
-            (k, act)
-            for k, act in enumerate(acts)
-            if any(matching.fits(effect, storage) and not is_right(effect) for effect in act.effects)
+            position
+            for position, act in enumerate(acts)
+            if (act in calls if own else not act.is_derived)
+            and any(fits(effect, storage) and not is_right(effect) for effect in act.effects)
         ]
-        if own:
-            same = [act for act in own if tuple(act.scalars) == tuple(launch.inputs[: len(act.scalars)])]
-            return Blame(next((act for _, act in writers if act in same), None), launch, storage)
-        by_hand = [(k, act) for k, act in writers if not act.is_derived]
-        if by_hand:
-            later = [act for k, act in by_hand if k >= anchor] or [act for _, act in by_hand]
-            return Blame(next((act for act in later if act.is_fed), later[0]), launch, storage)
-        if storage in used or _is_needed(storage, acts):
+        if writers:
+            return _among(writers, acts, done, partners, launch, storage)
+        if own or storage in used or _is_needed(storage, acts):
             return Blame(None, launch, storage)
-    extras = (act for act in acts if any(e.size and e.is_gradient and not is_right(e) for e in act.effects))
-    return next((Blame(act) for act in extras), None)
+        unheeded = Blame(None, launch, storage) if storage is wrong else unheeded
+    return unheeded
+
+
+def _among(
+    writers: Sequence[int],
+    acts: Sequence[Act],
+    done: Truth,
+    partners: dict[Effect, int],
+    launch: Launch,
+    storage: Storage,
+) -> Blame:
+    """`writers` are the positions of acts that could have given the missing effect, and gave a wrong one or none."""
+    results = {launch.storages[buffer] for buffer in launch.program.writes}
+    feeders = [
+        (source, partners[effect]) for source, effect in done if effect.storage in results and source is not launch
+    ]
+    source, fed_at = feeders[-1] if feeders else (None, -1)
+    since = max((partners[effect] for other, effect in done if other is not source and other is not launch), default=-1)
+    if any(since < position < fed_at and acts[position].takes(launch) for position in writers):
+        return Blame(acts[fed_at], source, timing="late")
+    act = acts[next((position for position in writers if position > max(since, fed_at)), writers[0])]
+    is_for_it = act.is_derived or not act.sources or act.takes(launch)
+    # A kernel that starts from other gradients either stands for several launches, or follows one that is left out.
+    return Blame(act if is_for_it or not _follows_gap(act, launch) else None, launch, storage)
+
+
+def _follows_gap(act: Act, launch: Launch) -> bool:
+    reads = read_parts(launch.program, launch.inputs, launch.arrays)
+    return not act.is_fed or any(a.storage is b.storage and overlaps(a.box, b.box) for a in act.sources for b in reads)
 
 
 def _is_computed(storage: Storage, truth: Truth) -> bool:

@@ -1,13 +1,15 @@
 """Compares the analytic gradient with differences, in f64: input by input, or all at once if that would take long."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
+from adcc.check.faults.reentrancy import Uses
 from adcc.check.gradients import explain
 from adcc.check.gradients.coverage import Coverage, cover_directions, cover_entries, cover_suspects
 from adcc.check.gradients.empty import zero_gradient
+from adcc.check.gradients.exactness import is_approximate
 from adcc.check.gradients.judge import Judge, Outcome, Tolerance, Verdict
 from adcc.check.gradients.objective import Objective, derived_gradients, generator_for, hessian_times, reverse_mode
 from adcc.check.gradients.plots import summarise
@@ -25,8 +27,6 @@ from adcc.check.report import Check, Finding, InputResult, counted, finding
 from adcc.ir.diagnostics import AdccError, KernelError, Span
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.ir.types import I32
-from adcc.runtime.storage import Storage
-from adcc.tape.steps import Launch
 
 # Inputs are checked by themselves if that fits this time, and entry by entry up to the largest size that fits.
 _SPARE_SECONDS, _SIZES = 0.25, (512, 64, 8)
@@ -76,14 +76,20 @@ def limit_loops(replica: Replica) -> None:
 
 class Comparison:
     def __init__(
-        self, replica: Replica, inputs: Sequence[Input], options: CheckOptions, check: Check, progress: Progress
+        self,
+        replica: Replica,
+        inputs: Sequence[Input],
+        options: CheckOptions,
+        check: Check,
+        progress: Progress,
+        uses: Uses,
     ) -> None:
         self._replica, self._inputs, self._options = replica, inputs, options
-        self._check, self._progress, self._label = check, progress, ""
+        self._check, self._progress, self._uses, self._label = check, progress, uses, ""
         self._history = history = replica.history
         self._given = replica  # which gave the analytic gradient
         self._is_narrow = any(has_narrow_floats(program.kernel) for program in history.programs)
-        self._tolerance = Tolerance.choose(options, approximate=self._is_approximate())
+        self._tolerance = Tolerance.choose(options, approximate=is_approximate(history, uses))
         self._most_entries = None if options.is_brief else affordable_entries(replica, inputs)
         self._derived: Entries | None = None
 
@@ -136,14 +142,21 @@ class Comparison:
         self._given = declared
         return {item: gradient.astype(np.float64) for item, gradient in gradients.items()}
 
-    def try_variations(self, consumed: Collection[Storage]) -> None:
+    def try_variations(self) -> None:
         is_costly = self._most_entries is None
-        for variation in variations(self._replica, self._inputs, consumed, self._options.seed, is_costly=is_costly):
+        for variation in variations(
+            self._replica, self._inputs, self._uses.gradients, self._options.seed, is_costly=is_costly
+        ):
             if self._has_errors:
                 return
             self._progress(f"trying {variation.label}", 0, 1)
             other = Comparison(
-                self._replica.of(variation.history), self._inputs, self._options, Check("", ""), self._progress
+                self._replica.of(variation.history),
+                self._inputs,
+                self._options,
+                Check("", ""),
+                self._progress,
+                self._uses,
             )
             with variation.applied(self._replica), suppress(AdccError):
                 other._label = variation.label
@@ -178,17 +191,6 @@ class Comparison:
             found.kind in ("wrong-gradient", "cut-gradient") and found.level == "error"
             for found in self._check.findings
         )
-
-    def _is_approximate(self) -> bool:
-        """Custom gradients of iterative methods are only as right as the iteration, and f32 constants as f32."""
-        history, customs = self._history, list(self._history.customs)
-        inside = {step.program for custom in customs for step in custom.steps if isinstance(step, Launch)}
-        if history.by_hand or any(custom.is_live or len(custom.steps) > 4 for custom in customs):
-            return True
-        if any(stmt.op in ("while", "for") and stmt.results for program in inside for stmt in program.kernel.walk()):
-            return True
-        primitives = any(stmt.op == "custom" for program in history.programs for stmt in program.kernel.walk())
-        return self._is_narrow and (bool(customs) or primitives)
 
     def _can_replay(self, objective: Objective) -> bool:
         if not objective.is_usable:
@@ -310,7 +312,7 @@ class Comparison:
 
     def _explain(self, coverage: Coverage, objective: Objective) -> None:
         if coverage.outcome is Outcome.WRONG:
-            noise = max(self._tolerance.slack, 1e-6 if self._is_narrow and self._history.calls_python else 1e-9)
+            noise = max(self._tolerance.slack, 1e-9 if self._replica.python_sees_wide else 1e-6)
             self._check.findings.append(untraced(coverage))  # in case time runs out
             found = wrong_gradient(coverage, self._given, noise, self._label, self._progress)
             self._check.findings.pop()

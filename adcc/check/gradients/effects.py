@@ -12,7 +12,7 @@ import numpy as np
 from adcc.check.replay.instrument import Scope
 from adcc.check.replay.replayer import Redirect, Replayer
 from adcc.check.replay.touched import Part, read_parts, written_parts
-from adcc.compiler.boxes import Box, slices
+from adcc.compiler.boxes import Box, overlaps, slices
 from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import GRAD
 from adcc.parse.trace import caller_span
@@ -44,7 +44,13 @@ class Act:
     is_derived: bool
     caller: Span | None
     is_fed: bool = True
+    sources: Sequence[Part] = ()  # the gradients of fields that it reads
     effects: list[Effect] = field(default_factory=list)
+
+    def takes(self, launch: Launch) -> bool:
+        """Whether it reads the gradient of something that the launch wrote."""
+        results = written_parts(launch.program, launch.inputs, launch.arrays)
+        return any(a.storage is b.storage and overlaps(a.box, b.box) for a in self.sources for b in results)
 
 
 @lru_cache(maxsize=256)
@@ -64,7 +70,8 @@ def _projections(values: np.ndarray, shape: Sequence[int], box: Box) -> np.ndarr
 def _effect(part: Part, before: np.ndarray, after: np.ndarray) -> Effect:
     changed, shape = (after != before) & (after != 0), part.storage.values.shape
     added, stored = (np.where(changed, numbers, 0.0).astype(np.float64) for numbers in (after - before, after))
-    size = float(np.sqrt(np.square(added).sum()))
+    # Memory that was never initialised makes the difference meaningless.
+    size = float(np.fmin(*(np.sqrt(np.square(numbers).sum()) for numbers in (added, stored))))
     added, stored = (_projections(numbers, shape, part.box) for numbers in (added, stored))
     return Effect(part.storage, bool(part.channel), added, stored, size)
 
@@ -115,6 +122,7 @@ class Spy(Redirect):
             declared = (s for s in self._replayer.history.written if s.channels[GRAD] is not None)
             self.at_start = {s: twin(s).channel(GRAD).copy() for s in declared if twin(s).channel(GRAD).any()}
         act.is_fed = any(part.view(twin(part.storage)).any() for part in incoming)
+        act.sources = [part for part in incoming if part.channel and not part.storage.foreign]
         before = [part.view(twin(part.storage)).copy() for part in writes]
         result = run()
         act.effects = [_effect(p, old, p.view(twin(p.storage))) for p, old in zip(writes, before, strict=True)]

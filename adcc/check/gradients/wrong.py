@@ -42,7 +42,7 @@ def wrong_gradient(coverage: Coverage, given: Replica, noise: float, label: str,
     }
     if history.by_hand and details["order"] == 1:
         progress("tracing the backward pass", 0, 1)
-        return _by_hand(history, blame_by_hand(given, noise), symptom, details)
+        return _by_hand(history, blame_by_hand(given, coverage.input.storage, noise), symptom, details)
     localiser = Localiser(verdict, coverage.analytic, progress)
     position = details["position"] = localiser.faulty_step()
     step, when = history.steps[position], _which_call(history.steps, history.steps[position], "first at call")
@@ -52,14 +52,15 @@ def wrong_gradient(coverage: Coverage, given: Replica, noise: float, label: str,
             message = f"`{step.backward_name}` is right to first order only{when}: {symptom}"
             remedy = "compute it in kernels, so that tangents can follow it"
             return finding("wrong-gradient", step.span, message, remedy, kernel=step.name, related=related, **details)
-        blame = blame_in_custom(given, position, localiser.seeds_at(position + 1), noise)
+        blame = blame_in_custom(given, position, localiser.seeds_at(position + 1), coverage.input.storage, noise)
         whole = f"`{step.backward_name}` is not the derivative of `{step.name}`{when}"
         related.insert(0, ("the backward function", step.span))
         if found := _in_part(history, step.steps, blame, f"{whole}: {symptom}", related, details):
             return found
         remedy = "correct the backward function, or remove `grad_replaced` and let adcc derive it"
         message = f"{whole}: {_gap(history, step.steps, blame)}{symptom}"
-        return finding("wrong-gradient", step.span, message, remedy, kernel=step.name, related=related, **details)
+        name = blame.launch.program.kernel.name if blame.launch else step.name
+        return finding("wrong-gradient", step.span, message, remedy, kernel=name, related=related, **details)
     if not isinstance(step, Launch):
         message = f"the gradient goes wrong across this write by Python: {symptom}"
         return finding("wrong-gradient", step.caller, message, "make the change in a kernel", **details)
@@ -100,9 +101,13 @@ def _in_part(
         return None
     kernel = act.program.kernel
     forward = f"`{launch.program.kernel.name}`{_which_call(steps, launch, 'launch')}" if launch else ""
-    if act.is_derived or not act.is_fed:
+    if act.is_derived or blame.timing or not act.is_fed:
         called = f"`{kernel.name}{'.grad' * act.is_derived}`"
-        if launch is None:
+        if blame.timing == "twice":
+            problem = f"{called} is called twice for one launch"
+        elif blame.timing:
+            problem = f"{called} is called too late for {forward}: what needs its result has gone before it"
+        elif launch is None:
             problem = f"{called} adds a gradient that no launch accounts for"
         else:
             problem = f"{called} is called for {forward}, while the gradients of its results are not the right ones"

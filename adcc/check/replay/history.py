@@ -136,7 +136,7 @@ class History(Observer):
         other = copy.copy(self)
         other.steps, other.seeds, other.initial = list(steps), seeds, dict(self.initial)
         other.last_changes = self.last_changes if len(steps) == len(self.steps) else []
-        for cached in ("calls_python", "distinct_launches"):
+        for cached in ("calls_python", "distinct_launches", "programs"):
             vars(other).pop(cached, None)
         return other
 
@@ -178,7 +178,7 @@ class History(Observer):
             first.setdefault((launch.program, launch.in_custom, *launch.arrays), launch)
         return list(first.values())
 
-    @property
+    @functools.cached_property
     def programs(self) -> list[Program]:
         return list(dict.fromkeys(launch.program for launch in self.distinct_launches))
 

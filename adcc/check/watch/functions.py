@@ -113,7 +113,8 @@ class Functions:
                 is_whole = isinstance(event, Written) and event.channel == GRAD and event.index is None
                 carried -= event.roles.wipes if isinstance(event, Launched) else {event.storage} if is_whole else set()  # type: ignore[attr-defined]
                 carried = set() if isinstance(event, Cleared) else carried
-            call.is_self_contained = not carried
+            launches = (event for event in recording.events[position:] if isinstance(event, Launched))
+            call.is_self_contained = all(carried.isdisjoint(launch.roles.reads) for launch in launches)
         return returned
 
     def running_engine(self, keeps_graph: bool, work: Callable[[], Any]) -> Any:

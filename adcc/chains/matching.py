@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from adcc.chains.history import History, Launch, Memory, Twins, position_of
+from adcc.compiler.boxes import view_of
 from adcc.ir.nodes import GRAD
 from adcc.runtime.log import Track, address_of
 from adcc.runtime.storage import Storage
@@ -175,7 +176,8 @@ class Progress:
             carried.call, carried.additions = log.calls, carried.additions + 1
             # Some ways of clearing a gradient cannot be seen. Looking is slow, and only matters if there is a choice.
             if twins and twins.open and not carried.was_nonzero and carried.additions.bit_count() == 1:
-                carried.was_nonzero = bool(storages[buffer].channel(GRAD).any())
+                box = program.accesses.reads(launch.inputs).get(buffer) if program else None
+                carried.was_nonzero = box is not None and bool(view_of(storages[buffer].channel(GRAD), box).any())
 
 
 def _outputs(launch: Launch) -> list[Memory]:

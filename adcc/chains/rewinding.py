@@ -124,7 +124,7 @@ class Rewinder:
         if track not in self._shadows:
             if storage is None or self._shadow_bytes + storage.values.nbytes > 2 * STATE:
                 return None
-            self._shadows[track] = Storage(memory.zeros_like(storage.values))
+            self._shadows[track] = Storage(memory.sparse_zeros_like(storage.values))
             self._shadow_bytes += storage.values.nbytes
         shadow = self._shadows[track]
         if track not in self._known and (values := direct(self._history, track, self._position)) is not None:

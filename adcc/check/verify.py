@@ -141,6 +141,7 @@ class _Verifier:
         if not is_racy:
             self._try_other_orders(gradients, is_costly=is_costly)
         self.declared.release([GRAD])
+        self.wide.release_originals()
         comparison = Comparison(self.wide, inputs, options, check, self.progress, self.reentrancy.uses)
         comparison.first_order(self.declared, gradients, self.place)
         if self.history.is_hand_written and not options.is_brief:

@@ -6,7 +6,7 @@ import functools
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
@@ -23,7 +23,6 @@ from adcc.driver.isolation import Outcome, send_progress
 from adcc.driver.outputs import check_writable
 
 if TYPE_CHECKING:
-    from adcc.driver.execute import Executed
     from adcc.driver.launch import Launched, LaunchRequest
     from adcc.driver.profile import Row
 
@@ -112,7 +111,7 @@ def _sanitize_scripts(run: Invocation, profile: bool, ignore: Sequence[str], for
     run.raise_status(FOUND_ERROR if any(found.level == "error" for found in report.findings) else 0)
 
 
-def _conclude(run: Invocation, file: Path, outcome: Outcome[Executed], *, shows_profile: bool = True) -> None:
+def _conclude(run: Invocation, file: Path, outcome: Outcome[Any], *, shows_profile: bool = True) -> None:
     if failure := outcome.failure:
         if failure.diagnostic.code != "exited" or failure.script_status is None:
             run.terminal.failure(failure)

@@ -61,6 +61,11 @@ class Builder:
     def finish(self) -> Block:
         return Block(stmts=self._frames[0].stmts)
 
+    @property
+    def latest(self) -> Stmt | None:
+        """The last statement of the block under construction."""
+        return next(reversed(self._frames[-1].stmts), None)
+
     # Values
 
     def op(self, op: str, *operands: Operand) -> Value:

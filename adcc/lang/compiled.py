@@ -36,7 +36,7 @@ class Compiled:
         kernel, captures = translation.kernel, translation.captures
         fields = {buffer: key for key, buffer in translation.buffers.items() if isinstance(key, Storage)}
         self.program = Program(kernel, fields)
-        self.program.captures = captures
+        self.program.captures, self.program.conditions = captures, translation.conditions
         self.guard = compile_guard(captures)
         self.captured = [ScalarParameter(read.name, dtype).convert(read.value) for read, dtype in captures.params]
         self.result = translation.result

@@ -19,7 +19,7 @@ from adcc.parse.cells import declare, load
 from adcc.parse.loops import Loops
 from adcc.parse.scalars import NUMBERS
 from adcc.parse.source import MISSING, Source, bind_arguments
-from adcc.parse.trace import MAX_INLINING, Dialect, Trace, active, caller_span, error
+from adcc.parse.trace import MAX_INLINING, Condition, Dialect, Trace, active, caller_span, error
 from adcc.parse.values import Scalar, describe, leaves, map_leaves, to_value
 
 _STEPS_IN_A_CALL = 10
@@ -99,6 +99,7 @@ class Translation(NamedTuple):
     buffers: dict[Any, Buffer]
     result: Any
     captures: Captures
+    conditions: list[Condition]
 
 
 Bind = Callable[[Trace, list[Value]], dict[str, Any]]
@@ -146,7 +147,7 @@ def _translate(source: Source, trace: Trace, bind: Bind) -> Translation:
     kernel = Kernel(source.function.__name__, tuple(params), buffers, (stage,), span, results, trace.seed)
     if trace.lent_at:
         _check_nothing_escaped(kernel, trace.lent_at)
-    return Translation(kernel, trace.buffers, result, trace.captures)
+    return Translation(kernel, trace.buffers, result, trace.captures, trace.conditions)
 
 
 def _make_room_for_passes(depth: int) -> None:

@@ -18,7 +18,7 @@ from adcc.parse.expressions import Expressions, python
 from adcc.parse.memory import Memory
 from adcc.parse.source import MISSING, Source
 from adcc.parse.text import show, to_template
-from adcc.parse.trace import Trace, error
+from adcc.parse.trace import Condition, Trace, error
 from adcc.parse.values import describe, leaves
 
 _UPDATES: dict[type, str] = {
@@ -114,6 +114,9 @@ class Statements(Expressions):
                 self.builder.branch(alive, lambda: self._resume(rest), lambda: self.builder.write(running, FALSE))
 
         self.at(node.test)
+        if test.stmt and (latest := self.builder.latest) and not self.source.is_library:
+            has_else = bool(node.orelse) and not isinstance(node.orelse[0], ast.If)
+            self.trace.conditions.append(Condition(latest, test, self.source.span(node.test), has_else))
         self.trace.branch(test, lambda: side(node.body, not jumps[0]), lambda: side(node.orelse, not jumps[1]))
         return absorbs
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from adcc.ir.builder import Builder, Variable
 from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic, Span, warn
@@ -44,6 +44,15 @@ class ParallelLoop:
     draws: Variable | None = None
 
 
+class Condition(NamedTuple):
+    """An `if` statement of the user's, which is decided just `after` a statement of the IR."""
+
+    after: Stmt
+    test: Value
+    span: Span
+    has_else: bool
+
+
 class Trace:
     def __init__(self, dialect: Dialect, captures: Any) -> None:
         self.dialect = dialect
@@ -54,6 +63,7 @@ class Trace:
         self.names: dict[int, tuple[object, str]] = {}  # what the user calls each field, by `id`
         self.loop: ParallelLoop | None = None
         self.preludes: dict[Stmt, int] = {}  # how many statements after a parallel loop belong before it
+        self.conditions: list[Condition] = []
         self.loop_count = 0
         self.nesting = 0  # run-time branches and loops around the next statement
         self.serialize_next_loop = False

@@ -4,6 +4,7 @@ A device's array stands in for a NumPy one. Like it, it has `shape`, `strides`, 
 by slicing, assignment, `item`, `fill`, `any` and `copy`, which stays on the device. The rest goes through here.
 """
 
+import mmap
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from adcc.runtime import native
 
 Array = Any  # a NumPy array, or a device's stand-in for one
 CACHE_LINE = 64
+_MAPPED = 1 << 20
 
 
 class Channels(Protocol):
@@ -77,6 +79,14 @@ def host_zeros(dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) ->
 def zeros_like(array: Array) -> Array:
     """With the same strides, in the same place."""
     return host_zeros(array.dtype, array.shape, array.strides) if isinstance(array, np.ndarray) else array.zeros_like()
+
+
+def sparse_zeros_like(array: Array) -> Array:
+    """For memory of which little will be touched. The allocator may clear all of a block that it reuses."""
+    if on_device(array) or array.nbytes < _MAPPED:
+        return zeros_like(array)
+    pages = mmap.mmap(-1, reach(array.shape, array.strides, array.itemsize), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return np.ndarray(array.shape, array.dtype, pages, 0, array.strides)
 
 
 def to_host(array: Array) -> np.ndarray:

@@ -22,6 +22,7 @@ from adcc.ir.diagnostics import Span
 from adcc.ir.effects import ACCESSES, WRITES
 from adcc.ir.nodes import DUAL, GRAD, Buffer, Kernel, Role
 from adcc.parse.captures import Captures
+from adcc.parse.trace import Condition
 from adcc.runtime.arch import backend_for
 from adcc.runtime.config import settings
 from adcc.runtime.copies import SMALL, sample_step
@@ -191,6 +192,7 @@ class Program:
         self.origin = Origin()
         self._footprints: dict[frozenset[Buffer] | None, Footprint] = {}
         self.captures: Captures | None = None  # how the front end got the kernel's values from Python
+        self.conditions: Sequence[Condition] = ()
 
     def renamed(self, origin: Origin) -> Program:
         """The same compiled code, which the log takes for another program."""

@@ -45,7 +45,7 @@ def watched(*statuses, marks=True, **options):
     assert [check.status for check in report.checks] == list(statuses), report
 
 
-def verdict(*steps, output=None, loss=None, wrt=None, status=None, is_empty=False, **options):
+def verdict(*steps, output=None, loss=None, wrt=None, status=None, is_empty=False, marks=True, **options):
     """Checks the steps, and then a weighted sum of `output`. The findings must be just those that the test marks."""
     loss = field(()) if loss is None else loss
 
@@ -55,7 +55,7 @@ def verdict(*steps, output=None, loss=None, wrt=None, status=None, is_empty=Fals
         if output is not None:
             measure(output, loss)
 
-    expected = _marked(inspect.currentframe().f_back.f_code)
+    expected = _marked(inspect.currentframe().f_back.f_code) if marks else set()
     report = ti.gradcheck(run, loss, wrt, raise_exception=False, **options)
     (check,) = report.checks
     if is_empty:

@@ -91,6 +91,7 @@ class Uses:
     reversed: dict[Program, None] = field(default_factory=dict)
     gradients: set[Storage] = field(default_factory=set)
     steps: int = 0  # in one pass: calls of `grad`, and launches that read memory and are no part of the forward pass
+    has_arithmetic: bool = False  # whether it does more than recompute, clear, and call `grad`
     has_python: bool = False  # whether Python reads any memory
 
 
@@ -106,7 +107,8 @@ class Survey(Redirect):
     def launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
         history, storages = self.history, program.storages(arrays)
         history.last_program, self.uses.launched[program] = program, None
-        self.uses.steps += bool(program.reads) and program not in history.programs
+        is_own = bool(program.reads) and program not in history.programs
+        self.uses.steps, self.uses.has_arithmetic = self.uses.steps + is_own, self.uses.has_arithmetic or is_own
         for buffer, storage in storages.items():
             if buffer in program.touches_gradients:
                 self.uses.gradients.add(storage)
@@ -127,6 +129,7 @@ class Survey(Redirect):
     def host_read(self, storage: Storage, channel: int, index: tuple[int, ...] | None) -> Any:
         self.uses.gradients.update([storage] * (channel == GRAD))
         self.uses.has_python = True
+        self.uses.has_arithmetic |= channel == GRAD
         return super().host_read(storage, channel, index)
 
     def host_write(self, storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:

@@ -204,7 +204,7 @@ class Comparison:
     # All inputs at once
 
     def _compare_together(self, objective: Objective, analytic: Entries, *, trusts_derived: bool = False) -> None:
-        if self._history.is_hand_written:
+        if self._uses.has_arithmetic:
             self._progress("comparing with derived adjoints", 0, 1)
             self._derived = self._derived or derived_gradients(self._replica, self._inputs)
             if self._study_suspects(objective, analytic) or (trusts_derived and self._derived):

@@ -8,7 +8,7 @@ import numpy as np
 
 from adcc.check.gradients.objective import generator_for, signed
 from adcc.check.replay.history import History
-from adcc.check.replay.inputs import LOADED, STATE, FirstTouches, Input
+from adcc.check.replay.inputs import LOADED, STATE, UPDATED, FirstTouches, Input
 from adcc.check.replay.replayer import Replayer
 from adcc.check.replay.replica import Replica
 from adcc.ir.nodes import GRAD
@@ -95,7 +95,7 @@ def _own_seeds(
     Replayer(replica, touches).forward(position + 1, stop)
     seeds = {}
     for storage in results:
-        read = np.isin(touches.of(storage), (LOADED, STATE))
+        read = np.isin(touches.of(storage), (LOADED, UPDATED, STATE))
         if count := int(read.sum()):
             seeds[storage] = np.zeros(storage.values.shape)
             seeds[storage][read] = signed(generator, count)

@@ -136,7 +136,7 @@ class History(Observer):
         other = copy.copy(self)
         other.steps, other.seeds, other.initial = list(steps), seeds, dict(self.initial)
         other.last_changes = self.last_changes if len(steps) == len(self.steps) else []
-        for cached in ("calls_python", "distinct_launches", "programs"):
+        for cached in ("calls_python", "distinct_launches", "last_launches", "programs"):
             vars(other).pop(cached, None)
         return other
 
@@ -177,6 +177,10 @@ class History(Observer):
         for launch in launches(flattened(self.steps)):
             first.setdefault((launch.program, launch.in_custom, *launch.arrays), launch)
         return list(first.values())
+
+    @functools.cached_property
+    def last_launches(self) -> list[Launch]:
+        return list({launch.program: launch for launch in launches(flattened(self.steps))}.values())
 
     @functools.cached_property
     def programs(self) -> list[Program]:

@@ -10,24 +10,27 @@ from typing import Any
 import numpy as np
 
 from adcc.check.replay.branches import Branches
-from adcc.check.replay.copies import zeros_alike
+from adcc.check.replay.copies import pieces, zeros_alike
 from adcc.check.replay.history import History
 from adcc.check.replay.instrument import Instrument, KernelEdit
 from adcc.check.replay.replayer import Replayer
 from adcc.check.replay.replica import Replica
+from adcc.compiler.boxes import Box, union, view_of
 from adcc.ir.effects import ACCESSES
 from adcc.ir.nodes import GRAD, Block, Const, Stmt, const
 from adcc.ir.rewrite import Rewriter
 from adcc.ir.types import U8, DType
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
-# An element's first touch. A sum that is read and then added to again, with no clearing between, is a `STATE`.
-UNTOUCHED, LOADED, STORED, SUMMED, _SUM_READ, _SUM_CLEARED, STATE = range(7)
+# What happens to an element. One that is loaded and then written is `UPDATED`.
+# A sum that is read and then added to again, with no clearing between, is a `STATE`.
+UNTOUCHED, STORED, LOADED, UPDATED, SUMMED, _SUM_READ, _SUM_CLEARED, STATE = range(8)
 _MOVES = {
     "load": {UNTOUCHED: LOADED, SUMMED: _SUM_READ},
-    "store": {UNTOUCHED: STORED},
-    "clear": {UNTOUCHED: STORED, SUMMED: _SUM_CLEARED, _SUM_READ: _SUM_CLEARED},
-    "accumulate": {UNTOUCHED: SUMMED, _SUM_READ: STATE},
+    "store": {UNTOUCHED: STORED, LOADED: UPDATED},
+    "clear": {UNTOUCHED: STORED, LOADED: UPDATED, SUMMED: _SUM_CLEARED, _SUM_READ: _SUM_CLEARED},
+    "accumulate": {UNTOUCHED: SUMMED, LOADED: UPDATED, _SUM_READ: STATE},
 }
 
 
@@ -98,15 +101,39 @@ def find_inputs(
     for storage in chosen:
         if storage in touches.watched:
             first = touches.of(storage)
-            mask, summed = np.asarray(first == LOADED), first >= SUMMED
-            if summed.any():
-                mask |= summed if history.are_inputs_named or history.initial[storage][summed].any() else first == STATE
+            mask = _input_mask(history, storage, first)
             inputs += [Input.where(history.name(storage), storage, mask)] if mask.any() else []
             if history.is_large:
                 history.live[storage] = bounding_box(np.asarray(first != STORED))
+            del touches.shadows[storage, None]
         elif storage.values.size and (history.are_inputs_named or storage in loaded):
             inputs.append(Input(history.name(storage), storage, (...,), None))
     return inputs
+
+
+def _input_mask(history: History, storage: Storage, first: np.ndarray) -> np.ndarray:
+    if history.are_inputs_named:
+        return np.asarray(first >= LOADED)
+    initial, mask = history.initial[storage], np.asarray((first == LOADED) | (first == UPDATED) | (first == STATE))
+    if any((filled := initial[at] != 0).any() and (first[at] >= SUMMED)[filled].any() for at in pieces(initial)):
+        return np.asarray(first >= LOADED)
+    # Zeros that a kernel might have written, and did not, are no inputs: the cells of a grid that nothing reached.
+    if mask.any():
+        for box in _write_boxes(history, storage):
+            part, zeros, touch = (view_of(array, box) for array in (mask, initial, first))
+            for at in pieces(zeros):
+                part[at] &= (touch[at] != LOADED) | (zeros[at] != 0)
+    return mask
+
+
+def _write_boxes(history: History, storage: Storage) -> list[Box]:
+    """Each is around a kernel's first and last launches."""
+    boxes: dict[Program, Box] = {}
+    for launch in (*history.distinct_launches, *history.last_launches):
+        for buffer, box in launch.program.accesses.writes(launch.inputs).items():
+            if launch.storages[buffer] is storage:
+                boxes[launch.program] = union(boxes.get(launch.program, box), box)
+    return list(boxes.values())
 
 
 def _loaded(history: History) -> set[Storage]:

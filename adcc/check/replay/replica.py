@@ -119,6 +119,12 @@ class Replica:
                 if array is not None and not storage.foreign:
                     release(array)
 
+    def release_originals(self) -> None:
+        """Frees the declared values that this replica has copies of, and that a reset and a replay bring back."""
+        for storage in self.history.written if self.history.is_large and not self.history.calls_python else ():
+            if self.twin(storage) is not storage and not storage.foreign:
+                release(storage.values)
+
     # NumPy arrays and tensors, which Python reads and writes directly
 
     def publish(self) -> None:

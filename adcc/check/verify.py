@@ -19,7 +19,8 @@ from adcc.check.faults.reentrancy import Reentrancy, run_backward
 from adcc.check.faults.repetition import Repetition
 from adcc.check.faults.sanitizer import BAD_INDEX, Sanitizer
 from adcc.check.flow import trace_flow
-from adcc.check.gradients.compare import Comparison, affordable_entries, failure_in_f64, limit_loops
+from adcc.check.gradients.by_input import affordable_entries
+from adcc.check.gradients.compare import Comparison, failure_in_f64, limit_loops
 from adcc.check.gradients.empty import all_zero
 from adcc.check.gradients.objective import reverse_mode
 from adcc.check.ignoring import is_ignored, settle

@@ -164,7 +164,7 @@ def _address(array: Any) -> int:
         return int(array.ctypes.data)
     try:
         return int(array.data_ptr() if hasattr(array, "data_ptr") else array.__cuda_array_interface__["data"][0])
-    except RuntimeError:  # a sparse tensor
+    except (RuntimeError, AttributeError):  # a sparse tensor, or JAX's array on the CPU
         return -1
 
 

@@ -333,3 +333,26 @@ def test_ignored_findings_are_notes():
     assert report.checks[0].status == "pass" and report.checks[0].inputs and len(report.findings) == 3
     with pytest.raises(ti.AdccError, match="`ignore`"):
         ti.gradcheck(relax, loss, ignore=["races"])
+
+
+def test_a_view_of_an_array_that_python_has_changed():
+    x, w = ramp(4), np.full(8, 0.3)
+
+    @ti.kernel
+    def stir(a: ti.types.ndarray()):
+        for i in a:
+            a[i] = ti.cos(a[i])
+
+    @ti.kernel
+    def step(a: ti.types.ndarray()):
+        for i in x:
+            x[i] = ti.sin(x[i]) + a[i]
+
+    def run():
+        stir(w)
+        step(w)
+        for value in (0.5, -0.5):
+            w[:] = value
+            step(w[:4])
+
+    verdict(run, output=x)

@@ -27,6 +27,7 @@ from adcc.tape.snapshot import RandomState, Snapshot
 from adcc.tape.steps import Custom, HostWrite, Launch, Step, flattened, launches
 from adcc.tape.taped_numbers import TapedFloat
 
+_MOST_VIEWS = 16
 _LARGE = 8 << 20  # bytes that a tape writes, past which replaying it is better than copying its results
 
 
@@ -111,6 +112,7 @@ class History(Observer):
         self._passive = 0  # among the steps: reads, and writes that may be inputs
         self._programs_seen: set[Program] = set()
         self._foreign = LatestCopies()
+        self._views: dict[int, list[Storage]] = {}  # of each allocation
 
     def finish(self, loss: Storage | None) -> None:
         """The gradients that are set now become the seeds. Leftovers in those of mere inputs do not count."""
@@ -303,6 +305,11 @@ class History(Observer):
     def _first_use(self, storage: Storage) -> None:
         self._tell_of_first_use(storage)
         self.initial[storage] = sparse_copy(storage.values)
+        if storage.foreign and storage.values.size and not storage.on_device:
+            views = self._views.setdefault(memory.allocation(storage.values)[0], [])
+            # A replay's launches will write there, so what Python has put there since must be a step.
+            self._notice_unseen_writes([view for view in views[-_MOST_VIEWS:] if view in self.written])
+            views.append(storage)
 
 
 def element_name(name: str, buffer: Buffer | None, index: Sequence[int]) -> str:

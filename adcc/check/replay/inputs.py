@@ -118,7 +118,8 @@ def _input_mask(history: History, storage: Storage, first: np.ndarray) -> np.nda
     if any((filled := initial[at] != 0).any() and (first[at] >= SUMMED)[filled].any() for at in pieces(initial)):
         return np.asarray(first >= LOADED)
     # Zeros that a kernel might have written, and did not, are no inputs: the cells of a grid that nothing reached.
-    if mask.any():
+    # The first slice alone is the start of a time axis, along which data may say which step is next.
+    if mask.ndim and mask[1:].any():
         for box in _write_boxes(history, storage):
             part, zeros, touch = (view_of(array, box) for array in (mask, initial, first))
             for at in pieces(zeros):

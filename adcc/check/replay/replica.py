@@ -99,7 +99,8 @@ class Replica:
 
     def load(self, contents: dict[Storage, np.ndarray], boxes: dict[Storage, Any]) -> None:
         """Gives all that the tape writes these values: within its box, if it has one."""
-        for storage in self.history.written:
+        # Last first, since a storage may be a view of one that was copied before it had changed.
+        for storage in filter(self.history.written.__contains__, reversed(self.history.storages)):
             box = boxes.get(storage, ...)
             np.copyto(self.values(storage)[box], contents[storage][box])
 

@@ -22,6 +22,7 @@ from adcc.check.report import Check, Finding, counted
 
 # Inputs are checked by themselves if that fits this time, and entry by entry up to the largest size that fits.
 _SPARE_SECONDS, _SIZES = 0.25, (512, 64, 8)
+_SHORT_REPLAY = 1e-3  # above this, a check costs what its replays do, and not what starting it does
 _REPLAYS_FOR_ENTRY, _REPLAYS_FOR_DIRECTIONS, _SECONDS_FOR_ENTRY = 4, 24, 2e-8
 _SET_BY_PYTHON = (
     "the gradient is not that of the first seeds, but Python sets more in the middle of the backward pass, "
@@ -31,7 +32,8 @@ _SET_BY_PYTHON = (
 
 def affordable_entries(replica: Replica, inputs: Sequence[Input]) -> int | None:
     """The size up to which inputs can be checked entry by entry. None if they have to be checked together."""
-    seconds = replay_seconds(replica.history)
+    if (seconds := replay_seconds(replica.history)) > _SHORT_REPLAY:
+        return None
 
     def cost(item: Input, most: int) -> float:
         if item.size <= most:

@@ -10,7 +10,7 @@ from adcc.offload.vectorise import static_trips
 from adcc.tape.steps import Custom, Launch, flattened
 
 # Seconds for a replay as such, a launch, a statement, a byte that is reset, and a step that needs Python.
-_REPLAY, _LAUNCH, _STATEMENT, _BYTE, _PYTHON = 1e-4, 2e-7, 2e-10, 3e-10, 2e-5
+_REPLAY, _LAUNCH, _STATEMENT, _BYTE, _PYTHON = 1e-4, 4e-7, 2e-10, 3e-10, 2e-5
 _UNKNOWN_TRIPS = 16
 
 

@@ -16,7 +16,7 @@ from adcc.check.faults.nonfinite import check_finite
 from adcc.check.faults.ordering import Ordering, using_threads
 from adcc.check.faults.races import RaceDetector, may_race
 from adcc.check.faults.reentrancy import Reentrancy, run_backward
-from adcc.check.faults.repetition import Repetition
+from adcc.check.faults.repetition import CannotRepeat, Repetition
 from adcc.check.faults.sanitizer import BAD_INDEX, Sanitizer
 from adcc.check.flow import trace_flow
 from adcc.check.gradients.by_input import affordable_entries
@@ -72,6 +72,8 @@ def verify(
                 apply(verifier.reentrancy.variables)
                 if goes_on:
                     verifier.leave_one_gradient()
+    except CannotRepeat as reason:
+        check.give_up(str(reason))
     except AdccError as failure:
         if failure.diagnostic.code not in FINDINGS_THAT_STOP:
             raise
@@ -115,7 +117,7 @@ class _Verifier:
         self.progress("finding the inputs", 0, 1)
         inputs = self.inputs = find()
         gradients = {item: np.array(item.pick(self.reentrancy.first[item.storage])) for item in inputs}
-        if history.is_large and not history.calls_python:
+        if not history.final.values:
             self.reentrancy.first = {}
         self.progress("looking for races", 0, 1)
         self._find_ignored_bounds()
@@ -173,7 +175,7 @@ class _Verifier:
 
     def _stops_at(self, found: Finding | None) -> bool:
         self.check.findings += [found] if found else []
-        return found is not None and not is_ignored(found, self.options.ignore)
+        return found is not None and found.level == "error" and not is_ignored(found, self.options.ignore)
 
     def _non_finite(self, gradients: Entries) -> Finding | None:
         if self.history.by_hand is None:

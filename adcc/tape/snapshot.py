@@ -37,7 +37,7 @@ class RandomState:
     def __init__(self, *, of_host: bool = False) -> None:
         self._launches = settings.launches_with_random
         self._host = (random.getstate(), np.random.get_state()) if of_host else None
-        self._torch = sys.modules["torch"].get_rng_state() if of_host and "torch" in sys.modules else None
+        self._torch = sys.modules["torch"].get_rng_state() if of_host and sys.modules.get("torch") else None
 
     def restore(self) -> None:
         settings.launches_with_random = self._launches

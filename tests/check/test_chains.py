@@ -8,6 +8,7 @@ from tests.check import harness
 from tests.check.verdicts import field, ramp, watched
 
 T = 6
+Array = ti.types.ndarray()
 
 
 @ti.data_oriented
@@ -238,9 +239,7 @@ def test_gradients_passed_as_arguments():
             b[i] = a[i] ** 3
 
     @ti.kernel
-    def cube_back(
-        a: ti.types.ndarray(), db: ti.types.ndarray(), da: ti.types.ndarray()
-    ):  # expect error: wrong-gradient
+    def cube_back(a: Array, db: Array, da: Array):  # expect error: wrong-gradient
         for i in a:
             da[i] += a[i] ** 2 * db[i]
 
@@ -419,3 +418,37 @@ def test_a_call_with_no_launch_is_not_a_pass():
 @pytest.mark.parametrize("seed", [13, 18, 19])
 def test_a_sample_of_the_harness(seed):
     assert harness.corrupt_by_hand("chains", seed)[0] == "caught"
+
+
+@pytest.mark.parametrize("gain", [1.0, 1.01])
+def test_a_solver_with_an_adjoint_solve(gain):
+    b, u, spare, loss = ramp(8), field(8), field(8), field(())
+    first, second = (field(8, needs_grad=False) for _ in range(2))
+
+    @ti.kernel
+    def sweep(old: ti.template(), new: ti.template(), source: ti.template()):
+        for i in new:
+            new[i] = (source[i] + old[(i + 1) % 8] + old[(i - 1) % 8]) / 3
+
+    @ti.kernel
+    def measure():
+        for i in u:
+            loss[None] += (u[i] - 1) ** 2
+
+    @ti.kernel
+    def finish():
+        for i in b:
+            b.grad[i] += gain * first[i]
+
+    def solve(one, other, source):
+        one.fill(0)
+        for _ in range(40):
+            sweep(one, other, source), sweep(other, one, source)
+
+    with watched("pass" if gain == 1 else "fail", marks=gain != 1):
+        solve(u, spare, b)
+        measure()
+        loss.grad[None] = 1
+        measure.grad()  # expect error: wrong-gradient
+        solve(first, second, u.grad)
+        finish()

@@ -274,3 +274,42 @@ def test_under_a_transform_it_is_not_a_pass():
 @pytest.mark.parametrize("seed", [11, 15])
 def test_a_sample_of_the_harness(seed):
     assert harness.corrupt_by_hand("functions", seed)[0] == "caught"
+
+
+@pytest.mark.parametrize("loses_state", [False, True])
+def test_steps_that_hand_their_gradients_on_in_fields(loses_state):
+    x, push = field((5, 2)), field((4, 2))
+
+    @ti.kernel
+    def advance(t: int):
+        for i in range(2):
+            x[t + 1, i] = ti.sin(x[t, i] + push[t, i])
+
+    class Step(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, t, action):
+            ctx.t, push[t, 0], push[t, 1] = t, *action.tolist()
+            advance(t)
+            return x.to_torch()[t + 1]
+
+        @staticmethod
+        def backward(ctx, slope):
+            for i in range(2):
+                x.grad[ctx.t + 1, i] = float(slope[i]) + (0 if loses_state else x.grad[ctx.t + 1, i])
+            advance.grad(ctx.t)
+            return None, push.grad.to_torch()[ctx.t]
+
+    with checking_gradients(CheckOptions()) as report:
+        sum(Step.apply(t, leaf(2)).sum() for t in range(4)).backward()
+    found = [(one.level, one.kind) for one in report.findings]
+    assert found == [("error", "wrong-gradient")] * loses_state + [("warning", "not-reentrant")]
+    assert [row.name for row in report.checks[0].inputs] == ["action", "x"]
+
+
+def test_a_chain_on_tensors_whose_seed_is_assigned():
+    x, y = leaf(), torch.zeros(4, dtype=torch.float64, requires_grad=True)
+    with watched("pass"):
+        cube(x, y)
+        y.grad = torch.ones_like(y)
+        cube.grad(x, y)
+    assert torch.allclose(x.grad, 3 * x**2)

@@ -115,7 +115,8 @@ def test_many_kinks_nearby():
         for i in x:
             y[i] = 1 + ti.abs(x[i]) + ti.floor(4 * x[i])
 
-    assert verdict(hinge, output=y).inputs[0].error < 1e-3
+    (row,) = verdict(hinge, output=y).inputs
+    assert row.result == "ok" and row.error < 1e-6 * abs(row.numerical)
 
 
 def test_trip_count_that_depends_on_the_input():

@@ -80,6 +80,28 @@ def test_an_endless_training_loop_by_hand_is_stopped(findings):
         assert done.returncode == 0 and [check["target"] for check in checks] == ["chain at line 28"] * tapes
 
 
+@pytest.mark.parametrize("keeps_graph", [False, True])
+def test_an_endless_loop_under_pytorch_is_stopped(findings, keeps_graph):
+    pytest.importorskip("torch")
+    loop = f"""
+        import torch
+        class Cubes(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, given):
+                x.from_torch(given)
+                loss[None] = 0
+                cubes()
+                return loss.to_torch()
+            @staticmethod
+            def backward(ctx, slope):
+                return 3 * x.to_torch() ** 2 * slope
+        while True:
+            Cubes.apply(torch.arange(4.0).double().requires_grad_()).backward(retain_graph={keeps_graph})
+    """
+    done, (check,), _ = findings(loop, flags=("gradcheck", "--strict"))
+    assert done.returncode == 0 and check["target"].startswith("function Cubes")
+
+
 def test_an_endless_loop_under_jax_is_stopped(findings):
     pytest.importorskip("jax")
     loop = """

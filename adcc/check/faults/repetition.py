@@ -21,6 +21,10 @@ from adcc.tape.access import host_write
 Memory = tuple[Storage, int]  # with a channel
 
 
+class CannotRepeat(Exception):
+    """Its text says why."""
+
+
 class Repetition:
     """Stands in for `Reentrancy`."""
 
@@ -36,7 +40,12 @@ class Repetition:
         """What only the backward pass writes has to be reset for each replay too."""
         history = self._history
         self._forward()
-        self._replayer.backward_by_hand(survey := Survey(self._replayer, OffTape(), Scope.LIVE, self.uses))
+        try:
+            self._replayer.backward_by_hand(survey := Survey(self._replayer, OffTape(), Scope.LIVE, self.uses))
+        except Exception as failure:
+            raise CannotRepeat(
+                f"it cannot be checked, because its backward pass, run again, {described(failure)}"
+            ) from None
         gradients = ((storage, storage.channels[GRAD]) for storage in history.storages)
         self.first = {storage: sparse_copy(gradient) for storage, gradient in gradients if gradient is not None}
         self._writers = {storage: writer for storage, writer in survey.writers.items() if not storage.foreign}
@@ -121,6 +130,10 @@ class Repetition:
         (storage, channel), by_hand = memory, self._by_hand
         name = self._history.name(storage) + ".grad" * channel
         kernel, span = (None, None) if channel else self._writers[storage]
+        if channel and by_hand.is_a_step:
+            message = f"{by_hand.name} keeps gradients in fields from step to step, so a graph cannot go backward twice"
+            remedy = "nothing is wrong if each backward pass follows a forward pass that starts by clearing them"
+            return finding("not-reentrant", by_hand.span, f"{message}: {symptom}", remedy, level="warning", state=name)
         if channel:
             message = f"{by_hand.name} leaves a gradient in `{name}`, which the next backward run adds to: {symptom}"
             remedy = f"start the backward pass with `{name}.fill(0)`, or with `ti.ad.clear_all_gradients()`"

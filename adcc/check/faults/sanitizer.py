@@ -33,7 +33,7 @@ from adcc.runtime.storage import Storage
 from adcc.runtime.watchers import Watcher
 
 BAD_INDEX = "guard or clamp the index, or shorten the loop"
-_ALWAYS_TRIED = 16
+_ALWAYS_TRIED, _LAUNCH_BYTES = 64 << 20, 64 << 10  # the bytes that a kernel's first trials write, and the least for one
 
 
 class _Trial:
@@ -64,7 +64,7 @@ class Sanitizer(Watcher):
         self.is_bad, self._finds_races, self._samples, self._on_finding = is_bad, finds_races, samples, on_finding
         self._detector, self._lock = RaceDetector(), threading.RLock()
         self._trials: WeakKeyDictionary[Program, _Trial] = WeakKeyDictionary()
-        self._counts: Counter[object] = Counter()
+        self._counts, self._written = Counter[object](), Counter[object]()
 
     def add(self, found: Finding) -> None:
         if all(found._key != old._key for old in self.findings):
@@ -87,7 +87,7 @@ class Sanitizer(Watcher):
 
     def _is_due(self, program: Program) -> bool:
         count = self._counts[program.kernel.span] = self._counts[program.kernel.span] + 1
-        return not self._samples or count <= _ALWAYS_TRIED or count.bit_count() == 1
+        return not self._samples or self._written[program.kernel.span] < _ALWAYS_TRIED or count.bit_count() == 1
 
     def _try(self, program: Program, inputs: Sequence[Any], arrays: Sequence[Storage]) -> None:
         detector = self._detector
@@ -95,6 +95,7 @@ class Sanitizer(Watcher):
         if trial.bound is None:
             return
         saved = [(view := part.view(), view.copy()) for part in written_parts(program, inputs, arrays)]
+        self._written[program.kernel.span] += max(sum(copy.nbytes for _, copy in saved), _LAUNCH_BYTES)
         block, _scratch = trial.bound.block(inputs, [*arrays, *(companion(arrays) for companion in trial.companions)])
         try:
             with reports.silenced(block):

@@ -6,6 +6,7 @@ backward pass reproduces is where it goes wrong, and whatever should have produc
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from adcc.runtime.storage import Storage
 from adcc.tape.context import current
 from adcc.tape.steps import Custom, Launch, Step, flattened, launches
 
+_MOST_REPEATS = 8
 _SHARE = 1e-4  # of the worst mismatch, below which one is put down to rounding or to a solver's tolerance
 
 Truth = list[tuple[Launch, Effect]]
@@ -110,7 +112,7 @@ def _truth(replayer: Replayer, steps: Sequence[Step], seeds: dict[Storage, np.nd
 
 
 def _blame(acts: Sequence[Act], truth: Truth, wrong: Storage, noise: float) -> Blame:
-    found = _first_fault(acts, truth, wrong, noise)
+    found = Blame(None) if _iterates(acts) else _first_fault(acts, truth, wrong, noise)
     if found is None:
         # All that it added was right, so it cleared too much, or else Python is at fault.
         kernels = {act.program for act in acts}
@@ -118,6 +120,12 @@ def _blame(acts: Sequence[Act], truth: Truth, wrong: Storage, noise: float) -> B
         found = Blame(acts[0] if is_alone and all(e.is_gradient for act in acts for e in act.effects) else None)
     before = acts[: acts.index(found.act)] if found.act else acts
     return found._replace(follows_python=any(act.program is None for act in before))
+
+
+def _iterates(acts: Sequence[Act]) -> bool:
+    """Whether it solves for the gradient in fields of its own, so that its steps stand for no forward launch."""
+    plain = (a for a in acts if a.effects and not any(e.is_gradient or e.storage.foreign for e in a.effects))
+    return max(Counter((act.program, *act.scalars) for act in plain).values(), default=0) > _MOST_REPEATS
 
 
 def _first_fault(acts: Sequence[Act], truth: Truth, wrong: Storage, noise: float) -> Blame | None:

@@ -46,6 +46,10 @@ class ByHand(Protocol):
     scratch: Collection[Storage] | None
     stale: dict[Storage, np.ndarray]
 
+    @property
+    def is_a_step(self) -> bool:
+        """Whether its state, and so its gradients, pass from call to call through fields."""
+
     def forward(self) -> None: ...
 
     def seed(self, seeds: dict[Storage, np.ndarray]) -> None: ...
@@ -124,7 +128,7 @@ class History(Observer):
         self.last_changes, self.final_variables = self.variables.changes(), self.variables.now()
         self.is_large = sum(storage.values.nbytes for storage in self.written) > _LARGE
         self.final = Snapshot(of_host=any(self.customs))
-        keeps_values = not self.is_large or self.calls_python
+        keeps_values = not self.is_large or (self.calls_python and self.by_hand is None)
         for storage in self.storages:
             self.final.add(storage, (0, DUAL) if storage in self.written and keeps_values else (DUAL,))
             seed = storage.channels[GRAD]

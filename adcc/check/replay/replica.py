@@ -122,7 +122,7 @@ class Replica:
 
     def release_originals(self) -> None:
         """Frees the declared values that this replica has copies of, and that a reset and a replay bring back."""
-        for storage in self.history.written if self.history.is_large and not self.history.calls_python else ():
+        for storage in self.history.written if self.history.is_large and not self.history.final.values else ():
             if self.twin(storage) is not storage and not storage.foreign:
                 release(storage.values)
 

@@ -1,5 +1,6 @@
 """Makes a history of a hand-made chain: its forward launches on a tape, and its own backward pass beside that."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -18,12 +19,14 @@ from adcc.tape.access import host_write
 class Chain:
     """The `ByHand` of one pass. It is empty if no launch came before it."""
 
-    name = "this backward pass"
+    name, is_a_step = "this backward pass", False
 
     def __init__(self, done: Pass) -> None:
         self._pass, events = done, done.recording.events
         self.start, self._left_out = forward_start(done)
-        self._forward, self._backward = events[self.start : done.begin], done.backward
+        # Several passes may follow one forward pass, as for the rows of a Jacobian.
+        self._forward = [e for e in events[self.start : done.begin] if not (isinstance(e, Launched) and e.roles.reads)]
+        self._backward = done.backward
         self._launches = [event for event in self._backward if isinstance(event, Launched)]
         self.span: Span | None = self._backward[0].caller
         self.caller: Span | None = None
@@ -103,7 +106,10 @@ class Chain:
         """Those whose gradients the program computes or uses, and does not clear or change afterwards."""
         afterwards = self._pass.afterwards
         used = gradients_read(afterwards)
-        computed = set().union(*(launch.roles.sets for launch in self._launches))
+        setters = Counter(storage for launch in self._launches for storage in launch.roles.sets)
+        writers = Counter(s for event in self._forward if isinstance(event, Launched) for s in event.roles.writes)
+        # What a solver iterates on gets a gradient once, by its last value: that is none by its first.
+        computed = {storage for storage, count in setters.items() if count >= min(writers[storage], 2)}
         wiped = set().union(*(launch.roles.wipes for launch in self._launches))
         for event in self._backward:
             if isinstance(event, Written) and event.channel == GRAD:

@@ -2,20 +2,18 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from adcc.check.replay.history import History
-from adcc.check.replay.replayer import Replayer
-from adcc.check.replay.replica import Replica
+from adcc.check.faults.reentrancy import described
 from adcc.check.replay.variables import Variables, apply
-from adcc.check.report import Check, Finding, counted, finding
+from adcc.check.report import Check, counted
 from adcc.check.verify import check_at
 from adcc.check.watch.checker import Checker, restoring
 from adcc.check.watch.events import Cleared, Launched, Written
+from adcc.check.watch.function_findings import changed_meanwhile, excuse_stand_ins, say_why
 from adcc.check.watch.recording import Recording
 from adcc.check.watch.torch_calls import FunctionCall
 from adcc.ir.diagnostics import Span
@@ -26,8 +24,8 @@ from adcc.runtime.watchers import watchers
 from adcc.tape.context import current
 from adcc.tape.steps import definition
 
-_ALWAYS_KEPT = 16  # of a function's calls; after that the latest, and each whose number is a power of two
-_ROUNDING = 1e-3
+_LARGE = 8 << 20  # bytes of fields, past which a check costs too much to be made for several calls
+_ALWAYS_KEPT = 8  # of a function's calls; after that the latest, and each whose number is a power of two
 
 
 class Run(Protocol):
@@ -62,6 +60,8 @@ class Functions:
         torch, tensors = sys.modules["torch"], [arg for arg in args if is_tensor(arg)]
         if is_go_between(function.__module__) or torch.compiler.is_compiling() or not self._is_watching:
             return work()
+        if function in self._reversed:  # the program has gone on, though it kept its graph
+            self._come_due()
         is_plain = not torch._C._are_functorch_transforms_active() and all(map(_is_plain, tensors))
         call = None
         if is_plain and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
@@ -77,7 +77,7 @@ class Functions:
             one for one in (results if isinstance(results, tuple) else [results]) if is_tensor(one) and one.grad_fn
         ]
         if call and outputs:
-            calls = self._calls.setdefault(function, [])
+            calls, call.end = self._calls.setdefault(function, []), len(call.recording.events)
             call.number = calls[-1].number + 1 if calls else 1
             if calls and calls[-1].number > _ALWAYS_KEPT and calls[-1].number.bit_count() > 1 and not calls[-1].given:
                 calls.pop()
@@ -122,11 +122,15 @@ class Functions:
         if not self._is_watching:
             return work()
         result = work()
-        if self._reversed and not (keeps_graph or self.in_gradcheck):
+        if not keeps_graph:
+            self._come_due()
+        return result
+
+    def _come_due(self) -> None:
+        if self._reversed and not self.in_gradcheck:
             if not all(map(self._checker.wants, self._reversed)):
                 self._run.stop()
-            self.check_all()
-        return result
+            self.check_all(may_stop=True)
 
     def running_gradcheck(self, work: Callable[[], Any]) -> Any:
         if not self._is_watching or self.in_gradcheck:
@@ -144,7 +148,7 @@ class Functions:
         self.check_all()
         return result
 
-    def check_all(self, failure: tuple[Span | None, str] | None = None) -> None:
+    def check_all(self, failure: tuple[Span | None, str] | None = None, *, may_stop: bool = False) -> None:
         """The `failure` is that of the program's own gradcheck: its place and its text."""
         if not self._reversed:
             return
@@ -155,11 +159,14 @@ class Functions:
         calls = [c for function in due for c in self._calls.get(function, []) if c.given is not None]
         calls = [call for call in calls if failure or self._checker.wants(call.function)]
         results: dict[type, list[Check]] = {}
-        with self._checker.working(), restoring({s: None for call in calls for s in call.recording.storages}):
+        storages = {storage: None for call in calls for storage in call.recording.storages}
+        is_large = sum(storage.values.nbytes for storage in storages if not storage.foreign) > _LARGE
+        ends_run = may_stop and is_large and self._checker.most == 1  # which spares a copy of all fields
+        with self._checker.working(), restoring(() if ends_run else storages):
             try:
                 for call in sorted(calls, key=lambda call: call.position):
                     done = results.setdefault(call.function, [])
-                    if not any(check.status == "fail" for check in done):
+                    if not (done and (is_large or done[-1].status == "fail")):
                         apply(self._variables.start + call.variables)
                         done.append(self._check(call, is_brief=bool(done)))
             finally:
@@ -171,21 +178,31 @@ class Functions:
                     f"{len(checks):,} of its {counted(total, 'call')} {'was' if len(checks) == 1 else 'were'} checked"
                 )
             if failure:
-                _say_why(check, *failure, is_narrow=self._is_narrow)
+                say_why(check, *failure, is_narrow=self._is_narrow)
             self._checker.deliver(function, check)
         for function in due.keys() - results.keys():
             if self._checker.wants(function):
                 self._checker.leave_unchecked(f"`{function.__name__}`", due[function], "none of its calls was kept")
+        if ends_run:
+            self._run.stop()
 
     def _check(self, call: FunctionCall, *, is_brief: bool) -> Check:
         check = check_at(f"function {call.function.__name__}", definition(call.function.forward))
+        calls = self._calls[call.function]
+        call.state = calls[1].taken_from(calls[0]) if len(calls) > 1 else ()
         call.recording.rewind(call.position, is_last=False)
-        history = call.record(self._checker.memory_limit, self._checker.options.seed)
+        try:
+            history = call.record(self._checker.memory_limit, self._checker.options.seed)
+        except Exception as failure:
+            check.give_up(f"it cannot be checked, because another call of it {described(failure)}")
+            return check
         self._is_narrow = any(storage.values.dtype in (np.float16, np.float32) for storage in history.storages)
         options = replace(self._checker.options, is_brief=is_brief)
-        self._checker.verify(history, None, list(call.inputs.values()), check, call.span, options=options)
-        if check.status == "pass" and call.is_self_contained and (found := _changed_meanwhile(call, history)):
-            check.findings.append(found)
+        self._checker.verify(history, None, [*call.inputs.values(), *call.state], check, call.span, options=options)
+        if call.state:
+            excuse_stand_ins(check, {storage.name for storage in call.inputs.values()})
+        elif check.status == "pass" and call.is_self_contained:
+            check.findings += filter(None, [changed_meanwhile(call, history)])
         return self._checker.settled(check)
 
 
@@ -198,53 +215,6 @@ def _copies(tensors: Sequence[Any]) -> list[Any]:
 
 
 def _gravest(checks: Sequence[Check]) -> Check:
-    check = max(checks, key=lambda check: check.status == "fail")
+    check = max(checks, key=lambda check: ("pass", "inconclusive", "fail").index(check.status))
     check.seconds = sum(other.seconds for other in checks)
     return check
-
-
-def _changed_meanwhile(call: FunctionCall, history: History) -> Finding | None:
-    """Compares the gradient that the program got with the one that the call gives when nothing comes between."""
-    replayer = Replayer(Replica(history, wide=False))
-    replayer.reset()
-    replayer.forward_by_hand()
-    replayer.backward_by_hand(seeds=call.seeds_given())
-    for position, storage in call.inputs.items():
-        right, got = storage.channel(GRAD), call.returned[position]
-        with suppress(ValueError):  # PyTorch sums a gradient that was broadcast
-            miss = abs((0 if got is None else got.numpy().reshape(right.shape)) - right)
-            if miss.size and miss.max() > _ROUNDING * abs(right).max():
-                index = np.unravel_index(miss.argmax(), miss.shape)
-                was = 0 if got is None else got.numpy().reshape(right.shape)[index]
-                element = history.element(storage, index, ".grad")
-                message = (
-                    f"{call.name} is right straight after its own forward call, but not as the program ran it: at call "
-                    f"{call.number:,}, `{element}` was {was:.9g}, and should be {right[index]:.9g}"
-                )
-                remedy = (
-                    "a later call overwrote what it reads: keep that in `ctx`, or run the forward kernels again first"
-                )
-                return finding(
-                    "wrong-gradient", call.span, message, remedy, analytic=float(was), numerical=float(right[index])
-                )
-    return None
-
-
-def _say_why(check: Check, place: Span | None, text: str, *, is_narrow: bool) -> None:
-    said = f"`torch.autograd.gradcheck` fails at {place} ({text.splitlines()[0].partition(', i.e.')[0].rstrip(',. ')})"
-    causes = [found for found in check.findings if found.level == "error" or found.kind == "nonsmooth"]
-    if causes:
-        check.notes.append(f"{said}; the `{causes[0].kind}` finding is why")
-    elif check.status == "pass":
-        if "undefined" in text.lower():
-            why, remedy = "it also passes None as a seed", "treat a seed of None as zeros"
-        elif "Jacobian" not in text:
-            why, remedy = "it asks more of `backward` than that", "see the rest of its message"
-        elif is_narrow:
-            why = "f32 kernels or tensors round more than its step changes them"
-            remedy = "use `default_fp=ti.f64` and double tensors, or pass it `eps=1e-3, atol=1e-2`"
-        else:
-            why, remedy = "its one step does not resolve the slope to its tolerance", "pass it another `eps`"
-        check.findings.append(
-            finding("ill-conditioned", place, f"{said}, though the gradient is right: {why}", remedy, level="warning")
-        )

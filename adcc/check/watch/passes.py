@@ -197,33 +197,43 @@ class _Walk:
     """Goes back over launches that no `grad` call is for. One hand-written kernel is launched `most` times."""
 
     def __init__(self, known: Sequence[Launched], derived: set[object], most: int) -> None:
-        self._derived, self._most, self._known = derived, most, list(known)
-        self._counts = Counter(launch.key[0] for launch in known)
-        self._stacks = Counter(launch.stack for launch in known)
-        self._seen = {(launch.stack, launch.key) for launch in known}
-        self._extra = Counter[object]()
+        self._derived, self._most = derived, most
+        self._counts, self._extra = Counter[object](), Counter[object]()
+        self._sites: dict[object, Counter[object]] = {}  # the arguments that each line has given each kernel
+        self._last: object = None
         self.is_truncated = False
+        for launch in known:
+            self._add(launch)
+
+    def _add(self, launch: Launched) -> None:
+        self._last = self._last or _site(launch)
+        self._counts[launch.key[0]] += 1
+        self._sites.setdefault(_site(launch), Counter())[launch.key] += 1
+
+    @staticmethod
+    def _is_loss(launch: Launched) -> bool:
+        return all(storage.values.size == 1 for storage in launch.roles.writes)
 
     def meet(self, launch: Launched, wanted: set[Storage]) -> bool | None:
         """Whether the launch belongs to the pass. None if neither it nor any before it does."""
-        family, stack = launch.key[0], launch.stack
-        is_in_loop = stack in self._stacks and (self._stacks[stack] > 1 or len(launch.key) > 1)
-        is_repeat = (stack, launch.key) in self._seen
-        is_last_again = bool(self._known) and stack == self._known[0].stack and is_repeat
-        counts_steps = len({key for where, key in self._seen if where == stack}) > 1 if is_repeat else False
+        family, site = launch.key[0], _site(launch)
+        seen = self._sites.get(site, Counter())
+        # A step number that comes round again, or the loss, marks the end of an earlier evaluation.
+        starts_over = launch.key in seen and len(seen) > 1
+        is_loss_again = site == self._last and launch.key in seen and self._is_loss(launch)
         if family in self._derived:
-            self._extra[stack] += 1
-            self.is_truncated = is_in_loop and not counts_steps and self._extra[stack] > 1
-            if not is_in_loop or counts_steps or self.is_truncated:
+            is_in_loop = bool(seen) and (seen.total() > 1 or len(launch.key) > 1) and not starts_over
+            self._extra[site] += 1
+            self.is_truncated = is_in_loop and self._extra[site] > 1
+            if not is_in_loop or self.is_truncated:
                 return None
         elif launch.roles.sources.isdisjoint(wanted):
             return False
-        elif self._counts[family] >= max(self._most, 1) and (
-            stack not in self._stacks or counts_steps or is_last_again
-        ):
+        elif self._counts[family] >= max(self._most, 1) and (not seen or starts_over or is_loss_again):
             return None
-        self._known.append(launch)
-        self._counts[family] += 1
-        self._stacks[stack] += 1
-        self._seen.add((stack, launch.key))
+        self._add(launch)
         return True
+
+
+def _site(launch: Launched) -> object:
+    return launch.stack, launch.key[0]

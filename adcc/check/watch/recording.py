@@ -32,6 +32,8 @@ class Recording:
         self._start: dict[tuple[Storage, int], np.ndarray] = {}
         self._known: dict[int, dict[tuple[Storage, int], np.ndarray]] = {}  # foreign memory, by its allocation
         self._owners: dict[int, Storage] = {}  # by the address of the gradient
+        self._firsts: dict[tuple[Any, ...], Storage] = {}  # of the storages of each tensor
+        self._latest: dict[Storage, Storage] = {}
         self._roles: dict[tuple[Any, ...], Roles] = {}
         self._read: set[tuple[Storage, Any]] = set()  # by Python, since the last launch
         self._stacks: dict[Any, Any] = {}
@@ -50,6 +52,7 @@ class Recording:
     def before_launch(
         self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage], is_grad: bool
     ) -> Launched:
+        arrays = [self._standing_for(array) for array in arrays]
         key, here = (program, is_grad, *arrays), self._here()
         if key not in self._roles:
             for storage in program.storages(arrays).values():
@@ -70,7 +73,7 @@ class Recording:
             if array.foreign and (array in event.roles.writes or event.roles.sets or event.roles.wipes):
                 for (view, channel), known in self._known.get(memory.allocation(array.values)[0], {}).items():
                     if view is array or memory.overlap(view.values, array.values):
-                        np.copyto(known, view.channel(channel))
+                        np.copyto(known, self._latest.get(view, view).channel(channel))
         if event.program.kernel.results and not event.is_grad:
             self.events += [Looked(event.stack, event.link, source, 0) for source in list(event.roles.sources)[:1]]
 
@@ -82,7 +85,7 @@ class Recording:
                 self.events.append(Looked(*self._here(), storage, channel))
 
     def writing(self, storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> Written | None:
-        if channel > GRAD or not (channel or storage in self.storages):
+        if channel > GRAD or not (channel or self.storages):
             return None
         self._see(storage)
         is_array = isinstance(value, np.ndarray)
@@ -122,6 +125,15 @@ class Recording:
             self._start = {(storage, channel): sparse_copy(storage.channel(channel)) for storage, channel in used}
         self.base = position
 
+    def _standing_for(self, array: Storage) -> Storage:
+        """A tensor whose `.grad` is assigned gets a new storage, but is the same memory to a chain."""
+        if not array.foreign or array.channels[GRAD] is None:
+            return array
+        values = array.values
+        first = self._firsts.setdefault((array.addresses[0], values.shape, values.strides, values.dtype), array)
+        self._latest[first], self._owners[array.addresses[GRAD]] = array, first
+        return first
+
     def _see(self, storage: Storage) -> None:
         if storage not in self.storages and storage.addresses[0] not in self._owners:
             self.storages[storage] = None
@@ -138,7 +150,7 @@ class Recording:
     def _notice_changes(self, array: Storage, here: tuple[Any, Link | None]) -> None:
         views = self._known.setdefault(memory.allocation(array.values)[0], {})
         for channel in (0, GRAD)[: 1 + (array.channels[GRAD] is not None)]:
-            now, known = array.channel(channel), views.get((array, channel))
+            now, known = self._latest.get(array, array).channel(channel), views.get((array, channel))
             if known is None:
                 known = views[array, channel] = np.zeros_like(now) if channel else now.copy()
             if not memory.known_equal(now, known) and now.flags.writeable:

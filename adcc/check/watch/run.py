@@ -91,6 +91,7 @@ class RunWatcher(Watcher, TapeHandler):
     def begin(self, loss: Storage, memory_limit: int | None) -> Recorder:
         if self._checker.failure or not self._checker.wants(_TAPE):
             self.stop()  # the program caught the last one
+        self.launches += 1  # within a `Function`, this makes it one that uses kernels
         self.restart()
         history = History(memory_limit=memory_limit)
         self.tapes[history.recorder] = history, caller_span()

@@ -1,5 +1,7 @@
 """Makes a history of one call of a `torch.autograd.Function`, as a function of its tensors that can be called again."""
 
+from __future__ import annotations
+
 import inspect
 import sys
 from collections.abc import Collection, Iterator, Sequence
@@ -10,8 +12,11 @@ import numpy as np
 
 from adcc.check.gradients.objective import signed
 from adcc.check.replay.history import History
+from adcc.check.replay.touched import Part, read_parts, written_parts
 from adcc.check.replay.variables import Changes
+from adcc.check.watch.events import Launched, Written
 from adcc.check.watch.recording import Recording
+from adcc.compiler.boxes import box_of, overlaps
 from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import GRAD
 from adcc.lang.tensors import is_tensor
@@ -19,6 +24,8 @@ from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.access import host_read, host_write
 from adcc.tape.steps import definition
+
+_LOOKED_AT = 64  # events
 
 
 class FunctionCall:
@@ -34,12 +41,38 @@ class FunctionCall:
         self.scratch: Collection[Storage] | None = None
         self.stale: dict[Storage, np.ndarray] = {}
         self.variables: Changes = []
-        self.number = 0
+        self.number, self.end = 0, self.position
         self.given: Sequence[Any] | None = None
         self.returned: Sequence[Any] = ()
         self.is_self_contained = True  # whether no gradient reached its backward function through a field
+        self.state: Sequence[Storage] = ()  # the fields in which each call hands its results to the next
         self.inputs: dict[int, Storage] = {}
         self._results: dict[int, Storage] = {}
+
+    @property
+    def is_a_step(self) -> bool:
+        return bool(self.state)
+
+    def _written(self) -> list[Part]:
+        launches = (e for e in self.recording.events[self.position : self.end] if isinstance(e, Launched))
+        return [part for launch in launches for part in written_parts(launch.program, launch.scalars, launch.arrays)]
+
+    def taken_from(self, earlier: FunctionCall) -> list[Storage]:
+        """The fields with gradients in which it starts from what that call's kernels left."""
+        left, own, taken = earlier._written(), list[Part](), dict[Storage, None]()
+
+        def meets(part: Part, others: Sequence[Part]) -> bool:
+            return any(part.storage is other.storage and overlaps(part.box, other.box) for other in others)
+
+        for event in self.recording.events[self.position : self.end][:_LOOKED_AT]:
+            if isinstance(event, Written) and not event.channel:
+                own.append(Part(None, event.storage, 0, box_of(event.index, event.storage.values.shape)))
+            elif isinstance(event, Launched):
+                launch = event.program, event.scalars, event.arrays
+                reads = [part for part in read_parts(*launch) if part.buffer.needs_grad and not part.storage.foreign]
+                taken |= {part.storage: None for part in reads if meets(part, left) and not meets(part, own)}
+                own += written_parts(*launch)
+        return list(taken)
 
     def record(self, memory_limit: int | None, seed: int) -> History:
         """Leaves random seeds in the results' gradients."""
@@ -59,6 +92,9 @@ class FunctionCall:
                 storage.channel(GRAD).fill(0)
         for number, storage in self._results.items():
             storage.channel(GRAD)[...] = signed(np.random.default_rng([seed, number]), storage.values.shape)
+        last = {part.storage: part._replace(channel=GRAD) for part in self._written() if part.storage in self.state}
+        for part in last.values():
+            part.view()[...] = signed(np.random.default_rng(seed), part.view().shape)
         return history
 
     def forward(self) -> None:
@@ -83,8 +119,10 @@ class FunctionCall:
             host_write(self._results[number], 0, None, values)
 
     def seed(self, seeds: dict[Storage, np.ndarray]) -> None:
-        """The gradients of the program's own fields are its own to clear."""
+        """The gradients of the program's other fields are its own to clear."""
         self._seeds = seeds
+        for storage in seeds.keys() & set(self.state):
+            host_write(storage, GRAD, None, seeds[storage])
 
     def backward(self) -> None:
         torch = sys.modules["torch"]

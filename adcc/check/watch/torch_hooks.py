@@ -50,7 +50,7 @@ class _Finder(MetaPathFinder):
 def once_torch_is_loaded(action: Callable[[ExitStack], None]) -> Iterator[None]:
     """The action may put what undoes it on the stack."""
     with ExitStack() as undo:
-        if "torch" in sys.modules:
+        if sys.modules.get("torch"):
             action(undo)
         else:
             sys.meta_path.insert(0, finder := _Finder(lambda: action(undo)))

@@ -15,6 +15,7 @@ FINE, FOUND_ERROR, BAD_INPUT, BUG, INTERRUPTED = 0, 1, 2, 3, 130
 
 _LOADERS = ("adcc.driver.script", "adcc.driver.shell")
 _MOST_CALLERS = 6
+_AROUND_TORCH = ("adcc.check.watch.torch_hooks", "adcc.check.watch.functions")  # they only pass its errors on
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _LIBRARIES = tuple(
     folder + os.sep
@@ -94,6 +95,8 @@ def _is_bug(error: BaseException, frames: list[FrameType]) -> bool:
     if isinstance(error, AttributeError) and frames and frames[-1].f_code.co_name == "__getattr__":
         return not any(_is_users(frame) for frame in frames[-2:])
     for frame in reversed(frames):
+        if _module(frame) in _AROUND_TORCH and frame is not frames[-1]:
+            continue
         if _is_adccs(frame):
             return _module(frame) not in _LOADERS
         if _is_users(frame):

@@ -313,3 +313,32 @@ def test_a_chain_on_tensors_whose_seed_is_assigned():
         y.grad = torch.ones_like(y)
         cube.grad(x, y)
     assert torch.allclose(x.grad, 3 * x**2)
+
+
+@pytest.mark.parametrize("dtype", [ti.f32, ti.f64])
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_function_that_opens_a_tape(dtype, factor):
+    ti.init(default_fp=dtype)
+    x, loss = field(4), field(())
+
+    @ti.kernel
+    def measure():
+        for i in x:
+            loss[None] += x[i] ** 3
+
+    class Cubes(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, given):
+            x.from_torch(given)
+            measure()
+            with ti.ad.Tape(loss):
+                measure()
+            ctx.slope = x.grad.to_torch()
+            return loss.to_torch()
+
+        @staticmethod
+        def backward(ctx, seed):  # expect error: wrong-gradient
+            return factor * seed * ctx.slope
+
+    with watched("pass", "pass" if factor == 1 else "fail", marks=factor != 1):
+        Cubes.apply(leaf(dtype=x.to_torch().dtype)).backward()

@@ -178,3 +178,13 @@ def test_under_pytest(write, tmp_path):
     checked = run("--adcc-gradcheck").stdout
     assert "1 failed, 2 passed" in checked and "error[wrong-gradient]" in checked and "::test_wrong" in checked
     assert run("--adcc-gradcheck", "--adcc-ignore", "wrong-gradient").returncode == 0
+
+
+def test_pytorchs_own_failures_are_the_scripts(findings):
+    pytest.importorskip("torch")
+    rounded = "bridged = ti.to_torch(cubes, [x], [loss])\nshaky = lambda v: bridged(v).float().double()\n"
+    check = "torch.autograd.gradcheck(shaky, torch.rand(4).double().requires_grad_())"
+    done, _, found = findings("import torch\n", rounded, check, flags=("gradcheck",))
+    assert (done.returncode, [kind for _, kind, _ in found]) == (0, ["ill-conditioned"])
+    done, _, found = findings("import torch\ntorch.ones(()).backward()", flags=("gradcheck",))
+    assert (done.returncode, [kind for _, kind, _ in found]) == (2, ["python"])

@@ -43,9 +43,7 @@ class Repetition:
         try:
             self._replayer.backward_by_hand(survey := Survey(self._replayer, OffTape(), Scope.LIVE, self.uses))
         except Exception as failure:
-            raise CannotRepeat(
-                f"it cannot be checked, because its backward pass, run again, {described(failure)}"
-            ) from None
+            raise CannotRepeat(f"it cannot be checked: run again, its backward pass {described(failure)}") from None
         gradients = ((storage, storage.channels[GRAD]) for storage in history.storages)
         self.first = {storage: sparse_copy(gradient) for storage, gradient in gradients if gradient is not None}
         self._writers = {storage: writer for storage, writer in survey.writers.items() if not storage.foreign}

@@ -80,6 +80,8 @@ def _by_hand(history: History, blame: Blame, symptom: str, details: dict[str, An
         return found
     message = f"{by_hand.name} is not the derivative of its forward pass: {_gap(history, steps, blame)}{symptom}"
     remedy = "reverse every launch once, last first, and hand on each gradient; `ti.ad.Tape` does that for you"
+    if blame.launch is None:
+        remedy = "no one kernel is at fault: look at the seeds that it sets, and at what it clears, scales and returns"
     kernel = blame.launch.program.kernel.name if blame.launch else None
     related: Related = [("it is launched here", blame.launch.caller)] if blame.launch else []
     span = (blame.launch and by_hand.place_of(blame.launch.program)) or by_hand.span

@@ -54,6 +54,10 @@ def changed_meanwhile(call: FunctionCall, history: History) -> Finding | None:
     return None
 
 
+def is_narrow(history: History) -> bool:
+    return any(storage.values.dtype in (np.float16, np.float32) for storage in history.storages)
+
+
 def say_why(check: Check, place: Span | None, text: str, *, is_narrow: bool) -> None:
     said = f"`torch.autograd.gradcheck` fails at {place} ({text.splitlines()[0].partition(', i.e.')[0].rstrip(',. ')})"
     causes = [found for found in check.findings if found.level == "error" or found.kind == "nonsmooth"]

@@ -5,21 +5,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-import numpy as np
-
 from adcc.check.faults.reentrancy import described
 from adcc.check.replay.variables import Variables, apply
 from adcc.check.report import Check, counted
 from adcc.check.verify import check_at
 from adcc.check.watch.checker import Checker, restoring
 from adcc.check.watch.events import Cleared, Launched, Written
-from adcc.check.watch.function_findings import changed_meanwhile, excuse_stand_ins, say_why
+from adcc.check.watch.function_findings import changed_meanwhile, excuse_stand_ins, is_narrow, say_why
 from adcc.check.watch.recording import Recording
 from adcc.check.watch.torch_calls import FunctionCall
 from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import GRAD
 from adcc.lang.tensors import is_tensor
 from adcc.parse.trace import caller_span, is_go_between
+from adcc.runtime.storage import Storage
 from adcc.runtime.watchers import watchers
 from adcc.tape.context import current
 from adcc.tape.steps import definition
@@ -32,6 +31,7 @@ class Run(Protocol):
     recording: Recording
     depth: int  # of calls into a `Function`
     launches: int
+    taped: dict[Storage, None]  # what tapes have used within such calls
 
     def restart(self) -> None: ...
 
@@ -44,8 +44,10 @@ class Functions:
     def __init__(self, run: Run, checker: Checker) -> None:
         self._run, self._checker, self._variables = run, checker, Variables()
         self._calls: dict[type, list[FunctionCall]] = {}
+        self._taped: dict[type, dict[Storage, None]] = {}
         self._reversed: dict[type, Span | None] = {}
         self.in_gradcheck = self._is_narrow = False
+        self.held: dict[object, tuple[Check, bool]] = {}  # checks of bridges, until that gradcheck ends
         self.explained: BaseException | None = None
 
     @property
@@ -69,7 +71,7 @@ class Functions:
             self._variables.watch(function.forward, function.backward, *args)
             self._variables.changes()
             call.variables = self._variables.now()
-        results, has_launched = self._inside(work)
+        results, has_launched = self._inside(function, work)
         if has_launched and not is_plain:
             reason = "it runs under a `torch.func` transform, or on tensors that are not dense floats on the CPU"
             self._checker.leave_unchecked(f"`{function.__name__}`", definition(function.forward), reason)
@@ -85,13 +87,15 @@ class Functions:
             outputs[0].grad_fn._adcc_call = (calls, call.number, has_launched)
         return results
 
-    def _inside(self, work: Callable[[], Any]) -> tuple[Any, bool]:
+    def _inside(self, function: type, work: Callable[[], Any]) -> tuple[Any, bool]:
         run, before = self._run, self._run.launches
         run.depth += 1
         try:
             return work(), run.launches > before
         finally:
             run.depth -= 1
+            self._taped.setdefault(function, {}).update(run.taped)
+            run.taped.clear()
 
     def going_back(self, ctx: Any, given: tuple[Any, ...], work: Callable[[], Any]) -> Any:
         function = ctx._forward_cls
@@ -102,7 +106,7 @@ class Functions:
         recording, position = self._run.recording, len(self._run.recording.events)
         having = [s for s in recording.storages if s.channels[GRAD] is not None and not s.foreign] if call else []
         carried, seeds = {s for s in having if s.channel(GRAD).any()}, _copies(given if call else ())
-        returned, launches_now = self._inside(work)
+        returned, launches_now = self._inside(function, work)
         if number and (has_launched or launches_now):
             self._reversed.setdefault(function, caller_span())
         if call:
@@ -139,12 +143,17 @@ class Functions:
         try:
             result = work()
         except RuntimeError as failure:
-            self.in_gradcheck = False
-            if type(failure).__name__ == "GradcheckError" and self._reversed:
+            if type(failure).__name__ == "GradcheckError" and (self._reversed or self.held):
+                for check, is_single in self.held.values():
+                    say_why(check, place, str(failure), is_narrow=is_single)
                 self.check_all((place, str(failure)))
                 self.explained = failure
             raise
-        self.in_gradcheck = False
+        finally:
+            self.in_gradcheck = False
+            while self.held:
+                source, (check, _) = self.held.popitem()
+                self._checker.deliver(source, check)
         self.check_all()
         return result
 
@@ -159,7 +168,9 @@ class Functions:
         calls = [c for function in due for c in self._calls.get(function, []) if c.given is not None]
         calls = [call for call in calls if failure or self._checker.wants(call.function)]
         results: dict[type, list[Check]] = {}
-        storages = {storage: None for call in calls for storage in call.recording.storages}
+        storages = {
+            storage: None for call in calls for storage in (*call.recording.storages, *self._taped[call.function])
+        }
         is_large = sum(storage.values.nbytes for storage in storages if not storage.foreign) > _LARGE
         ends_run = may_stop and is_large and self._checker.most == 1  # which spares a copy of all fields
         with self._checker.working(), restoring(() if ends_run else storages):
@@ -190,13 +201,14 @@ class Functions:
         check = check_at(f"function {call.function.__name__}", definition(call.function.forward))
         calls = self._calls[call.function]
         call.state = calls[1].taken_from(calls[0]) if len(calls) > 1 else ()
+        call.taped = list(self._taped[call.function])
         call.recording.rewind(call.position, is_last=False)
         try:
             history = call.record(self._checker.memory_limit, self._checker.options.seed)
         except Exception as failure:
             check.give_up(f"it cannot be checked, because another call of it {described(failure)}")
             return check
-        self._is_narrow = any(storage.values.dtype in (np.float16, np.float32) for storage in history.storages)
+        self._is_narrow = is_narrow(history)
         options = replace(self._checker.options, is_brief=is_brief)
         self._checker.verify(history, None, [*call.inputs.values(), *call.state], check, call.span, options=options)
         if call.state:

@@ -19,6 +19,7 @@ from adcc.check.watch import torch_hooks
 from adcc.check.watch.chains import Chain
 from adcc.check.watch.checker import Checker, restoring
 from adcc.check.watch.events import Link
+from adcc.check.watch.function_findings import is_narrow
 from adcc.check.watch.functions import Functions
 from adcc.check.watch.passes import Cutter, Pass
 from adcc.check.watch.recording import Recording
@@ -33,6 +34,7 @@ from adcc.tape.context import current
 from adcc.tape.recorder import Recorder
 
 _TAPE, _CHAIN = "tape", "chain"
+_SPARE_TAPES = 1000  # that functions may open before they go backward
 _SHORTEST_TAIL = 5000  # events after a chain, before it is taken to be over
 
 
@@ -51,6 +53,8 @@ class RunWatcher(Watcher, TapeHandler):
         self._cutter = Cutter(self.recording)
         self._passes: list[Pass] = []
         self.depth = self.launches = 0
+        self.taped: dict[Storage, None] = {}
+        self._spare_tapes = _SPARE_TAPES
         self.tapes: dict[Recorder, tuple[History, Span | None]] = {}  # those that are open, or that failed
 
     @contextmanager
@@ -89,22 +93,29 @@ class RunWatcher(Watcher, TapeHandler):
     # Tapes
 
     def begin(self, loss: Storage, memory_limit: int | None) -> Recorder:
-        if self._checker.failure or not self._checker.wants(_TAPE):
+        is_wanted = self._checker.wants(_TAPE)
+        self._spare_tapes -= not is_wanted
+        if self._checker.failure or not (is_wanted or (self.depth and self._spare_tapes > 0)):
             self.stop()  # the program caught the last one
-        self.launches += 1  # within a `Function`, this makes it one that uses kernels
         self.restart()
+        if not is_wanted:
+            return super().begin(loss, memory_limit)
         history = History(memory_limit=memory_limit)
         self.tapes[history.recorder] = history, caller_span()
         history.recorder.use(loss)
         return history.recorder
 
     def end(self, loss: Storage, recorder: Recorder) -> None:
+        if self.depth:  # the `Function` around it is still to be checked
+            self.launches += 1
+            self.taped.update(recorder.storages)
+        if recorder not in self.tapes:
+            return super().end(loss, recorder)
         (history, place), checker = self.tapes.pop(recorder), self._checker
-        goes_on = checker.most is None or checker.counts[_TAPE] + 1 < checker.most
+        goes_on = bool(self.depth) or checker.most is None or checker.counts[_TAPE] + 1 < checker.most
         with self._stopping_on_failure():
             checker.deliver(_TAPE, checker.verify(history, loss, None, check_at("tape", place), place, goes_on=goes_on))
-        if not goes_on:
-            self.stop()
+        return None if goes_on else self.stop()
 
     @contextmanager
     def _stopping_on_failure(self) -> Iterator[None]:
@@ -205,7 +216,7 @@ class RunWatcher(Watcher, TapeHandler):
         if rerun is None:
             self.restart()
             checker.leave_unchecked(what, place, "only gradients in reverse mode are; check its kernels under a `Tape`")
-        elif checker.wants(source):
+        elif checker.wants(source) and source not in self.functions.held:
             torch = sys.modules.get("torch")
             with self._stopping_on_failure(), restoring() as snapshot, torch.enable_grad() if torch else nullcontext():
                 history = History(snapshot.add_and_clear, checker.memory_limit)
@@ -216,7 +227,11 @@ class RunWatcher(Watcher, TapeHandler):
                 history.recorder.seeded.update(outputs)
                 inputs, check = [s for s in inputs if s in history.storages], check_at(what.replace("`", ""), place)
                 history.are_inputs_named = True
-                checker.deliver(source, checker.verify(history, None, inputs, check, place))
+                checker.verify(history, None, inputs, check, place)
+                if self.functions.in_gradcheck:
+                    self.functions.held[source] = check, is_narrow(history)
+                else:
+                    checker.deliver(source, check)
         elif is_step and not self.functions.in_gradcheck:
             self.stop()
 

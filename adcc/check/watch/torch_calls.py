@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from adcc.check.gradients.objective import signed
 from adcc.check.replay.history import History
+from adcc.check.replay.off_tape import no_context
 from adcc.check.replay.touched import Part, read_parts, written_parts
 from adcc.check.replay.variables import Changes
 from adcc.check.watch.events import Launched, Written
@@ -19,6 +20,7 @@ from adcc.check.watch.recording import Recording
 from adcc.compiler.boxes import box_of, overlaps
 from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import GRAD
+from adcc.lang.ad.handlers import TapeHandler, handling_tapes
 from adcc.lang.tensors import is_tensor
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
@@ -46,6 +48,7 @@ class FunctionCall:
         self.returned: Sequence[Any] = ()
         self.is_self_contained = True  # whether no gradient reached its backward function through a field
         self.state: Sequence[Storage] = ()  # the fields in which each call hands its results to the next
+        self.taped: Sequence[Storage] = ()  # what the tapes use that it opens itself
         self.inputs: dict[int, Storage] = {}
         self._results: dict[int, Storage] = {}
 
@@ -84,8 +87,10 @@ class FunctionCall:
                 self.inputs[position] = _storage(arg.detach().numpy().copy(), name)
         history = History(memory_limit=memory_limit)
         history.by_hand = self
+        unseen = [s for s in (*self.recording.storages, *self.taped) if not s.foreign] if self.taped else []
+        history.written.update(dict.fromkeys(map(history.recorder.use, unseen)))
         history.variables.watch(self.function.forward, self.function.backward, *self._args)
-        with history.recorder.opened():
+        with history.recorder.intercepting():  # opening it would take launches off the tape for another thread's
             history.recorder.call_custom(self.forward, lambda: None)
         for storage in history.storages:
             if storage.channels[GRAD] is not None:
@@ -108,7 +113,7 @@ class FunctionCall:
         if self._is_wide:
             is_narrow = (is_tensor(arg) and arg.is_floating_point() and not arg.requires_grad for arg in args)
             args = [arg.double() if widens else arg for arg, widens in zip(args, list(is_narrow), strict=True)]
-        with torch.enable_grad(), self._precision():
+        with torch.enable_grad(), self._running():
             results = self.function.apply(*args, **self._kwargs)
         results = results if isinstance(results, tuple) else (results,)
         self._outputs = {k: result for k, result in enumerate(results) if is_tensor(result) and result.requires_grad}
@@ -127,7 +132,7 @@ class FunctionCall:
     def backward(self) -> None:
         torch = sys.modules["torch"]
         seeds = [torch.tensor(self._seeds[self._results[k]], dtype=out.dtype) for k, out in self._outputs.items()]
-        with self._precision():
+        with self._running():
             found = torch.autograd.grad(
                 [*self._outputs.values()], self._tensors, seeds, retain_graph=True, allow_unused=True
             )
@@ -143,13 +148,14 @@ class FunctionCall:
         return {s: np.zeros(s.values.shape) if seed is None else seed.numpy() for s, seed in given.items()}
 
     @contextmanager
-    def _precision(self) -> Iterator[None]:
-        """Tensors that the function makes follow its arguments into f64."""
+    def _running(self) -> Iterator[None]:
+        """Tensors that the function makes follow its arguments into f64. One that opens tapes is left to itself."""
         torch = sys.modules["torch"]
         usual = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64 if self._is_wide else usual)
         try:
-            yield
+            with no_context() if self.taped else nullcontext(), handling_tapes(TapeHandler()):
+                yield
         finally:
             torch.set_default_dtype(usual)
 

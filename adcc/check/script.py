@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,6 +28,7 @@ from adcc.driver.script import Script, StopScript
 from adcc.driver.session import Session
 from adcc.ir.diagnostics import AdccError, Span
 from adcc.lang import registry
+from adcc.lang.ad.handlers import handling_tapes
 from adcc.runtime.arch import backend_for
 from adcc.runtime.storage import Storage
 from adcc.tape.recorder import Recorder
@@ -92,7 +93,7 @@ class FileChecker(RunWatcher):
         registry.compile_observers.append(self._kernels.note_first_call)
         seeding = once_torch_is_loaded(lambda undo: sys.modules["torch"].manual_seed(seed % 2**64))
         try:
-            with seeding, nullcontext() if self._request.kernels else self.watching():
+            with seeding, self._watching_what_is_asked():
                 self._script.run(as_main=True)
         except ModuleNotFoundError as failure:
             if failure.name not in _OPTIONAL:
@@ -117,6 +118,12 @@ class FileChecker(RunWatcher):
             registry.compile_observers.remove(self._kernels.note_first_call)
         return False
 
+    def _watching_what_is_asked(self) -> AbstractContextManager[None]:
+        """Given values are for single kernels, so then it only has to refuse a tape."""
+        if self._request.kernels:
+            return nullcontext()
+        return handling_tapes(self) if self._request.given.values else self.watching()
+
     def begin(self, loss: Storage, memory_limit: int | None) -> Recorder:
         if self._request.given.values:
             message = "`--arg` and `--inputs` are for single kernels, but this file opens a Tape"
@@ -125,15 +132,11 @@ class FileChecker(RunWatcher):
         return super().begin(loss, memory_limit)
 
     def finish(self, *, restores: bool) -> None:
-        if self._request.given.values:  # they ask for single kernels
-            return
         if self.has_chains:
             self._kernels.first_calls.clear()
         super().finish(restores=restores)
 
     def _stop(self) -> None:
-        if self._request.given.values and not self._checker.failure:
-            return
         if threading.current_thread() is threading.main_thread() and not _is_called_back():
             raise StopScript
         # No exception can cross JAX's callbacks.

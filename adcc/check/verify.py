@@ -12,12 +12,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from adcc.check.faults.by_hand import check_by_hand, races_by_hand
 from adcc.check.faults.nonfinite import check_finite
 from adcc.check.faults.ordering import Ordering, using_threads
 from adcc.check.faults.races import RaceDetector, may_race
 from adcc.check.faults.reentrancy import Reentrancy, run_backward
 from adcc.check.faults.repetition import CannotRepeat, Repetition
-from adcc.check.faults.sanitizer import BAD_INDEX, Sanitizer
+from adcc.check.faults.sanitizer import BAD_INDEX
 from adcc.check.flow import trace_flow
 from adcc.check.gradients.by_input import affordable_entries
 from adcc.check.gradients.compare import Comparison, failure_in_f64, limit_loops
@@ -32,14 +33,14 @@ from adcc.check.replay.instrument import Instrument, KernelEdit
 from adcc.check.replay.replayer import Replayer
 from adcc.check.replay.replica import Replica
 from adcc.check.replay.variables import apply
-from adcc.check.report import Check, Finding, finding, from_diagnostic
+from adcc.check.report import Check, Finding, from_diagnostic
 from adcc.compiler.options import Options
 from adcc.ir.diagnostics import AdccError, KernelError, Span, display_path
 from adcc.ir.nodes import GRAD, Block, Buffer, Kernel
 from adcc.runtime import native
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
-from adcc.runtime.watchers import unwatched, watched_by
+from adcc.runtime.watchers import unwatched
 from adcc.tape.steps import Custom
 
 FINDINGS_THAT_STOP = ("out-of-bounds", "cut-gradient")  # a run raises these
@@ -69,16 +70,20 @@ def verify(
                     if options.plots and verifier.inputs is not None:
                         check._flow = trace_flow(verifier.declared, verifier.inputs)
             finally:
-                apply(verifier.reentrancy.variables)
+                history.final.restore()
                 if goes_on:
                     verifier.leave_one_gradient()
+                apply(verifier.reentrancy.variables)
     except CannotRepeat as reason:
         check.give_up(str(reason))
     except AdccError as failure:
-        if failure.diagnostic.code not in FINDINGS_THAT_STOP:
+        if failure.diagnostic.code == "memory-limit" and verifier.inputs is not None:
+            check.give_up(f"a replay does not fit the limit: {failure.diagnostic.help}")
+        elif failure.diagnostic.code in FINDINGS_THAT_STOP:
+            check.findings.append(stopping_finding(failure, history))
+            check.status = "inconclusive"  # if the finding is ignored
+        else:
             raise
-        check.findings.append(stopping_finding(failure, history))
-        check.status = "inconclusive"  # if the finding is ignored
     check.seconds += time.perf_counter() - began
     return settle(check, options.ignore)
 
@@ -124,7 +129,7 @@ class _Verifier:
         races = self._find_races(runs_backward=leak is None or leak.details["state"] != "Python")
         if any(is_spoilt and not is_ignored(race, options.ignore) for race, is_spoilt in races) or self._stops_at(leak):
             return
-        if found := self._non_finite(gradients):
+        if found := (check_by_hand if history.by_hand else check_finite)(self.declared, gradients, self.place):
             check.findings.append(found)
             check.status = "inconclusive"  # if the finding is ignored
         elif not (inputs and history.seeds):
@@ -163,7 +168,6 @@ class _Verifier:
         if not history.final.values:
             (replayer := Replayer(self.declared)).reset()
             replayer.forward()
-        history.final.restore()
         if not reentrancy.first:
             with silenced():
                 run_backward(self.declared, lambda custom: custom.backward())
@@ -171,28 +175,10 @@ class _Verifier:
             storage.channel(GRAD)[...] = gradient
         for storage, leftover in history.leftovers.items():
             storage.channel(GRAD)[...] += leftover
-        apply(reentrancy.variables)
 
     def _stops_at(self, found: Finding | None) -> bool:
         self.check.findings += [found] if found else []
         return found is not None and found.level == "error" and not is_ignored(found, self.options.ignore)
-
-    def _non_finite(self, gradients: Entries) -> Finding | None:
-        if self.history.by_hand is None:
-            return check_finite(self.declared, gradients, self.place)
-        if (found := check_finite(self.declared, {}, self.place)) or all(
-            np.isfinite(g).all() for g in gradients.values()
-        ):
-            return found
-        replayer, by_hand = Replayer(self.declared), self.history.by_hand
-        replayer.reset()
-        replayer.forward_by_hand()
-        with watched_by(sanitizer := Sanitizer(finds_races=False, is_bad=lambda numbers: ~np.isfinite(numbers))):
-            replayer.backward_by_hand()
-        message = f"{by_hand.name} gives a gradient that is not finite, though no kernel made it so"
-        return next(
-            iter(sanitizer.findings), finding("non-finite", by_hand.span, message, "look at what Python computes")
-        )
 
     def _python_repeats(self) -> bool:
         """Whether the forward functions that a replay has to call again do what they did before."""
@@ -246,11 +232,7 @@ class _Verifier:
             if history.by_hand is None:
                 run_backward(self.declared, call_backward)
             else:
-                (plain := Replayer(self.declared)).reset()
-                plain.forward_by_hand()
-                with watched_by(sanitizer := Sanitizer(is_bad=None)):
-                    plain.backward_by_hand()
-                in_backward = sanitizer.findings
+                in_backward = races_by_hand(self.declared)
         races = [(race, key in detector.spoiling) for key, race in detector.races.items()]
         races += [(race, True) for race in in_backward]
         self.check.findings += [race for race, _ in races]

@@ -356,3 +356,39 @@ def test_a_view_of_an_array_that_python_has_changed():
             step(w[:4])
 
     verdict(run, output=x)
+
+
+def test_a_limit_that_only_the_declared_precision_fits():
+    ti.init(default_fp=ti.f32)
+    x, loss = ramp(20_000), field(())
+
+    @ti.kernel
+    def step():
+        for i in x:
+            x[i] = ti.sin(x[i]) + 0.1
+            loss[None] += x[i]
+
+    with watched("pass"), ti.ad.Tape(loss, memory_limit="700KB"):
+        for _ in range(50):
+            step()
+
+
+@pytest.mark.parametrize("is_custom", [False, True])
+def test_a_large_program_goes_on_with_the_bits_that_it_would_have_had(is_custom):
+    ti.init(default_fp=ti.f32)
+    x, loss, results = field((40, 100_000)), field(()), []
+
+    @ti.kernel
+    def step(t: int):
+        for i in range(100_000):
+            x[t + 1, i] = ti.sin(x[t, i] + 1e-5 * i)
+            loss[None] += 1e-3 * x[t + 1, i]
+
+    layer = custom(lambda t: step(t), step.grad) if is_custom else step
+    for checked in (None, [x]):
+        x.fill(0.3)
+        with ti.ad.Tape(loss, grad_check=checked):
+            for t in range(39):
+                layer(t)
+        results.append((x.to_numpy(), x.grad.to_numpy(), loss[None]))
+    assert all(np.array_equal(*pair) for pair in zip(*results, strict=True))

@@ -23,6 +23,7 @@ from adcc.ir.types import I32
 
 # The share of the largest gradient that the declared precision may lose without a warning.
 _TOLERABLE_LOSS = 0.02
+_UNMEASURED = 1e-3  # the relative error allowed to a gradient whose rounding is not known
 
 
 def failure_in_f64(failure: KernelError) -> str:
@@ -87,18 +88,20 @@ class Comparison(ByInput):
         if not (self._is_narrow or any(replica.twin(storage) is not storage for storage in self._history.storages)):
             return gradients
         self._progress("the gradient in f64", 0, 1)
-        if by_hand is None:
-            return reverse_mode(replica, self._inputs)
-        if not by_hand.holds_data:
-            with suppress(KernelError):  # a chain's log may not hold the wider values
+        if not (by_hand and by_hand.holds_data):
+            try:
                 return reverse_mode(replica, self._inputs)
+            except AdccError as failure:  # a limit, or a chain's log, may not hold the wider values
+                if failure.diagnostic.code not in ("memory-limit", "overwritten-value"):
+                    raise
         rough, self._derived = (derived_gradients(one, self._inputs) for one in (declared, replica))
-        errors = [
-            abs(rough[item] - exact).max() / (abs(exact).max() or 1)
-            for item, exact in (self._derived or {}).items()
-            if rough
-        ]
-        self._tolerance = Tolerance.choose(self._options, approximate=True, slack=30 * max([1e-6, *errors]))
+        slack = _UNMEASURED
+        if rough and self._derived:
+            errors = (abs(rough[item] - exact).max() / (abs(exact).max() or 1) for item, exact in self._derived.items())
+            slack = 30 * max(1e-6, *errors)
+        if slack > _TOLERABLE_LOSS:
+            self._check.give_up(f"the declared precision hides any error below {slack:.0%}; use `default_fp=ti.f64`")
+        self._tolerance = Tolerance.choose(self._options, approximate=True, slack=slack)
         self._given = declared
         return {item: gradient.astype(np.float64) for item, gradient in gradients.items()}
 

@@ -15,6 +15,7 @@ from adcc.ir.builder import Builder
 from adcc.ir.diagnostics import shown
 from adcc.ir.nodes import GRAD, MAX_EXTENT, Kernel, Value, const
 from adcc.ir.types import DType
+from adcc.lang import registry
 from adcc.lang.dtypes import ArgumentError, BoundsError, resolve
 from adcc.lang.tensors import host_view, is_tensor, released, unwatched
 from adcc.parse.annotations import Template
@@ -237,6 +238,8 @@ class Container(Memory):
         if active.trace:
             fill_in_kernel(self, val)
             return
+        for observer in registry.fill_observers:
+            observer(self)
         entries = [self._number(entry) for entry in self._entries_of(val)]
         uniform = all(entry is entries[0] for entry in entries)
         value = (

@@ -62,7 +62,9 @@ def grouped(x: Any) -> IndexSpace:
     if not isinstance(x, (Memory, IndexSpace)) or (isinstance(x, IndexSpace) and x._step is not None):
         message = f"`ti.grouped` cannot take {describe(x)}"
         raise error("not-iterable", message, "pass a field, an array or a `ti.ndrange`", ArgumentError)
-    return IndexSpace(x._bounds() if isinstance(x, Memory) else x._ends, vector=make_matrix)
+    space = IndexSpace(x._bounds() if isinstance(x, Memory) else x._ends, vector=make_matrix)
+    space._over = x
+    return space
 
 
 def loop_config(

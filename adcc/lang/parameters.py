@@ -217,6 +217,8 @@ class CompoundParameter(Parameter):
             part.collect(value, into)
 
     def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
+        if isinstance(self.annotation, StructType):
+            inputs.trace.note("struct-argument")
         cells = leaves([part.stand_in(None, None, inputs) for part in self._parts])
         return map_leaves(lambda _: next(cells), self.annotation())
 
@@ -318,6 +320,7 @@ class ArrayParameter(Parameter):
 
     def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
         if isinstance(key, Memory):
+            inputs.trace.note("field-as-array")
             key._introduce(inputs.trace, inputs.name_of(key, self.name))
             return self._annotated(key)
         position, (numpy_type, rank, element, with_grad) = key
@@ -368,6 +371,7 @@ class TupleParameter(Parameter):
         return type(argument), *[(item, item.collect(value, into)) for item, value in pairs]
 
     def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
+        inputs.trace.note("tuple-argument")
         parts = [item.stand_in(value, part, inputs) for value, (item, part) in zip(argument, key[1:], strict=True)]
         return getattr(argument, "_make", tuple)(parts)
 

@@ -74,6 +74,7 @@ def init(arch: Any = None, default_fp: Any = None, default_ip: Any = None, **opt
         message = f"this program asks for a GPU and forbids falling back to the CPU, but {obstacle}"
         raise error("no-gpu", message, "run it where there is a GPU, or remove `enable_fallback=False`")
     registry.clear()
+    registry.init_options = options
     log.release()
     stopwatch.restart(bool(options.get("kernel_profiler")))
     defaults.fp, defaults.ip = fp, ip

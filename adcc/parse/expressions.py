@@ -227,15 +227,31 @@ class Expressions:
         if any(map(is_run_time, leaves(key))):
             owner = python(self.captures.take, owner)
         if isinstance(owner, Memory):
+            for vector in (part for part in (key if isinstance(key, tuple) else [key]) if isinstance(part, Tensor)):
+                self._note_values("vector-index", vector._entries)
             return element_at(self.trace, owner, key)
+        if isinstance(owner, Tensor) and isinstance(node.ctx, ast.Load):
+            self._note_values("component-index", leaves(key))
         if isinstance(owner, Scalar):
             raise error("index-count", f"{describe(owner)} cannot be indexed", "remove the index")
         if isinstance(owner, (list, tuple, np.ndarray)) and any(map(is_run_time, leaves(key))):
-            return self._lookup(owner, constants(key))
+            if is_traced(key := constants(key)):
+                self.trace.note("sequence-index")
+            return self._lookup(owner, key)
         item = python(self.captures.item, owner, key)
         if isinstance(item, Memory) and isinstance(key, (int, str)) and id(item) not in self.trace.names:
             item._introduce(self.trace, f"{ast.unparse(node.value)}[{key!r}]")
         return item
+
+    def _note_values(self, kind: str, numbers: Iterable[Any]) -> None:
+        for number in numbers:
+            if type(number) is Scalar:  # a cell would be read, and a late number would become a parameter
+                self.trace.note(kind, value=number.value)
+
+    def _is_component(self, node: ast.expr) -> bool:
+        """Whether this picks from a local vector or matrix."""
+        owner = node.value if isinstance(node, (ast.Subscript, ast.Attribute)) else None
+        return isinstance(owner, ast.Name) and any(isinstance(scope.get(owner.id), Tensor) for scope in self.scopes)
 
     def _lookup(self, table: Any, key: Any) -> Any:
         for index in leaves(key):
@@ -320,6 +336,12 @@ class Expressions:
                 raise error("bad-constant", "this integer does not fit in 64 bits", "write it as a float")
         elif isinstance(node.op, ast.Mult) and {type(left), type(right)} in ({list, int}, {tuple, int}):
             self.trace.spend(max(0, left * len(right) if type(left) is int else len(left) * right))
+        if isinstance(node.op, (ast.Mult, ast.Div, ast.Pow)):
+            for part, operand, other in ((node.left, left, right), (node.right, right, left)):
+                if isinstance(other, Tensor) or self._is_component(part):
+                    self._note_values("component" if self._is_component(part) else "factor", [operand])
+        elif isinstance(node.op, ast.MatMult):
+            self.trace.note("matmul()")
         return self._operate(node.op, left, right)
 
     def _operate(self, op: ast.AST, *operands: Any) -> Any:
@@ -334,6 +356,8 @@ class Expressions:
         self.at(node)
         if isinstance(node.op, ast.Not):
             return apply("logical_not", operand) if isinstance(operand, Operand) else python(operator.not_, operand)
+        if isinstance(node.op, ast.Invert):
+            self.trace.note("invert()")
         return self._operate(node.op, operand)
 
     def on_Compare(self, node: ast.Compare) -> Any:
@@ -427,6 +451,10 @@ class Expressions:
         is_plain = _is_plain_python(callee) and not self.source.is_library
         if _is_plain_python(callee) and is_traced((args, kwargs)):
             self.trace.lent_at = self.builder.span
+        if not self.source.is_library and is_internal(getattr(callee, "__module__", None)):
+            self.trace.note(f"{getattr(callee, '__name__', '')}()")
+            if isinstance(callee, type) and issubclass(callee, Tensor):
+                self._note_values("entry", leaves(args))
         try:
             return python(self.captures.call, callee, args, kwargs) if is_plain else python(callee, *args, **kwargs)
         except AdccError as failure:

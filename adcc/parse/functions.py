@@ -16,6 +16,7 @@ from adcc.ir.verify import InvalidIR, verify
 from adcc.parse.annotations import conform, is_template
 from adcc.parse.captures import Captures, History
 from adcc.parse.cells import declare, load
+from adcc.parse.constructs import ParsedKernel
 from adcc.parse.loops import Loops
 from adcc.parse.scalars import NUMBERS
 from adcc.parse.source import MISSING, Source, bind_arguments
@@ -73,6 +74,10 @@ class Function:
         frame, span = Loops(trace, self._source), trace.builder.span
         frame.returns = self._annotations["return"]
         names = self._bind(trace, args, kwargs)
+        if self._serial:
+            trace.note("real-func")
+        elif not trace.nesting and not all(map(self._by_reference, names)):
+            trace.note("copied-argument")
         trace.calls.append((name, span))
         try:
             with trace.nested() if self._serial else contextlib.nullcontext():
@@ -147,6 +152,7 @@ def _translate(source: Source, trace: Trace, bind: Bind) -> Translation:
     kernel = Kernel(source.function.__name__, tuple(params), buffers, (stage,), span, results, trace.seed)
     if trace.lent_at:
         _check_nothing_escaped(kernel, trace.lent_at)
+    kernel = ParsedKernel(**vars(kernel), constructs=tuple(trace.constructs), original=kernel)
     return Translation(kernel, trace.buffers, result, trace.captures, trace.conditions)
 
 

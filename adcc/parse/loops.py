@@ -97,8 +97,14 @@ class Loops(Statements):
         is_static, space = self.is_static(node.iter), self.value(node.iter)
         self.at(node.iter)
         if is_static or isinstance(space, (list, tuple, Tensor, Iterator)):
+            if not is_static:
+                self.trace.note("sequence-loop")
             self._unroll(node, space)
             return
+        if isinstance(over := getattr(space, "_over", space), Memory) and over._noun != "array":
+            self.trace.note("field-loop", node)
+        elif over is not space and isinstance(over, IndexSpace):
+            self.trace.note("grouped-loop", node)
         if isinstance(space, range) and (space.step, space.stop) == (-1, I32.limits[0] - 1):
             # As `reversed` left it. Its stop must not widen the index.
             space = IndexSpace([(space.stop + 1, space.start + 1)], step=1, is_reversed=True)

@@ -144,6 +144,7 @@ class IndexSpace:
     """What `ti.ndrange`, `ti.grouped` and a run-time `range` give. Only a `range` has a step, or bare indices."""
 
     _noun = "range"
+    _over: Any = None  # what `ti.grouped` was given
 
     def __init__(
         self, bounds: Sequence[tuple[Any, Any]], *, step: Any = None, vector: Any = None, is_reversed: bool = False

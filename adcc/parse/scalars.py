@@ -43,6 +43,8 @@ def literal(trace: Trace, number: Any) -> Const:
     for dtype in (trace.dialect.default_ip, I64, U64):
         least, most = dtype.limits
         if least <= int(number) <= most:
+            if dtype is not trace.dialect.default_ip:
+                trace.note("wide-literal")
             return const(int(number), dtype)
     raise error("bad-constant", "this integer does not fit in 64 bits", "write it as a float")
 
@@ -80,6 +82,8 @@ def _binary(trace: Trace, op: str, a: Value, b: Value) -> Value:
         dtype = a.dtype if op in ("shl", "shr", "bit_shr") else promote(a.dtype, b.dtype)
     if dtype is BOOL and op not in ("and", "or", "xor", "eq", "ne"):
         dtype = I32
+        if op in ("add", "sub"):
+            trace.note("boolean-sum")
     a, b = builder.cast(a, dtype), builder.cast(b, dtype)
     if dtype.is_float:
         if op in ("floordiv", "mod"):

@@ -58,6 +58,9 @@ class Statements(Expressions):
 
     def run(self, names: dict[str, Any]) -> Any:
         """Translates the function's body, given its parameters, and gives what it returns."""
+        if not self.source.is_library:
+            self.at(self.source.tree)
+            self.trace.note("function", self.source.tree)
         with self.scope() as scope:
             scope.update(names)
             self.statements(self.source.tree.body)
@@ -79,6 +82,8 @@ class Statements(Expressions):
         for position, node in enumerate(body, 1):
             self.at(node)
             self.trace.spend()
+            if not self.source.is_library:
+                self.trace.note("statement", node)
             if not isinstance(node, ast.If):
                 getattr(self, "on_" + type(node).__name__, self.unsupported)(node)
             elif self._branch(node, body[position:]):
@@ -220,6 +225,8 @@ class Statements(Expressions):
             if not same_block:
                 raise self._not_assignable(target, old)
             scope = owner
+        if isinstance(value, Memory) and not static:
+            self.trace.note("field-alias")
         scope[name] = value if static else declare(self.trace, value, name)
 
     def _unpack(self, targets: list[ast.expr], value: Any) -> list[tuple[ast.expr, Any]]:

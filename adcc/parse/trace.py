@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import difflib
 import sys
 import threading
@@ -15,6 +16,7 @@ from adcc.ir.builder import Builder, Variable
 from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic, Span, warn
 from adcc.ir.nodes import Buffer, Stmt, Value, const, scratch
 from adcc.ir.types import U64, DType
+from adcc.parse.constructs import Construct
 
 MAX_STEPS = 400_000  # statements, unrolled iterations and scalar operations in one kernel
 MAX_INLINING = 64
@@ -71,6 +73,7 @@ class Trace:
         self.formatted: list[tuple[Value, str]] = []
         self.lent_at: Span | None = None  # the last call that gave run-time values to the user's plain Python
         self.seed: Value | None = None
+        self.constructs: dict[Construct, None] = {}
         self._draws = self.builder.variable(const(0, U64), "draws")
         self._steps = 0
         self._warned: set[tuple[str, Span | None]] = set()
@@ -104,6 +107,9 @@ class Trace:
         cell = scratch(name, dtype)
         self.buffers[cell] = cell
         return cell
+
+    def note(self, kind: str, node: ast.AST | None = None, value: Value | None = None) -> None:
+        self.constructs[Construct(kind, self.builder.span, not self.nesting, node, value)] = None
 
     def warn(self, code: str, message: str, help: str) -> None:
         span = self.builder.span

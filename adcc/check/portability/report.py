@@ -1,0 +1,145 @@
+"""What Taichi would refuse or get wrong in one recorded tape.
+
+Refusals are read off the kernels. If there are none, Taichi's backward pass is imitated, and a possible cause is
+reported only if the gradient really comes out otherwise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from adcc.check.faults.outcomes import outcomes
+from adcc.check.portability import arrays, causes
+from adcc.check.portability.backward import TaichiBackward, reversed_by_tape
+from adcc.check.portability.loops import Loops
+from adcc.check.portability.overwrites import needed_reads, overwrites
+from adcc.check.portability.refusals import in_reverse_mode
+from adcc.check.portability.rules import Problem, as_findings
+from adcc.check.replay.inputs import Input
+from adcc.check.replay.replayer import Replayer
+from adcc.check.replay.replica import Replica
+from adcc.check.report import Finding
+from adcc.ir.diagnostics import KernelError, Span
+from adcc.lang import registry
+from adcc.runtime.program import Program
+from adcc.runtime.storage import Storage
+
+_STACK_SIZE = 32  # unless `ti.init` sets one
+_TOLERANCES = {2: 5e-2, 4: 1e-3, 8: 1e-8}  # of an input's largest gradient, by the bytes in the narrowest float
+_BEYOND_ROUNDING = 0.05  # a difference of this share is reported even if no cause is found
+
+
+def findings(
+    declared: Replica,
+    inputs: Sequence[Input],
+    loss: Storage | None,
+    place: Span | None,
+    *,
+    by_hand: bool = False,
+    reversed_programs: Sequence[Program] = (),
+) -> list[Finding]:
+    """`reversed_programs` are those whose `grad` the program calls. It leaves the replica's values and gradients moved.
+
+    With no `loss`, or `by_hand`, there is no `Tape` in Taichi either, and the seeds stand as they are.
+    """
+    if loss is None and not (inputs and declared.history.seeds):
+        return []  # nobody would ask Taichi for this gradient
+    return _Comparison(declared, inputs, None if by_hand else loss, place, reversed_programs).findings()
+
+
+class _Comparison:
+    def __init__(
+        self,
+        replica: Replica,
+        inputs: Sequence[Input],
+        loss: Storage | None,
+        place: Span | None,
+        reversed_programs: Sequence[Program],
+    ) -> None:
+        self.replica, self.history, self.inputs, self.loss, self.place = replica, replica.history, inputs, loss, place
+        self.programs = list(dict.fromkeys([*reversed_by_tape(self.history), *reversed_programs]))
+        self.taichi = TaichiBackward(replica)
+
+    def findings(self) -> list[Finding]:
+        launches = self.history.distinct_launches
+        certain = list(arrays.layouts(launches))
+        if self.loss is not None:
+            certain += [*arrays.views(launches), *arrays.leftovers(launches, self.loss)]
+        if refused := [problem for program in self.programs for problem in _refusals(program)]:
+            return as_findings([*refused, *certain, *self._likely_causes()])
+        try:
+            differences = self._differences()
+        except KernelError as failure:
+            differences = [(np.inf, None, f"its backward pass goes wrong at {failure.diagnostic.span}")]
+        # A custom backward function may have called the `grad` of more kernels.
+        certain += [problem for program in self.taichi.adjoints for problem in _refusals(program)]
+        found = as_findings([*certain, *self._overflows()])
+        if not differences:
+            return found
+        share, _, symptom = max(differences, key=lambda difference: difference[0])
+        problems = [*self._likely_causes(), *causes.loaded_inputs(self.history, (d[1] for d in differences if d[1]))]
+        problems += [problem for problem, _ in self._noted() if problem.rule != "stack"]
+        problems = problems or list(self._possible_causes())
+        if not (problems or found) and share > _BEYOND_ROUNDING:
+            problems = [Problem("unexplained", self.place)]
+        return found + as_findings(problems, symptom)
+
+    def _differences(self) -> list[tuple[float, Input | None, str]]:
+        """For each input that gets another gradient: by what share, and the worst entry in words."""
+        history, inputs = self.history, self.inputs
+        results = outcomes(Replayer(self.replica), inputs)
+        right = [gradient for _, gradient in results[len(results) - len(inputs) :]]
+        seeds = history.seeds if self.loss is None else history.seeds | {self.loss: np.ones(self.loss.values.shape)}
+        gradients = self.taichi.gradients(seeds, [item.storage for item in inputs])
+        sizes = [storage.values.itemsize for storage in history.storages if storage.values.dtype.kind == "f"]
+        tolerance = _TOLERANCES[min(sizes, default=8)]
+        scales = [float(abs(ours[np.isfinite(ours)]).max(initial=0)) for ours in right]
+        differences: list[tuple[float, Input | None, str]] = []
+        for item, ours, scale in zip(inputs, right, scales, strict=True):
+            theirs = item.pick(gradients[item.storage])
+            errors = np.where(np.isfinite(ours), np.nan_to_num(abs(theirs - ours), nan=np.inf), 0)
+            scale = max(scale, tolerance * max(scales), 1e-300)  # a gradient that cancels is all rounding
+            if errors[entry := int(errors.argmax())] > tolerance * scale:
+                element = history.element(item.storage, item.index(entry), ".grad")
+                symptom = f"`{element}` would be {theirs[entry]:.6g}, not {ours[entry]:.6g}"
+                differences.append((errors[entry] / scale, item, symptom))
+        return differences
+
+    def _noted(self) -> Iterator[tuple[Problem, float]]:
+        return (noted for adjoint in self.taichi.adjoints.values() for noted in adjoint.ledger.noted())
+
+    def _overflows(self) -> Iterator[Problem]:
+        size = registry.init_options.get("ad_stack_size") or _STACK_SIZE
+        for problem, needed in self._noted():
+            if problem.rule == "stack" and needed > size:
+                yield problem._replace(words={"needed": int(needed), "size": size, "enough": 2 * int(needed)})
+
+    def _likely_causes(self) -> Iterator[Problem]:
+        history, loss = self.history, self.loss
+        programs = list(dict.fromkeys([*self.programs, *self.taichi.adjoints]))
+        on_tape = {program: needed_reads(program) for program in reversed_by_tape(history)}
+        yield from overwrites(self.replica, on_tape)
+        yield from causes.repeated_writes(history, on_tape)
+        yield from (problem for program in programs for problem in causes.in_kernel(program))
+        yield from causes.cuts(history)
+        yield from causes.seed(history, loss, self.place) if loss else ()
+
+    def _possible_causes(self) -> Iterator[Problem]:
+        """These are often harmless, so they count only if nothing else explains a difference."""
+        history = self.history
+        yield from (problem for program in self.taichi.adjoints for problem in causes.loop_orders(program))
+        yield from causes.unseen_stores(history)
+        in_customs = {
+            launch.program: needed_reads(launch.program) for launch in history.distinct_launches if launch.in_custom
+        }
+        yield from (overwritten := list(overwrites(self.replica, in_customs)))
+        for custom in history.customs if not overwritten else ():
+            yield Problem("custom-state", custom.span, custom.name, {"name": custom.backward_name})
+
+
+def _refusals(program: Program) -> Iterator[Problem]:
+    yield from (refused := list(in_reverse_mode(program)))
+    for loop in Loops(program).with_unreachable_bounds() if not refused else ():
+        yield Problem("inner-bound", loop.span, program.kernel.name)

@@ -1,0 +1,112 @@
+"""Watches a whole script for what Taichi would refuse or do otherwise, inside the checked tapes or not."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from adcc.check.portability import arrays, forward_mode
+from adcc.check.portability.language import extensions
+from adcc.check.portability.names import names_in
+from adcc.check.portability.rules import Problem, as_findings
+from adcc.check.portability.written import constructs, span_of
+from adcc.check.report import Finding
+from adcc.driver.script import StopScript
+from adcc.ir.diagnostics import Span
+from adcc.lang import registry
+from adcc.lang.ad.handlers import TapeHandler, handlers
+from adcc.lang.fields import ScalarField
+from adcc.parse.snapshots import snapshot
+from adcc.parse.trace import caller_span
+from adcc.runtime.monitors import Activity, monitors
+from adcc.runtime.program import Program
+from adcc.runtime.storage import Storage
+from adcc.tape.context import current
+from adcc.tape.recorder import Recorder
+from adcc.tape.steps import launches
+
+
+class ScriptWatch(TapeHandler):
+    """Run the script under `watching`, and then ask for the `findings`."""
+
+    def __init__(self, file: str) -> None:
+        self._files = {file: None}
+        self._problems: list[Problem] = []
+        self._first_values: dict[object, dict[int, Any]] = {}  # for each family of programs, by the site of the read
+        self._forward_modes: dict[Recorder, None] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        lists: list[tuple[list[Any], Any]] = [
+            (registry.compile_observers, self._compiled),
+            (registry.fill_observers, self._filled),
+            (monitors, self),
+        ]
+        for observers, observer in lists:
+            observers.insert(0, observer)  # another may stop the script
+        try:
+            yield
+        finally:
+            for observers, observer in lists:
+                observers.remove(observer)
+
+    def findings(self) -> list[Finding]:
+        problems = [problem for recorder in self._forward_modes for problem in forward_mode.launch_problems(recorder)]
+        problems += [problem for file in self._files for problem in names_in(file)]
+        return as_findings([*self._problems, *problems])
+
+    def _compiled(self, kernel: Any, args: Sequence[Any], program: Program) -> None:
+        if kernel._source.is_library or program.captures is None:
+            return
+        self._files[kernel._source.file] = None
+        self._problems += extensions(program)
+        # A second compilation for one kind of arguments means that a captured value has changed.
+        reads = [read for read in program.captures.reads.values() if read.is_variable]
+        first = self._first_values.setdefault(program.origin.family, {})
+        for read in reads:
+            if first.setdefault(read.site, now := snapshot(read.value)) != now:
+                launch, words = ("the launch is here", caller_span()), {"name": read.name}
+                self._problems.append(
+                    Problem("changed-capture", _use_of(read.name, program), kernel.__name__, {**words}, launch)
+                )
+
+    def _filled(self, container: Any) -> None:
+        tape = current()
+        if isinstance(tape, Recorder) and tape.reverses and tape.follows_host and isinstance(container, ScalarField):
+            self._problems.append(Problem("fill", caller_span()))
+
+    def watch_one_more_tape(self) -> None:
+        """In place of stopping the script now: captured values and leftovers differ only the second time round.
+
+        Call it under `handling_tapes`, which removes this handler with its own.
+        """
+        handlers.append(self)
+
+    def end(self, loss: Storage, recorder: Recorder) -> None:
+        distinct = {(launch.program, *launch.arrays): launch for launch in launches(recorder.journal)}
+        self._problems += arrays.leftovers(distinct.values(), loss)
+        raise StopScript
+
+    # As a monitor, it hears of every launch.
+
+    def timing(self, activity: Activity, program: Any) -> AbstractContextManager[None]:
+        context = current()
+        is_new = isinstance(context, Recorder) and not context.reverses and context not in self._forward_modes
+        if is_new and isinstance(context, Recorder) and context._tangents is Program.buffers_with_duals:
+            self._forward_modes[context] = None
+            self._problems += forward_mode.seed_problems(context, caller_span())
+        return nullcontext()
+
+    def holding(self, owner: object, size: int) -> None:
+        """What tapes save is of no interest."""
+
+
+def _use_of(name: str, program: Program) -> Span | None:
+    """Where the kernel names a captured value. An attribute's name may lack that of its object."""
+    for function in constructs(program):
+        for node in ast.walk(function.node) if function.kind == "function" and function.node else ():
+            if isinstance(node, ast.Name | ast.Attribute) and f".{ast.unparse(node)}".endswith(f".{name}"):
+                return function.span and span_of(node, function.span.file)
+    return program.kernel.span

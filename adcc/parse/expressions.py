@@ -230,8 +230,8 @@ class Expressions:
             for vector in (part for part in (key if isinstance(key, tuple) else [key]) if isinstance(part, Tensor)):
                 self._note_values("vector-index", vector._entries)
             return element_at(self.trace, owner, key)
-        if isinstance(owner, Tensor) and isinstance(node.ctx, ast.Load):
-            self._note_values("component-index", leaves(key))
+        if isinstance(owner, Tensor) and self._is_component(node):
+            self._note_values("component-index", leaves(key), node)
         if isinstance(owner, Scalar):
             raise error("index-count", f"{describe(owner)} cannot be indexed", "remove the index")
         if isinstance(owner, (list, tuple, np.ndarray)) and any(map(is_run_time, leaves(key))):
@@ -243,10 +243,10 @@ class Expressions:
             item._introduce(self.trace, f"{ast.unparse(node.value)}[{key!r}]")
         return item
 
-    def _note_values(self, kind: str, numbers: Iterable[Any]) -> None:
+    def _note_values(self, kind: str, numbers: Iterable[Any], node: ast.AST | None = None) -> None:
         for number in numbers:
             if type(number) is Scalar:  # a cell would be read, and a late number would become a parameter
-                self.trace.note(kind, value=number.value)
+                self.trace.note(kind, node, number.value)
 
     def _is_component(self, node: ast.expr) -> bool:
         """Whether this picks from a local vector or matrix."""

@@ -7,6 +7,7 @@ not all the values that the derivatives need.
 
 from __future__ import annotations
 
+import ast
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -49,7 +50,7 @@ class Loops:
         self._places: dict[str, set[Span | None]] = defaultdict(set)
         for met in constructs(program):
             self._places[met.kind].add(met.span)
-            if met.value and met.span:
+            if met.value and met.span and not isinstance(getattr(met.node, "ctx", None), ast.Store):
                 self._noted[met.kind].add((met.span.line, copier[met.value]))
         # A loop's statement has the span of its first line, and a construct that of what it loops over.
         self._lines = {

@@ -7,7 +7,7 @@ from adcc.check.portability.language import loop_around
 from adcc.check.portability.rules import Problem
 from adcc.check.portability.written import called_name, constructs, is_static, is_unrolled, original, statements
 from adcc.ir.diagnostics import Span
-from adcc.ir.nodes import Role
+from adcc.ir.nodes import Const, Role
 from adcc.ir.ops import OPS
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter
@@ -43,6 +43,7 @@ def in_either_mode(program: Program) -> Iterator[Problem]:
 def in_reverse_mode(program: Program) -> Iterator[Problem]:
     yield from in_either_mode(program)
     yield from _mixed(program)
+    yield from _picked_components(program)
 
 
 def _operations(program: Program) -> Iterator[Problem]:
@@ -81,6 +82,27 @@ def _mixed(program: Program) -> Iterator[Problem]:
         elif met.kind == "copied-argument" or (met.kind == "statement" and (_acts(met.node) or met.node in returns)):
             others.append(met.span)
     yield from (Problem("mixed", span, kernel, related=("a loop is here", loops[0])) for span in others)
+
+
+def _picked_components(program: Program) -> Iterator[Problem]:
+    """A local vector that is read by a run-time index may be assigned only by constant ones, and only before."""
+    picks = {
+        met.node for met in constructs(program) if met.kind == "component-index" and not isinstance(met.value, Const)
+    }
+    reads: dict[tuple[ast.AST, str], int] = {}  # the first line, by function and vector
+    writes = []
+    for met, (function, *_) in statements(program) if picks else ():
+        for node in ast.walk(met.node) if met.node else ():
+            if not isinstance(node, ast.Subscript):
+                continue
+            vector, is_written = (function, ast.unparse(node.value)), isinstance(node.ctx, ast.Store)
+            if node in picks and (not is_written or (isinstance(met.node, ast.AugAssign) and node is met.node.target)):
+                reads.setdefault(vector, node.lineno)
+            if is_written and isinstance(met.node, ast.Assign | ast.AugAssign):
+                writes.append((vector, node, met.span))
+    for vector, node, span in writes:
+        if vector in reads and (node in picks or node.lineno >= reads[vector]):
+            yield Problem("picked-component", span, program.kernel.name, {"name": vector[1]})
 
 
 def _is_loop(node: ast.AST | None) -> bool:

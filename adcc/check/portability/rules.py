@@ -73,6 +73,8 @@ RULES: dict[str, tuple[str, str]] = {
         "read the element and then add to it, or keep the running sums in a field with an axis for them"),
     "inner-bound": ("Taichi fails on the gradient of an inner loop whose bounds are computed in a branch or a loop",
         "loop over a fixed range, with the body under an `if`"),
+    "picked-component": ("Taichi crashes on the gradient of `{name}`, which changes and has a run-time index",
+        "index it only with constants, in `ti.static` loops, or keep it in a field"),
     "fill": ("Taichi refuses `fill` on a scalar field inside a tape",
         "fill it before the tape, or in a kernel of your own"),
     "cleared-gradients": ("Taichi clears the gradients again going backward, so all of them end as zero",

@@ -57,7 +57,7 @@ for values in program.result().values():
 
 def as_script(source, seed):
     """Sets a generated program's data, and differentiates a loss that all its results enter."""
-    lines, arrays = [], [name for name in "pq" if f"\n{name} = ti.ndarray" in source]
+    lines, arrays = [], [line.split()[0] for line in source.splitlines() if " = ti.ndarray" in line]
     declared = [line.split()[0] for line in source.splitlines() if "needs_grad=True" in line]
     if "def measure" not in source:
         lines += ["@ti.kernel", f"def total({', '.join(f'{name}: ti.types.ndarray()' for name in arrays)}):"]

@@ -45,7 +45,7 @@ class TaichiAdjoint:
         buffers = (*kernel.buffers, self.ledger.buffer)
         adjoint = replace(kernel, buffers=buffers, stages=(prune(_Outer(self).reverse()),), results=())
         fields = forward.fields | {self.ledger.buffer: self.ledger.storage}
-        self.program = Program(adjoint, fields, replace(forward.pipeline.options, bounds="error"))
+        self.program = Program(adjoint, fields, forward.pipeline.options)
 
 
 def _has_gradient(buffer: Buffer) -> bool:
@@ -108,16 +108,12 @@ class _Unit(_Sweeper):
     # The forward sweep
 
     def stmt(self, stmt: Stmt) -> None:
-        if (
-            stmt.op in WRITES
-            and self.is_first_sweep
-            and not (stmt.target.needs_grad or stmt.target.role is Role.SCRATCH)
-        ):
-            Rewriter.stmt(self, stmt)
-        elif stmt.op in WRITES:
-            self.bind(stmt.results, [self.b.load(stmt.target, self.all(stmt.indices)) for _ in stmt.results])
-        else:
+        if stmt.op not in WRITES:
             super().stmt(stmt)
+        elif self.is_first_sweep and not stmt.target.needs_grad and stmt.target.role is not Role.SCRATCH:
+            Rewriter.stmt(self, stmt)
+        else:
+            self.bind(stmt.results, [self.b.load(stmt.target, self.all(stmt.indices)) for _ in stmt.results])
         for value in self.stale[stmt][0] if stmt in self.stale and self.is_first_sweep else ():
             self.ledger.set(self.b, (stmt, value), self[value])
 
@@ -141,20 +137,21 @@ class _Unit(_Sweeper):
 
     def back(self, stmt: Stmt) -> None:
         self.is_first_sweep = False
-        if self.returns:
-            return None
-        if stmt not in self.stale or (bar := self.bar_of(stmt)) is None:
-            return super().back(stmt)
+        if stmt in self.stale and (bar := self.bar_of(stmt)) is not None:
+            self.back_from_last_trip(stmt, bar)
+        elif not self.returns:
+            super().back(stmt)
+
+    def back_from_last_trip(self, stmt: Stmt, bar: Value) -> None:
         b, (values, name) = self.b, self.stale[stmt]
         own = self.all(values)
         last = [b.cast(self.ledger.get(b, (stmt, value)), value.dtype) for value in values]
         for was, now in zip(own, last, strict=True):
-            self.ledger.note(
-                b, self.problem("last-trip", stmt, name), b.op("and", b.op("ne", was, now), b.op("ne", bar, 0))
-            )
+            matters = b.op("and", b.op("ne", was, now), b.op("ne", bar, 0))
+            self.ledger.note(b, self.problem("last-trip", stmt, name), matters)
         self.copies.update(zip(values, last, strict=True))
         super().back(stmt)
-        return self.copies.update(zip(values, own, strict=True))
+        self.copies.update(zip(values, own, strict=True))
 
     def bar_of(self, stmt: Stmt) -> Value | None:
         if stmt.op in ACCESSES and stmt.op != "load":

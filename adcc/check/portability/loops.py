@@ -135,32 +135,26 @@ class Loops:
         """For a statement in a unit's loop: the values that its derivative takes from the last trip, and its name."""
         line = stmt.span.line if stmt.span else 0
 
-        def noted(*kinds: str) -> list[Value]:
-            return [arg for arg in stmt.args if any((line, arg) in self._noted[kind] for kind in kinds)]
+        def noted(user: Stmt, *kinds: str) -> list[Value]:
+            return [arg for arg in user.args if any((line, arg) in self._noted[kind] for kind in kinds)]
 
         if stmt.op in ACCESSES:
             components = stmt.indices[len(stmt.indices) - stmt.target.element_rank :]
-            values, name = [*noted("vector-index"), *components], "an index that is a vector or picks a component"
+            values, name = [*noted(stmt, "vector-index"), *components], "an index that is a vector or picks a component"
         elif stmt.op in ("exp", "tanh"):
             values, name = [stmt.result], f"`{stmt.op}`"
         elif stmt.op in ("max", "min"):
             values = [arg for arg in stmt.args if _merged(arg) not in self._pushed and arg not in self._variables]
             name = f"`{stmt.op}`"
-        elif (
-            stmt.op == "select"
-            and (test := stmt.args[0].stmt)
-            and (line, test.args[0] if test.args else None) in self._noted["component-index"]
-        ):
+        elif stmt.op == "select" and (test := stmt.args[0].stmt) and noted(test, "component-index"):
             values, name = [stmt.args[0]], "an index that picks a component"
         elif stmt.op not in ("mul", "div", "pow", "sqrt"):
             return [], ""
         elif call := next((name for name in _PIECEWISE if stmt.span in self._places[f"{name}()"]), None):
             values, name = [*stmt.args, stmt.result], "`@`" if call == "matmul" else f"`{call}`"
         else:
-            values, name = (
-                [*{*noted("factor", "component"), *self._entries.intersection(stmt.args)}],
-                "a product with a vector's component, or of a vector and a number,",
-            )
+            values = [arg for arg in stmt.args if arg in self._entries or arg in noted(stmt, "factor", "component")]
+            name = "a product that takes a vector apart or scales it"
         return [value for value in values if not isinstance(value, Const)], name
 
 

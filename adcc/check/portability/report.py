@@ -7,6 +7,7 @@ reported only if the gradient really comes out otherwise.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -49,6 +50,14 @@ def findings(
     return _Comparison(declared, inputs, None if by_hand else loss, place, reversed_programs).findings()
 
 
+class _Difference(NamedTuple):
+    """An input that gets another gradient: by what `share` of its largest entry, and the worst one in words."""
+
+    share: float
+    input: Input | None
+    symptom: str
+
+
 class _Comparison:
     def __init__(
         self,
@@ -72,22 +81,26 @@ class _Comparison:
         try:
             differences = self._differences()
         except KernelError as failure:
-            differences = [(np.inf, None, f"its backward pass goes wrong at {failure.diagnostic.span}")]
+            differences = [_Difference(np.inf, None, f"its backward pass goes wrong at {failure.diagnostic.span}")]
+        except Exception:
+            if not any(self.history.customs):
+                raise
+            differences = []  # a backward function that cannot run again has a finding of its own
         # A custom backward function may have called the `grad` of more kernels.
         certain += [problem for program in self.taichi.adjoints for problem in _refusals(program)]
         found = as_findings([*certain, *self._overflows()])
         if not differences:
             return found
-        share, _, symptom = max(differences, key=lambda difference: difference[0])
-        problems = [*self._likely_causes(), *causes.loaded_inputs(self.history, (d[1] for d in differences if d[1]))]
+        share, _, symptom = max(differences, key=lambda difference: difference.share)
+        differing = [difference.input for difference in differences if difference.input]
+        problems = [*self._likely_causes(), *causes.loaded_inputs(self.history, differing)]
         problems += [problem for problem, _ in self._noted() if problem.rule != "stack"]
         problems = problems or list(self._possible_causes())
         if not (problems or found) and share > _BEYOND_ROUNDING:
             problems = [Problem("unexplained", self.place)]
         return found + as_findings(problems, symptom)
 
-    def _differences(self) -> list[tuple[float, Input | None, str]]:
-        """For each input that gets another gradient: by what share, and the worst entry in words."""
+    def _differences(self) -> list[_Difference]:
         history, inputs = self.history, self.inputs
         results = outcomes(Replayer(self.replica), inputs)
         right = [gradient for _, gradient in results[len(results) - len(inputs) :]]
@@ -96,7 +109,7 @@ class _Comparison:
         sizes = [storage.values.itemsize for storage in history.storages if storage.values.dtype.kind == "f"]
         tolerance = _TOLERANCES[min(sizes, default=8)]
         scales = [float(abs(ours[np.isfinite(ours)]).max(initial=0)) for ours in right]
-        differences: list[tuple[float, Input | None, str]] = []
+        differences = []
         for item, ours, scale in zip(inputs, right, scales, strict=True):
             theirs = item.pick(gradients[item.storage])
             errors = np.where(np.isfinite(ours), np.nan_to_num(abs(theirs - ours), nan=np.inf), 0)
@@ -104,7 +117,7 @@ class _Comparison:
             if errors[entry := int(errors.argmax())] > tolerance * scale:
                 element = history.element(item.storage, item.index(entry), ".grad")
                 symptom = f"`{element}` would be {theirs[entry]:.6g}, not {ours[entry]:.6g}"
-                differences.append((errors[entry] / scale, item, symptom))
+                differences.append(_Difference(errors[entry] / scale, item, symptom))
         return differences
 
     def _noted(self) -> Iterator[tuple[Problem, float]]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeGuard
-
-import numpy as np
+from typing import Any, TypeGuard, cast
 
 from adcc.chains.scopes import Scope
 from adcc.check.portability.adjoint import TaichiAdjoint
+from adcc.check.portability.refusals import in_reverse_mode
 from adcc.check.portability.written import is_under_no_grad
 from adcc.check.replay.history import History
+from adcc.check.replay.inputs import Entries, Input, gradients_of
 from adcc.check.replay.instrument import Scope as Caller
 from adcc.check.replay.replayer import Redirect, Replayer
 from adcc.check.replay.replica import Replica
@@ -20,6 +20,7 @@ from adcc.ir.nodes import GRAD
 from adcc.runtime.program import Binding, Program
 from adcc.runtime.storage import Storage
 from adcc.tape.context import Context
+from adcc.tape.recorder import Recorder
 from adcc.tape.snapshot import Snapshot
 from adcc.tape.steps import Custom, HostWrite, Launch
 
@@ -46,39 +47,55 @@ class _Forgetful(Scope):
 
 
 class TaichiBackward(Context):
-    """It is also the context of custom backward functions, whose writes stay until the pass is over."""
+    """It is also the context of hand-written backward passes, whose writes stay until the pass is over.
 
-    def __init__(self, replica: Replica) -> None:
+    A `loss` gets a seed of 1. `programs` are all that it was asked to reverse, and `adjoints` those that Taichi can.
+    """
+
+    def __init__(self, replica: Replica, loss: Storage | None) -> None:
         super().__init__()
-        self._replica, self._history = replica, replica.history
-        self.adjoints: dict[Program, TaichiAdjoint] = {}
-        self._bound: dict[Program, Binding] = {}
+        self._replica, self._history, self._replayer, self._loss = replica, replica.history, Replayer(replica), loss
+        self.is_off_tape = self._history.by_hand is not None
+        self.programs: dict[Program, Binding | None] = {}
+        self.adjoints: list[TaichiAdjoint] = []
 
-    def gradients(self, seeds: dict[Storage, np.ndarray], wanted: Sequence[Storage]) -> dict[Storage, np.ndarray]:
-        replica, replayer = self._replica, Replayer(self._replica)
+    def gradients(self, inputs: Sequence[Input]) -> Entries:
+        replayer = self._replayer
         replayer.reset()
-        replayer.forward()
-        replica.set_gradients(seeds)
-        with Snapshot(of_host=True) as snapshot:
-            self.on_first_use = snapshot.add
-            for step in reversed(self._history.recorder.journal):
-                if isinstance(step, Launch) and not (step.in_custom or is_under_no_grad(step.program)):
-                    self.launch_adjoint(step.program, step.inputs, [*map(replica.twin, step.arrays)])
-                elif isinstance(step, Custom):
-                    with _Forgetful().opened():
-                        Redirect(replayer, self, Caller.BACKWARD).call(_as_written(step))
-                elif _is_whole_write(step):
-                    self._go_back_over(step)
-            return replica.gradients(wanted)
+        with Snapshot() as snapshot:
+            self.on_first_use = lambda storage: None if storage in self._history.written else snapshot.add(storage)
+            if self._history.by_hand:
+                replayer.forward_by_hand()
+                replayer.backward_by_hand(Redirect(replayer, self, Caller.LIVE))
+            else:
+                replayer.forward()
+                replayer.backward(cast(Recorder, self))
+            return gradients_of(self._replica, inputs)
+
+    def backward(self) -> None:
+        """In place of a tape's, once the seeds are set."""
+        if self._loss is not None:
+            self._replica.twin(self._loss).channel(GRAD).fill(1)
+        for step in reversed(self._history.recorder.journal):
+            if isinstance(step, Launch) and not (step.in_custom or is_under_no_grad(step.program)):
+                self.launch_adjoint(step.program, step.inputs, [*map(self._replica.twin, step.arrays)])
+            elif isinstance(step, Custom):
+                with _Forgetful().opened():
+                    Redirect(self._replayer, self, Caller.BACKWARD).call(_as_written(step))
+            elif _is_whole_write(step):
+                self._go_back_over(step)
 
     def launch_adjoint(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
-        if program not in self.adjoints:
-            self.adjoints[program] = TaichiAdjoint(program)
-            self._bound[program] = Binding(self.adjoints[program].program, Variant())
-            for storage in program.fields.values():
-                self.use(storage)
-        bound = self._bound[program]
-        bound.run(scalars, [self.use(array) for array in arrays[: len(bound.program.arrays)]])
+        if program not in self.programs:
+            self.programs[program] = None if any(in_reverse_mode(program)) else self._bind(program)
+        if bound := self.programs[program]:
+            bound.run(scalars, [self.use(array) for array in arrays[: len(bound.program.arrays)]])
+
+    def _bind(self, program: Program) -> Binding:
+        for storage in program.fields.values():
+            self.use(storage)
+        self.adjoints.append(adjoint := TaichiAdjoint(program))
+        return Binding(adjoint.program, Variant())
 
     def _go_back_over(self, write: HostWrite) -> None:
         storage = self.use(self._replica.twin(write.storage))

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from adcc.check.portability.language import loop_around
+from adcc.check.portability.loops import Loops
 from adcc.check.portability.rules import Problem
 from adcc.check.portability.written import called_name, constructs, is_static, is_unrolled, original, statements
 from adcc.ir.diagnostics import Span
@@ -41,9 +42,9 @@ def in_either_mode(program: Program) -> Iterator[Problem]:
 
 
 def in_reverse_mode(program: Program) -> Iterator[Problem]:
-    yield from in_either_mode(program)
-    yield from _mixed(program)
-    yield from _picked_components(program)
+    yield from (refused := [*in_either_mode(program), *_mixed(program), *_picked_components(program)])
+    for loop in Loops(program).with_unreachable_bounds() if not refused else ():
+        yield Problem("inner-bound", loop.span, program.kernel.name)
 
 
 def _operations(program: Program) -> Iterator[Problem]:

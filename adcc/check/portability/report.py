@@ -14,10 +14,10 @@ import numpy as np
 from adcc.check.faults.outcomes import outcomes
 from adcc.check.portability import arrays, causes
 from adcc.check.portability.backward import TaichiBackward, reversed_by_tape
-from adcc.check.portability.loops import Loops
 from adcc.check.portability.overwrites import needed_reads, overwrites
 from adcc.check.portability.refusals import in_reverse_mode
 from adcc.check.portability.rules import Problem, as_findings
+from adcc.check.portability.written import original
 from adcc.check.replay.inputs import Input
 from adcc.check.replay.replayer import Replayer
 from adcc.check.replay.replica import Replica
@@ -38,16 +38,15 @@ def findings(
     loss: Storage | None,
     place: Span | None,
     *,
-    by_hand: bool = False,
     reversed_programs: Sequence[Program] = (),
 ) -> list[Finding]:
-    """`reversed_programs` are those whose `grad` the program calls. It leaves the replica's values and gradients moved.
+    """`reversed_programs` are those whose `grad` the program calls. It moves the replica's values and gradients.
 
-    With no `loss`, or `by_hand`, there is no `Tape` in Taichi either, and the seeds stand as they are.
+    With no `loss`, there is no `Tape` in Taichi either, and the seeds stand as they are.
     """
     if loss is None and not (inputs and declared.history.seeds):
         return []  # nobody would ask Taichi for this gradient
-    return _Comparison(declared, inputs, None if by_hand else loss, place, reversed_programs).findings()
+    return _Comparison(declared, inputs, loss, place).findings(reversed_programs)
 
 
 class _Difference(NamedTuple):
@@ -59,43 +58,31 @@ class _Difference(NamedTuple):
 
 
 class _Comparison:
-    def __init__(
-        self,
-        replica: Replica,
-        inputs: Sequence[Input],
-        loss: Storage | None,
-        place: Span | None,
-        reversed_programs: Sequence[Program],
-    ) -> None:
+    def __init__(self, replica: Replica, inputs: Sequence[Input], loss: Storage | None, place: Span | None) -> None:
         self.replica, self.history, self.inputs, self.loss, self.place = replica, replica.history, inputs, loss, place
-        self.programs = list(dict.fromkeys([*reversed_by_tape(self.history), *reversed_programs]))
-        self.taichi = TaichiBackward(replica)
+        self.taichi = TaichiBackward(replica, loss)
 
-    def findings(self) -> list[Finding]:
-        launches = self.history.distinct_launches
+    def findings(self, reversed_programs: Sequence[Program]) -> list[Finding]:
+        history, launches = self.history, self.history.distinct_launches
         certain = list(arrays.layouts(launches))
         if self.loss is not None:
             certain += [*arrays.views(launches), *arrays.leftovers(launches, self.loss)]
-        if refused := [problem for program in self.programs for problem in _refusals(program)]:
-            return as_findings([*refused, *certain, *self._likely_causes()])
-        try:
-            differences = self._differences()
-        except KernelError as failure:
-            differences = [_Difference(np.inf, None, f"its backward pass goes wrong at {failure.diagnostic.span}")]
-        except Exception:
-            if not any(self.history.customs):
-                raise
-            differences = []  # a backward function that cannot run again has a finding of its own
-        # A custom backward function may have called the `grad` of more kernels.
-        certain += [problem for program in self.taichi.adjoints for problem in _refusals(program)]
+        programs = [*([] if history.by_hand else reversed_by_tape(history)), *reversed_programs]
+        differences = [] if any(any(in_reverse_mode(program)) for program in programs) else self._differences()
+        programs = list(dict.fromkeys([*programs, *self.taichi.programs]))
+        if refused := [problem for program in programs for problem in in_reverse_mode(program)]:
+            return as_findings([*refused, *certain, *self._likely_causes(programs)])
         found = as_findings([*certain, *self._overflows()])
         if not differences:
             return found
         share, _, symptom = max(differences, key=lambda difference: difference.share)
         differing = [difference.input for difference in differences if difference.input]
-        problems = [*self._likely_causes(), *causes.loaded_inputs(self.history, differing)]
-        problems += [problem for problem, _ in self._noted() if problem.rule != "stack"]
-        problems = problems or list(self._possible_causes())
+        problems = [
+            *self._likely_causes(programs),
+            *(problem for problem, _ in self._noted() if problem.rule != "stack"),
+        ]
+        problems += causes.loaded_inputs(history, differing) if self.loss else ()
+        problems = problems or list(self._possible_causes(programs))
         if not (problems or found) and share > _BEYOND_ROUNDING:
             problems = [Problem("unexplained", self.place)]
         return found + as_findings(problems, symptom)
@@ -103,15 +90,17 @@ class _Comparison:
     def _differences(self) -> list[_Difference]:
         history, inputs = self.history, self.inputs
         results = outcomes(Replayer(self.replica), inputs)
-        right = [gradient for _, gradient in results[len(results) - len(inputs) :]]
-        seeds = history.seeds if self.loss is None else history.seeds | {self.loss: np.ones(self.loss.values.shape)}
-        gradients = self.taichi.gradients(seeds, [item.storage for item in inputs])
+        right = [np.array(gradient, np.float64) for _, gradient in results[len(results) - len(inputs) :]]
+        try:
+            gradients = self.taichi.gradients(inputs)
+        except KernelError as failure:
+            return [_Difference(np.inf, None, f"its backward pass fails at {failure.diagnostic.span}")]
         sizes = [storage.values.itemsize for storage in history.storages if storage.values.dtype.kind == "f"]
         tolerance = _TOLERANCES[min(sizes, default=8)]
         scales = [float(abs(ours[np.isfinite(ours)]).max(initial=0)) for ours in right]
         differences = []
         for item, ours, scale in zip(inputs, right, scales, strict=True):
-            theirs = item.pick(gradients[item.storage])
+            theirs = gradients[item]
             errors = np.where(np.isfinite(ours), np.nan_to_num(abs(theirs - ours), nan=np.inf), 0)
             scale = max(scale, tolerance * max(scales), 1e-300)  # a gradient that cancels is all rounding
             if errors[entry := int(errors.argmax())] > tolerance * scale:
@@ -121,7 +110,7 @@ class _Comparison:
         return differences
 
     def _noted(self) -> Iterator[tuple[Problem, float]]:
-        return (noted for adjoint in self.taichi.adjoints.values() for noted in adjoint.ledger.noted())
+        return (noted for adjoint in self.taichi.adjoints for noted in adjoint.ledger.noted())
 
     def _overflows(self) -> Iterator[Problem]:
         size = registry.init_options.get("ad_stack_size") or _STACK_SIZE
@@ -129,30 +118,23 @@ class _Comparison:
             if problem.rule == "stack" and needed > size:
                 yield problem._replace(words={"needed": int(needed), "size": size, "enough": 2 * int(needed)})
 
-    def _likely_causes(self) -> Iterator[Problem]:
-        history, loss = self.history, self.loss
-        programs = list(dict.fromkeys([*self.programs, *self.taichi.adjoints]))
-        on_tape = {program: needed_reads(program) for program in reversed_by_tape(history)}
-        yield from overwrites(self.replica, on_tape)
-        yield from causes.repeated_writes(history, on_tape)
-        yield from (problem for program in programs for problem in causes.in_kernel(program))
-        yield from causes.cuts(history)
-        yield from causes.seed(history, loss, self.place) if loss else ()
-
-    def _possible_causes(self) -> Iterator[Problem]:
-        """These are often harmless, so they count only if nothing else explains a difference."""
-        history = self.history
-        yield from (problem for program in self.taichi.adjoints for problem in causes.loop_orders(program))
-        yield from causes.unseen_stores(history)
-        in_customs = {
-            launch.program: needed_reads(launch.program) for launch in history.distinct_launches if launch.in_custom
+    def _likely_causes(self, programs: Sequence[Program]) -> Iterator[Problem]:
+        history, kernels = self.history, set(map(original, programs))
+        needed = {
+            program: needed_reads(program) for program in reversed_by_tape(history) if original(program) in kernels
         }
-        yield from (overwritten := list(overwrites(self.replica, in_customs)))
-        for custom in history.customs if not overwritten else ():
+        yield from overwrites(self.replica, needed)
+        yield from causes.repeated_writes(history, needed)
+        yield from (problem for program in programs for problem in causes.in_kernel(program))
+        yield from causes.cuts(history) if history.by_hand is None else ()
+        yield from causes.seed(history, self.loss, self.place) if self.loss else ()
+
+    def _possible_causes(self, programs: Sequence[Program]) -> Iterator[Problem]:
+        """These are often harmless, so they count only if nothing else explains a difference."""
+        history, by_hand = self.history, self.history.by_hand
+        yield from (problem for program in programs for problem in causes.loop_orders(program))
+        yield from causes.unseen_stores(history)
+        in_customs = {launch.program for launch in history.distinct_launches if launch.in_custom}
+        yield from (overwritten := list(overwrites(self.replica, {p: needed_reads(p) for p in in_customs})))
+        for custom in history.customs if not (overwritten or by_hand) else ():
             yield Problem("custom-state", custom.span, custom.name, {"name": custom.backward_name})
-
-
-def _refusals(program: Program) -> Iterator[Problem]:
-    yield from (refused := list(in_reverse_mode(program)))
-    for loop in Loops(program).with_unreachable_bounds() if not refused else ():
-        yield Problem("inner-bound", loop.span, program.kernel.name)

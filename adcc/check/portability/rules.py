@@ -153,7 +153,7 @@ class Problem(NamedTuple):
 
 
 def as_findings(problems: Iterable[Problem], symptom: str = "") -> list[Finding]:
-    """One for each rule and line."""
+    """One for each rule and line, in the order of the lines."""
     found: dict[object, Finding] = {}
     for rule, span, kernel, words, related in problems:
         message, remedy = (text.format(kernel=kernel, **(words or {})) for text in RULES[rule])
@@ -161,4 +161,4 @@ def as_findings(problems: Iterable[Problem], symptom: str = "") -> list[Finding]
         notes = [related] if related else []
         made = finding("not-portable", span, message, remedy, kernel=kernel, related=notes, rule=rule)
         found.setdefault((rule, made.file, made.line), made)
-    return list(found.values())
+    return sorted(found.values(), key=lambda made: (made.file or "", made.line or 0))

@@ -7,28 +7,24 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from adcc.check.portability import arrays, forward_mode
+from adcc.check.portability import forward_mode
 from adcc.check.portability.language import extensions
 from adcc.check.portability.names import names_in
 from adcc.check.portability.rules import Problem, as_findings
 from adcc.check.portability.written import constructs, span_of
 from adcc.check.report import Finding
-from adcc.driver.script import StopScript
 from adcc.ir.diagnostics import Span
 from adcc.lang import registry
-from adcc.lang.ad.handlers import TapeHandler, handlers
 from adcc.lang.fields import ScalarField
 from adcc.parse.snapshots import snapshot
 from adcc.parse.trace import caller_span
 from adcc.runtime.monitors import Activity, monitors
 from adcc.runtime.program import Program
-from adcc.runtime.storage import Storage
 from adcc.tape.context import current
 from adcc.tape.recorder import Recorder
-from adcc.tape.steps import launches
 
 
-class ScriptWatch(TapeHandler):
+class ScriptWatch:
     """Run the script under `watching`, and then ask for the `findings`."""
 
     def __init__(self, file: str) -> None:
@@ -76,18 +72,6 @@ class ScriptWatch(TapeHandler):
         tape = current()
         if isinstance(tape, Recorder) and tape.reverses and tape.follows_host and isinstance(container, ScalarField):
             self._problems.append(Problem("fill", caller_span()))
-
-    def watch_one_more_tape(self) -> None:
-        """In place of stopping the script now: captured values and leftovers differ only the second time round.
-
-        Call it under `handling_tapes`, which removes this handler with its own.
-        """
-        handlers.append(self)
-
-    def end(self, loss: Storage, recorder: Recorder) -> None:
-        distinct = {(launch.program, *launch.arrays): launch for launch in launches(recorder.journal)}
-        self._problems += arrays.leftovers(distinct.values(), loss)
-        raise StopScript
 
     # As a monitor, it hears of every launch.
 

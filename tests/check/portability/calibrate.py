@@ -2,8 +2,8 @@
 
 python -m tests.check.portability.calibrate --taichi FOLDER [--random COUNT] [--first-seed N] [SCRIPTS_OR_FOLDERS]
 
-FOLDER is where `pip install --target FOLDER taichi==1.7.4` put it. A script counts if it runs under adcc. It is
-flagged if it gets a `not-portable` finding; `verdicts.py` says when Taichi gets it right.
+FOLDER is where `pip install --target FOLDER taichi==1.7.4` put it. A script counts if it runs under adcc, and
+asserts or prints something. It is flagged if it gets a `not-portable` finding; `verdicts.py` says when Taichi is right.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from tests.check.portability.simulators import generate_simulator
-from tests.check.portability.verdicts import Runner, fault
+from tests.check.portability.verdicts import Runner, can_be_judged, fault
 from tests.fuzz.generate import generate
 from tests.fuzz.loops import generate_loops
 
@@ -108,7 +108,7 @@ def main():
     options, everything = parser.parse_args(), Counter()
     ours, theirs = Runner("adcc", options.cache), Runner("taichi", options.cache, options.taichi.resolve())
     for group, paths in scripts(options, options.cache.resolve()).items():
-        paths, counts = [path for path in paths if not ours.outcome(path)["status"]], Counter()
+        paths, counts = [path for path in paths if can_be_judged(path, ours.outcome(path))], Counter()
         found = rules_found(paths) if paths else {}
         for path in paths:
             why = fault(path, ours.outcome(path), theirs.outcome(path))

@@ -39,11 +39,11 @@ _TAIL = "print(x.grad.to_numpy().tolist(), v.grad.to_numpy().ravel().tolist())\n
 
 
 def programs(group):
-    """One with no `def` or tape is the body of a kernel. Any other has a tape, or defines what to `run` on one."""
+    """Each takes its own gradient, or defines what to `run` on a tape, or is the body of that one kernel."""
     found = {}
     for part in f"\n{(_FOLDER / f'{group}.txt').read_text()}".split("\n== ")[1:]:
         heading, source = part.split("\n", 1)
-        (name, *options), has_tape = heading.split(), re.search(r"\.(Tape|FwdMode)\(", source)
+        (name, *options), has_tape = heading.split(), re.search(r"\.(Tape|FwdMode)\(|\n\w+\.grad\(", source)
         if not (has_tape or "def " in source):
             source = "@ti.kernel\ndef run():\n" + textwrap.indent(source, "    ")
         head = _HEAD.format(options="".join(f", {option}" for option in options))

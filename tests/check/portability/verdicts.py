@@ -51,6 +51,10 @@ def _agree(ours, theirs, tolerance):
     return ours.shape == theirs.shape and np.abs(ours - theirs).max() <= tolerance * np.abs(ours).max() + 1e-12
 
 
+def can_be_judged(script, under_adcc):
+    return not under_adcc["status"] and bool(_numbers(under_adcc["stdout"]) or "assert" in script.read_text())
+
+
 def fault(script, under_adcc, under_taichi):
     """Why Taichi is wrong, or an empty text."""
     if status := under_taichi["status"]:

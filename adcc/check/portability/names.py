@@ -1,4 +1,4 @@
-"""Finds in a file's text the names and options that only adcc has, whether or not those lines run."""
+"""Finds in a file's text the names, options and calls that work only in adcc, whether or not those lines run."""
 
 import ast
 import linecache
@@ -46,6 +46,7 @@ def names_in(file: str) -> Iterator[Problem]:
         first, dot, rest = ast.unparse(node).partition(".")
         return (imported[first] + dot + rest).partition(".")[2] if first in imported else ""
 
+    yield from _dropped_results(tree, file)
     for node in ast.walk(tree):
         if isinstance(node, ast.Name | ast.Attribute) and (name := public(node)) in _NAMES:
             yield Problem("adcc-name", span_of(node, file), None, {"name": f"ti.{name}", "remedy": _NAMES[name]})
@@ -58,6 +59,22 @@ def names_in(file: str) -> Iterator[Problem]:
             for call in _calls_under(node, tree):
                 if public(call.func) == "ad.clear_all_gradients":
                     yield Problem("cleared-gradients", span_of(call, file))
+
+
+def _dropped_results(tree: ast.Module, file: str) -> Iterator[Problem]:
+    """Calls whose value is used, of functions whose decorator in Taichi gives none."""
+    nodes = list(ast.walk(tree))
+    decorated = {
+        node.name
+        for node in nodes
+        if isinstance(node, ast.FunctionDef)
+        and any(ast.unparse(line).endswith(("ad.no_grad", "ad.grad_replaced")) for line in node.decorator_list)
+        and any(isinstance(part, ast.Return) and part.value for part in ast.walk(node))
+    }
+    unused = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
+        if isinstance(node, ast.Call) and called_name(node) in decorated and node not in unused:
+            yield Problem("dropped-result", span_of(node, file), None, {"name": called_name(node)})
 
 
 def _calls_under(block: ast.With, tree: ast.Module) -> Iterator[ast.Call]:

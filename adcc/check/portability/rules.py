@@ -55,6 +55,8 @@ RULES: dict[str, tuple[str, str]] = {
     "strided-array": ("Taichi refuses `{name}`, which is not contiguous",
         "pass `np.ascontiguousarray(...)` or `tensor.contiguous()`"),
     "adcc-name": ("Taichi has no `{name}`", "{remedy}"),
+    "dropped-result": ("in Taichi `{name}` returns None, as all functions under `no_grad` or `grad_replaced` do",
+        "leave the result in a field or an attribute"),
     "changed-capture": ("`{name}` has changed since `{kernel}` was first launched, but Taichi keeps its first value",
         "pass it as an argument, or keep it in a field"),
     # It is not differentiated.
@@ -136,6 +138,8 @@ RULES: dict[str, tuple[str, str]] = {
         "make it a field with `needs_dual=True`"),
     "forward-parameter": ("Taichi's `FwdMode` takes only a scalar field with at most one axis, which `{name}` is not",
         "flatten the parameter"),
+    "forward-then-reverse": ("Taichi's tape skips `{kernel}`, since one `FwdMode` has launched it more than once",
+        "give the two modes a kernel each, around one `ti.func`"),
     "forward-seed": ("Taichi rounds the seed of `{name}` to f32",
         "use a seed that f32 holds exactly, and scale the result"),
 }

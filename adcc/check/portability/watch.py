@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -31,7 +32,7 @@ class ScriptWatch:
         self._files = {file: None}
         self._problems: list[Problem] = []
         self._first_values: dict[object, dict[int, Any]] = {}  # for each family of programs, by the site of the read
-        self._forward_modes: dict[Recorder, None] = {}
+        self._forward_modes: dict[Recorder, Counter[Span | None]] = {}  # each kernel's launches
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -77,11 +78,18 @@ class ScriptWatch:
 
     def timing(self, activity: Activity, program: Any) -> AbstractContextManager[None]:
         context = current()
-        is_new = isinstance(context, Recorder) and not context.reverses and context not in self._forward_modes
-        if is_new and isinstance(context, Recorder) and context._tangents is Program.buffers_with_duals:
-            self._forward_modes[context] = None
-            self._problems += forward_mode.seed_problems(context, caller_span())
+        if activity == "forward" and isinstance(context, Recorder):
+            self._launching(context, program)
         return nullcontext()
+
+    def _launching(self, context: Recorder, program: Program) -> None:
+        kernel = program.kernel
+        if context._tangents is Program.buffers_with_duals:
+            if context not in self._forward_modes:
+                self._problems += forward_mode.seed_problems(context, caller_span())
+            self._forward_modes.setdefault(context, Counter())[kernel.span] += 1
+        elif context.needs_backward and any(counts[kernel.span] > 1 for counts in self._forward_modes.values()):
+            self._problems.append(Problem("forward-then-reverse", caller_span(), kernel.name))
 
     def holding(self, owner: object, size: int) -> None:
         """What tapes save is of no interest."""

@@ -61,7 +61,7 @@ class ScriptWatch:
         self._problems += extensions(program)
         # A second compilation for one kind of arguments means that a captured value has changed.
         reads = [read for read in program.captures.reads.values() if read.is_variable]
-        first = self._first_values.setdefault(program.origin.family, {})
+        first = self._first_values.setdefault((kernel._history, program.origin.family), {})  # `ti.init` starts anew
         for read in reads:
             if first.setdefault(read.site, now := snapshot(read.value)) != now:
                 launch, words = ("the launch is here", caller_span()), {"name": read.name}

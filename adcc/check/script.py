@@ -15,7 +15,7 @@ import numpy as np
 
 from adcc.check.kernels import KernelChecker
 from adcc.check.options import CheckOptions
-from adcc.check.report import Check
+from adcc.check.report import Check, Finding
 from adcc.check.verify import FINDINGS_THAT_STOP, check_at, stopping_finding
 from adcc.check.watch.checker import Checker
 from adcc.check.watch.run import RunWatcher
@@ -45,6 +45,7 @@ class Request:
     kernels: Sequence[str] = ()
     wrt: Sequence[str] = ()
     tapes: int | None = 1
+    stops_at_failure: bool = False  # of a tape
 
 
 class FileChecker(RunWatcher):
@@ -59,18 +60,39 @@ class FileChecker(RunWatcher):
         progress: Callable[[Check, str, int, int], None],
     ) -> None:
         self._script, self._request = Script(path, replace(session, arch="cpu")), request
+        self._has_failed = False
+
+        def on_check(check: Check) -> None:
+            self._has_failed |= check.status == "fail"
+            deliver(replace(check, file=str(path)))
+
         checker = Checker(
             request.options,
             lambda: Inventory(self._script).name_of,
-            lambda check: deliver(replace(check, file=str(path))),
+            on_check,
             lambda check, *state: progress(replace(check, file=str(path)), *state),
             request.wrt,
             request.tapes,
         )
         super().__init__(checker, self._stop)
         self._kernels = KernelChecker(self._script, checker, request.kernels, request.given)
+        self._in_whole_script: Callable[[], list[Finding]] = list
 
     def run(self) -> None:
+        if self._request.options.target != "taichi":
+            return self._run()
+        from adcc.check.portability.watch import ScriptWatch
+
+        watch = ScriptWatch(self._script.file)
+        self._in_whole_script = watch.findings
+        try:
+            with watch.watching():
+                return self._run()
+        except Exception:
+            self._deliver_the_rest()
+            raise
+
+    def _run(self) -> None:
         checker = self._checker
         backend_for("cuda" if checker.options.on_gpu else "cpu")  # refuses a GPU that is not there
         try:
@@ -84,7 +106,11 @@ class FileChecker(RunWatcher):
             self._script.refuse_failed_exit()
             if not checker.counts:
                 self._kernels.check_all()
-        checker.deliver_the_rest()
+        self._deliver_the_rest()
+
+    def _deliver_the_rest(self) -> None:
+        self._checker.elsewhere += self._in_whole_script()
+        self._checker.deliver_the_rest()
 
     def _run_script(self) -> bool:
         seed, checker = self._checker.options.seed, self._checker
@@ -124,6 +150,11 @@ class FileChecker(RunWatcher):
         self._kernels.first_calls.clear()
         return super().begin(loss, memory_limit)
 
+    def end(self, loss: Storage, recorder: Recorder) -> None:
+        super().end(loss, recorder)
+        if self._has_failed and self._request.stops_at_failure:
+            self.stop()
+
     def finish(self, *, restores: bool) -> None:
         if self._request.given.values:  # they ask for single kernels
             return
@@ -138,7 +169,7 @@ class FileChecker(RunWatcher):
             raise StopScript
         # No exception can cross JAX's callbacks.
         self.finish(restores=False)
-        self._checker.deliver_the_rest()
+        self._deliver_the_rest()
         end_job(self._checker.failure)
 
     def _kernel_at(self, span: Span | None) -> str | None:

@@ -119,6 +119,12 @@ class _Verifier:
         gradients = {item: np.array(item.pick(self.reentrancy.first[item.storage])) for item in inputs}
         if not history.final.values:
             self.reentrancy.first = {}
+        if options.target == "taichi" and (leak is None or leak.details["state"] != "Python"):
+            from adcc.check.portability.report import findings
+
+            self.progress("comparing with Taichi", 0, 1)
+            reversed_ = list(self.reentrancy.uses.reversed)
+            check.findings += findings(self.declared, inputs, loss, self.place, reversed_programs=reversed_)
         self.progress("looking for races", 0, 1)
         self._find_ignored_bounds()
         races = self._find_races(runs_backward=leak is None or leak.details["state"] != "Python")

@@ -6,10 +6,12 @@ import math
 import re
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
+from click.core import ParameterSource
 
 from adcc.check.ignoring import settle
 from adcc.check.report import Check, Report, from_diagnostic
@@ -101,6 +103,9 @@ def gradcheck(
 
     options = CheckOptions(plots=bool(report), on_gpu=run.session.arch == "cuda", **numerics)
     request = Request(options, read_given(inputs, args, options.seed), kernels, wrt, tapes)
+    if options.target and click.get_current_context().get_parameter_source("tapes") is ParameterSource.DEFAULT:
+        # In Taichi, captured values and leftovers go wrong only the second time round.
+        request = replace(request, tapes=2, stops_at_failure=True)
     result, began = Report([], strict), time.perf_counter()
     for file in files:
         result.checks += _check_file(run, file, request, shows=form == "text")

@@ -26,7 +26,7 @@ from adcc.driver.inventory import Inventory
 from adcc.driver.isolation import end_job
 from adcc.driver.script import Script, StopScript
 from adcc.driver.session import Session
-from adcc.ir.diagnostics import AdccError, Span
+from adcc.ir.diagnostics import AdccError, Diagnostic, Span
 from adcc.lang import registry
 from adcc.lang.ad.handlers import handling_tapes
 from adcc.runtime.arch import backend_for
@@ -62,9 +62,13 @@ class FileChecker(RunWatcher):
     ) -> None:
         self._script, self._request = Script(path, replace(session, arch="cpu")), request
         self._has_failed = False
+        self._on_error: Callable[[Diagnostic], None] = lambda diagnostic: None
 
         def on_check(check: Check) -> None:
             self._has_failed |= check.status == "fail"
+            for found in check.findings:
+                if found.level == "error":
+                    self._on_error(found._diagnostic)
             deliver(replace(check, file=str(path)))
 
         checker = Checker(
@@ -85,11 +89,13 @@ class FileChecker(RunWatcher):
         from adcc.check.portability.watch import ScriptWatch
 
         watch = ScriptWatch(self._script.file)
-        self._in_whole_script = watch.findings
+        self._in_whole_script, self._on_error = watch.findings, watch.note_error
         try:
             with watch.watching():
                 return self._run()
-        except Exception:
+        except Exception as failure:
+            if isinstance(failure, AdccError):
+                watch.note_error(failure.diagnostic)
             self._deliver_the_rest()
             raise
 

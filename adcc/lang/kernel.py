@@ -190,6 +190,8 @@ class Kernel:
             compilations[:] = [*compilations[1 - _MOST_COMPILATIONS :], compiled]
             for observer in registry.compile_observers:
                 observer(self, args, compiled.program)
+        for observe in registry.argument_observers:
+            observe(self, args)
         if arguments.has_foreign:
             compiled.check_writes(arguments)
         if shortcut:

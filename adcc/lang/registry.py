@@ -11,6 +11,8 @@ _kernels: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 # Each is told of every compilation, before its first launch: the kernel, the arguments in order, and the Program.
 compile_observers: list[Callable[[Any, Sequence[Any], Any], None]] = []
+# Each is told of a launch's kernel and arguments, at least where one is a vector or a struct.
+argument_observers: list[Callable[[Any, Sequence[Any]], None]] = []
 fill_observers: list[Callable[[Any], None]] = []  # each is told of every field or ndarray that Python fills
 init_options: dict[str, Any] = {}  # the keywords of the last `ti.init`, those that change nothing included
 

@@ -14,15 +14,18 @@ from adcc.check.portability.names import names_in
 from adcc.check.portability.rules import Problem, as_findings
 from adcc.check.portability.written import constructs, span_of
 from adcc.check.report import Finding
-from adcc.ir.diagnostics import Span
+from adcc.ir.diagnostics import Diagnostic, Span
 from adcc.lang import registry
 from adcc.lang.fields import ScalarField
 from adcc.parse.snapshots import snapshot
 from adcc.parse.trace import caller_span
+from adcc.parse.values import Tensor
 from adcc.runtime.monitors import Activity, monitors
 from adcc.runtime.program import Program
 from adcc.tape.context import current
 from adcc.tape.recorder import Recorder
+
+_UNNOTICED = {"out-of-bounds": "unchecked-index", "cut-gradient": "lost-silently", "tied-values": "tied-factors"}
 
 
 class ScriptWatch:
@@ -31,6 +34,7 @@ class ScriptWatch:
     def __init__(self, file: str) -> None:
         self._files = {file: None}
         self._problems: list[Problem] = []
+        self._arguments: list[tuple[Any, Any, Problem]] = []  # of the open tape, each with what it held
         self._first_values: dict[object, dict[int, Any]] = {}  # for each family of programs, by the site of the read
         self._forward_modes: dict[Recorder, Counter[Span | None]] = {}  # each kernel's launches
 
@@ -39,6 +43,7 @@ class ScriptWatch:
         lists: list[tuple[list[Any], Any]] = [
             (registry.compile_observers, self._compiled),
             (registry.fill_observers, self._filled),
+            (registry.argument_observers, self._given),
             (monitors, self),
         ]
         for observers, observer in lists:
@@ -53,6 +58,11 @@ class ScriptWatch:
         problems = [problem for recorder in self._forward_modes for problem in forward_mode.launch_problems(recorder)]
         problems += [problem for file in self._files for problem in names_in(file)]
         return as_findings([*self._problems, *problems])
+
+    def note_error(self, diagnostic: Diagnostic) -> None:
+        """Where adcc stops, Taichi goes on with a wrong result."""
+        if diagnostic.code in _UNNOTICED:
+            self._problems.append(Problem(_UNNOTICED[diagnostic.code], diagnostic.span))
 
     def _compiled(self, kernel: Any, args: Sequence[Any], program: Program) -> None:
         if kernel._source.is_library or program.captures is None:
@@ -69,6 +79,16 @@ class ScriptWatch:
                     Problem("changed-capture", _use_of(read.name, program), kernel.__name__, {**words}, launch)
                 )
 
+    def _given(self, kernel: Any, args: Sequence[Any]) -> None:
+        """Taichi's tape keeps the arguments themselves, and reads them again going backward."""
+        tape = current()
+        if isinstance(tape, Recorder) and tape.reverses and tape.follows_host:
+            for parameter, value in zip(kernel._parameters, args, strict=True):
+                is_element = isinstance(value, Tensor) and not isinstance(value._entries, list)  # of a field
+                if parameter.kind == "compound" and not is_element:
+                    problem = Problem("changed-argument", caller_span(), kernel.__name__, {"name": parameter.name})
+                    self._arguments.append((value, snapshot(value), problem))
+
     def _filled(self, container: Any) -> None:
         tape = current()
         if isinstance(tape, Recorder) and tape.reverses and tape.follows_host and isinstance(container, ScalarField):
@@ -80,6 +100,9 @@ class ScriptWatch:
         context = current()
         if activity == "forward" and isinstance(context, Recorder):
             self._launching(context, program)
+        elif activity == "backward":
+            self._problems += [problem for value, was, problem in self._arguments if snapshot(value) != was]
+            self._arguments.clear()
         return nullcontext()
 
     def _launching(self, context: Recorder, program: Program) -> None:

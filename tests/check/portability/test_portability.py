@@ -36,6 +36,22 @@ def squares(of: ti.template()):
 """
 _TAPE = "with ti.ad.Tape(loss):\n    run()\n"
 _TAIL = "print(x.grad.to_numpy().tolist(), v.grad.to_numpy().ravel().tolist())\n"
+_STOPS = {
+    "unchecked-index": "@ti.kernel\ndef run():\n    loss[None] += x[n[2] + 1]\n",
+    "lost-silently": "def run():\n    y.from_numpy(2 * x.to_numpy())\n    squares(y)\n",
+    "tied-factors": """
+u = ti.Matrix.field(2, 2, float, (), needs_grad=True)
+@ti.kernel
+def factor():
+    u[None] = ti.svd(ti.Matrix([[1.0, x[0] - 0.5], [0.0, 1.0]]))[0]
+@ti.kernel
+def use():
+    loss[None] += u[None][0, 1]
+def run():
+    factor()
+    use()
+""",
+}
 
 
 def programs(group):
@@ -83,9 +99,18 @@ def test_a_difference_is_that_of_taichi_and_only_with_the_option(check):
     assert check(sources) == (0, [])
 
 
+def test_where_adcc_stops_taichi_goes_wrong(write, adcc_cli):
+    for rule, source in _STOPS.items():
+        write(f"{rule}.py", _HEAD.format(options="") + source + _TAPE)
+    checks = json.loads(adcc_cli("gradcheck", ".", "--format=json", "--target=taichi").stdout)["checks"]
+    rules = {(each["file"], found["details"].get("rule")) for each in checks for found in each["findings"]}
+    assert {(f"{rule}.py", rule) for rule in _STOPS} <= rules
+
+
 def test_every_rule_has_a_program():
     marked = {rule for group in _GROUPS for *_, rule in marks(programs(group))}
-    assert RULES.keys() - marked == {"tensor-view", "unexplained"}  # one needs PyTorch, and the other an unknown cause
+    # One needs PyTorch, and the other an unknown cause.
+    assert RULES.keys() - marked - _STOPS.keys() == {"tensor-view", "unexplained"}
 
 
 if __name__ == "__main__":

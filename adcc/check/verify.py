@@ -61,6 +61,7 @@ def verify(
     began = time.perf_counter()
     history.finish(loss)
     verifier = _Verifier(Replica(history, wide=False), options, check, place, progress)
+    verifier.goes_on = goes_on
     try:
         with unwatched(), using_threads(native.threads() if _is_deterministic(history) else 1):
             verifier.reentrancy.run_first()
@@ -101,6 +102,8 @@ def stopping_finding(failure: AdccError, history: History | None) -> Finding:
 
 
 class _Verifier:
+    goes_on = False
+
     def __init__(
         self, declared: Replica, options: CheckOptions, check: Check, place: Span | None, progress: Progress
     ) -> None:
@@ -148,7 +151,9 @@ class _Verifier:
 
     def _check_gradients(self, gradients: Entries, *, is_racy: bool) -> None:
         check, options, inputs = self.check, self.options, list(gradients)
-        is_costly = options.is_brief or affordable_entries(self.declared, inputs) is None
+        is_costly = affordable_entries(self.declared, inputs, options) is None
+        if self.reentrancy.first or not self.goes_on:
+            self.history.recorder.discard()
         if not self._prepare_wide_replica(inputs):
             return
         self.progress("trying other orders", 0, 1)

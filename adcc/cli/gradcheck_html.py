@@ -137,7 +137,7 @@ def _charts(row: InputResult, *, is_open: bool) -> str:
     plots = row._plots
     title = f'{escape(table_row(row)[0])} <span class="dim">{escape(plots.map_label)}</span>'
     figures = error_curve(plots, row.step) + heat_maps(plots)
-    return _folded(title, f'<div class="charts">{figures}</div>', is_open=is_open)
+    return _folded(title, figures and f'<div class="charts">{figures}</div>', is_open=is_open)
 
 
 def _folded(title: str, body: str, *, is_open: bool = True) -> str:

@@ -130,6 +130,10 @@ class Journal(Context):
         if not (has_failed or self._meter.is_over_limit):  # or else it has not kept what it would take
             self.inputs.decide(self._runner)
 
+    def discard(self) -> None:
+        """Frees what it saved. It cannot go back afterwards."""
+        self._undo = self._runner = UndoLog(self.activity)
+
     def _correct_tangents(self, directions: Directions) -> None:
         if (write := directions.first_wrong_guess()) is None or directions.retake is None:
             return

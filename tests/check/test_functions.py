@@ -342,3 +342,38 @@ def test_a_function_that_opens_a_tape(dtype, factor):
 
     with watched("pass", "pass" if factor == 1 else "fail", marks=factor != 1):
         Cubes.apply(leaf(dtype=x.to_torch().dtype)).backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_one_of_two_kernels_is_wrong_behind_zero_weights(dtype):
+    @ti.kernel
+    def multiply(a: Array, b: Array, out: Array):
+        for i in a:
+            out[i] = a[i] * b[i]
+
+    @ti.kernel
+    def by_weights(x: Array, dy: Array, dw: Array):
+        for i in x:
+            dw[i] = x[i] * dy[i]
+
+    @ti.kernel
+    def by_input(w: Array, dy: Array, dx: Array):  # expect error: wrong-gradient
+        for i in w:
+            dx[i] = 2 * w[i] * dy[i]
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.save_for_backward(x, w)
+            multiply(x, w, y := torch.empty_like(x))
+            return y
+
+        @staticmethod
+        def backward(ctx, dy):
+            x, w = ctx.saved_tensors
+            by_weights(x, dy.contiguous(), dw := torch.empty_like(w))
+            by_input(w, dy.contiguous(), dx := torch.empty_like(x))
+            return dx, dw
+
+    with watched("fail"):
+        Scale.apply(leaf(dtype=dtype), torch.zeros(4, dtype=dtype, requires_grad=True)).sum().backward()

@@ -23,6 +23,7 @@ from adcc.check.report import Check, Finding, counted
 # Inputs are checked by themselves if that fits this time, and entry by entry up to the largest size that fits.
 _SPARE_SECONDS, _SIZES = 0.25, (512, 64, 8)
 _SHORT_REPLAY = 1e-3  # above this, a check costs what its replays do, and not what starting it does
+_FOR_CHARTS = 20  # times as long, since only inputs that are checked by themselves have any
 _REPLAYS_FOR_ENTRY, _REPLAYS_FOR_DIRECTIONS, _SECONDS_FOR_ENTRY = 4, 24, 2e-8
 _SET_BY_PYTHON = (
     "the gradient is not that of the first seeds, but Python sets more in the middle of the backward pass, "
@@ -30,9 +31,10 @@ _SET_BY_PYTHON = (
 )
 
 
-def affordable_entries(replica: Replica, inputs: Sequence[Input]) -> int | None:
+def affordable_entries(replica: Replica, inputs: Sequence[Input], options: CheckOptions) -> int | None:
     """The size up to which inputs can be checked entry by entry. None if they have to be checked together."""
-    if (seconds := replay_seconds(replica.history)) > _SHORT_REPLAY:
+    seconds, patience = replay_seconds(replica.history), _FOR_CHARTS if options.plots else 1
+    if options.is_brief or seconds > patience * _SHORT_REPLAY:
         return None
 
     def cost(item: Input, most: int) -> float:
@@ -40,7 +42,9 @@ def affordable_entries(replica: Replica, inputs: Sequence[Input]) -> int | None:
             return _REPLAYS_FOR_ENTRY * item.size * seconds
         return _REPLAYS_FOR_DIRECTIONS * (seconds + _SECONDS_FOR_ENTRY * item.size)
 
-    return next((most for most in _SIZES if sum(cost(item, most) for item in inputs) <= _SPARE_SECONDS), None)
+    return next(
+        (most for most in _SIZES if sum(cost(item, most) for item in inputs) <= patience * _SPARE_SECONDS), None
+    )
 
 
 def largest_of(gradients: Entries) -> float:
@@ -63,7 +67,7 @@ class ByInput:
         self._given = replica  # which gave the analytic gradient
         self._is_narrow = any(has_narrow_floats(program.kernel) for program in history.programs)
         self._tolerance = Tolerance.choose(options, approximate=is_approximate(history, uses))
-        self._most_entries = None if options.is_brief else affordable_entries(replica, inputs)
+        self._most_entries = affordable_entries(replica, inputs, options)
 
     @property
     def _has_errors(self) -> bool:

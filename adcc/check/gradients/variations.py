@@ -14,6 +14,7 @@ from adcc.check.replay.replica import Replica
 from adcc.ir.nodes import GRAD
 from adcc.runtime.storage import Storage
 from adcc.tape.activity import targets_of
+from adcc.tape.snapshot import Snapshot
 from adcc.tape.steps import Custom, HostWrite, launches
 
 _NUDGE = 0.05
@@ -59,6 +60,26 @@ def variations(
             moved.initial[item.storage] = values = np.zeros_like(item.storage.values)
             item.put(values, generator_for(seed, item, 4).uniform(-_NUDGE, _NUDGE, item.size))
         yield Variation(moved, f"with {', '.join(f'`{item.name}`' for item in idle[:4])} moved away from zero", idle)
+
+
+@contextmanager
+def recorded_anew(replica: Replica) -> Iterator[Replica]:
+    """For a variation whose forward pass is Python's: the recorded steps hold what that made of the first inputs."""
+    old, new = replica.history, History(memory_limit=replica.history.memory_limit)
+    assert old.by_hand is not None
+    new.by_hand, new.name_of, new.variables = old.by_hand, old.name_of, old.variables
+    with Snapshot() as snapshot:
+        Replayer(Replica(old, wide=False)).reset()
+        for storage in (s for s in old.storages if s not in old.written and not s.foreign):
+            snapshot.add(storage)
+            storage.values[...] = old.initial[storage]
+        with new.recorder.intercepting():
+            new.recorder.call_custom(old.by_hand.forward, lambda: None)
+        new.finish(None)
+        new.seeds = old.seeds
+        anew = Replica(new, wide=replica.wide)
+        anew.python_sees_wide = replica.python_sees_wide
+        yield anew
 
 
 def _is_all_zero(history: History, item: Input) -> bool:

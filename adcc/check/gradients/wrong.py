@@ -1,12 +1,14 @@
 """Turns a wrong gradient into a finding at the step, and then the kernel or call, that is at fault."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from adcc.check.gradients.blame import Blame, blame_by_hand, blame_in_custom
 from adcc.check.gradients.coverage import Coverage
 from adcc.check.gradients.explain import declaration, subject, symptom_of
 from adcc.check.gradients.localise import Localiser
+from adcc.check.gradients.variations import recorded_anew
 from adcc.check.options import Progress
 from adcc.check.replay.history import History
 from adcc.check.replay.replica import Replica
@@ -42,7 +44,8 @@ def wrong_gradient(coverage: Coverage, given: Replica, noise: float, label: str,
     }
     if history.by_hand and details["order"] == 1:
         progress("tracing the backward pass", 0, 1)
-        return _by_hand(history, blame_by_hand(given, coverage.input.storage, noise), symptom, details)
+        with recorded_anew(given) if label and history.calls_python else nullcontext(given) as replica:
+            return _by_hand(replica.history, blame_by_hand(replica, coverage.input.storage, noise), symptom, details)
     localiser = Localiser(verdict, coverage.analytic, progress)
     position = details["position"] = localiser.faulty_step()
     step, when = history.steps[position], _which_call(history.steps, history.steps[position], "first at call")

@@ -321,7 +321,8 @@ def test_seeds_that_python_adds_on_the_way_are_not_called_wrong():
             model.step.grad(t)
 
 
-def test_a_sum_that_the_backward_pass_never_clears():
+@pytest.mark.parametrize("clears", [False, True])
+def test_a_sum_that_the_backward_pass_must_clear(clears):
     x, y, total = ramp(4), field(4), field((), needs_grad=False)
 
     @ti.kernel
@@ -336,11 +337,13 @@ def test_a_sum_that_the_backward_pass_never_clears():
         for i in x:
             x.grad[i] += y.grad[i] - total[None]
 
-    with watched("fail") as report:
+    with watched("pass" if clears else "fail", marks=not clears) as report:
+        if clears:
+            total[None] = 0
         centre()
         y.grad[1] = 1
         centre_back()  # expect error: not-reentrant
-    assert report.findings[0].details["state"] == "total"
+    assert clears or report.findings[0].details["state"] == "total"
 
 
 def test_a_gradient_left_for_the_next_pass():

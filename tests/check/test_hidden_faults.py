@@ -210,11 +210,12 @@ def test_a_kink_is_blamed_on_the_comparison_that_makes_it(count):
     def bounce():
         for i in x:
             speed = x[i]
-            if speed * speed > 0:
-                speed *= 1.0
+            smooth = ti.max(speed, 0.0) ** 2
+            if speed > 0:
+                smooth *= 2.0
             if speed < 0:  # expect warning: nonsmooth
                 speed = -0.5 * speed
-            y[i] = 1 + speed
+            y[i] = 1 + speed + smooth
 
     verdict(bounce, output=y)
 

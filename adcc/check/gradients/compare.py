@@ -12,6 +12,7 @@ from adcc.check.gradients.empty import zero_gradient
 from adcc.check.gradients.judge import Outcome, Tolerance
 from adcc.check.gradients.objective import Objective, derived_gradients, generator_for, hessian_times, reverse_mode
 from adcc.check.gradients.screen import Joint, Screened, screen, suspects
+from adcc.check.gradients.ties import joint_edge
 from adcc.check.gradients.variations import variations
 from adcc.check.replay.inputs import Entries, Input
 from adcc.check.replay.replayer import Replayer
@@ -208,7 +209,7 @@ class Comparison(ByInput):
         self._replica.release([DUAL])
         if not abs(witness - direction.analytic) <= max(1e-6, self._tolerance.rtol) * direction.norm:
             return Outcome.WRONG
-        if edge := explain.joint_edge(self._replica, direction):
+        if edge := joint_edge(self._replica, direction):
             self._add([edge])
             return Outcome.NONSMOOTH
         message = (

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import math
-from contextlib import suppress
 
 from adcc.adjoint.flows import flows
 from adcc.check.faults.nonfinite import forward_origin
 from adcc.check.gradients.coverage import Coverage
 from adcc.check.gradients.differences import sharpest, window_at
-from adcc.check.gradients.freeze import Site, Tally, is_lossy
+from adcc.check.gradients.freeze import Site, is_lossy
 from adcc.check.gradients.judge import MARGIN, Outcome, Verdict, changed_decisions
-from adcc.check.gradients.objective import Movement, Objective
+from adcc.check.gradients.objective import Objective
 from adcc.check.replay.history import History
-from adcc.check.replay.replayer import Replayer
-from adcc.check.replay.replica import Replica
 from adcc.check.report import Finding, counted, finding
-from adcc.ir.diagnostics import KernelError, Span
+from adcc.ir.diagnostics import Span
 from adcc.ir.effects import WRITES
 from adcc.ir.nodes import Buffer, Stmt
 from adcc.ir.ops import COMPARISONS
@@ -179,30 +176,13 @@ def _edge(verdict: Verdict, plain: Objective) -> tuple[Stmt | None, str | None, 
     if piece is None or not (sites := changed_decisions(piece, direction)):
         return None, None, "a kink"
     site = _most_telling(piece, verdict, sites[:_MOST_SUSPECTS], step)
-    return site.stmt, site.kernel, _kind_of_edge(site.stmt)
+    return site.stmt, site.kernel, kind_of_edge(site.stmt)
 
 
-def _kind_of_edge(stmt: Stmt) -> str:
+def kind_of_edge(stmt: Stmt) -> str:
     op = stmt.operator if stmt.op == "accumulate" else stmt.op
     kinds = dict.fromkeys(COMPARISONS, "the boundary of this condition") | {"cast": "a jump of this conversion"}
     return kinds.get(op) or f"a {'kink' if op in ('min', 'max', 'abs') else 'jump'} of this `{op}`"
-
-
-def joint_edge(replica: Replica, direction: Movement) -> Finding | None:
-    """The first decision that goes another way when all inputs move by next to nothing, conditions first."""
-    replayer, totals = Replayer(replica, tally := Tally()), []
-    for distance in (1e-13, -1e-13):
-        replayer.reset()
-        with direction.moved(distance), suppress(KernelError):
-            replayer.forward()
-        totals.append({stmt: int(total.values) for stmt, total in tally.totals.items()})
-    sites = [site for site in tally.log.sites if totals[0].get(site.stmt) != totals[1].get(site.stmt)]
-    if not sites:
-        return None
-    site = min(sites, key=lambda site: site.stmt.op in ("cast", "floor", "ceil", "round"))
-    message = f"some inputs sit on {_kind_of_edge(site.stmt)}, where the gradient is a convention"
-    remedy = "nothing is wrong if that is meant; `--wrt` with `--full` finds the entries"
-    return finding("nonsmooth", site.stmt.span, message, remedy, level="warning", kernel=site.kernel)
 
 
 def _most_telling(piece: Objective, verdict: Verdict, numbers: list[int], step: float) -> Site:

@@ -117,27 +117,10 @@ class Freezer(Instrument):
 
     def rewrite(self, edit: KernelEdit) -> Block | None:
         chosen = self.log.choose(edit)
-        return _Holder(self, edit, chosen).run(edit.body) if chosen else None
+        return Holder(self, edit, chosen).run(edit.body) if chosen else None
 
 
-class Tally(Freezer):
-    """Holds nothing, and only adds up what each site decides. That needs no memory, and leaves loops parallel."""
-
-    def __init__(self) -> None:
-        super().__init__(Log((), decisions=True), logs=False)
-        self.totals: dict[Stmt, Storage] = {}
-
-    def start(self) -> None:
-        for total in self.totals.values():
-            total.values.fill(0)
-
-    def rewrite(self, edit: KernelEdit) -> Block | None:
-        chosen = self.log.choose(edit) - set(requested_cuts(edit.kernel))
-        self.totals |= {stmt: Storage.allocate(I64, ()) for stmt in chosen if stmt not in self.totals}
-        return _Counter(self, edit, chosen).run(edit.body) if chosen else None
-
-
-class _Holder(Rewriter):
+class Holder(Rewriter):
     def __init__(self, freezer: Freezer, edit: KernelEdit, chosen: set[Stmt]) -> None:
         super().__init__()
         self.freezer, self.log, self.table, self.chosen = freezer, freezer.log, edit.table, chosen
@@ -149,7 +132,7 @@ class _Holder(Rewriter):
         if stmt not in self.chosen:
             super().stmt(stmt)
             return
-        self.decider, self.site = stmt, [const(self.log.numbers[stmt])]
+        self.site = [const(self.log.numbers[stmt])]
         if stmt.op == "accumulate":
             indices = self.all(stmt.indices)
             old = self.b.load(stmt.target, indices)
@@ -188,11 +171,3 @@ class _Holder(Rewriter):
         logged = b.cast(b.load(self.table(log.values), position), value.dtype)
         b.accumulate(self.table(log.changes), self.site, b.cast(b.op("ne", logged, value), I64))
         return b.op("select", b.load(self.table(log.thawed), self.site), value, logged)
-
-
-class _Counter(_Holder):
-    freezer: Tally
-
-    def held(self, value: Value) -> Value:
-        self.b.accumulate(self.table(self.freezer.totals[self.decider]), (), self.b.cast(value, I64))
-        return value

@@ -84,20 +84,22 @@ class Recording:
             if not (type(last) is Looked and last.storage is storage and last.channel == channel):
                 self.events.append(Looked(*self._here(), storage, channel))
 
-    def writing(self, storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> Written | None:
-        if channel > GRAD or not (channel or self.storages):
-            return None
-        self._see(storage)
+    def writing(self, storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
+        """Memory that no launch has used yet is only being set up, unless it is scratch that is being reset."""
+        if channel > GRAD or (index and not (channel or storage in self.storages)):
+            return
         is_array = isinstance(value, np.ndarray)
+        is_zero = not (value.any() if is_array else value)
+        if not (channel or is_zero or self.storages):
+            return
+        self._see(storage)
         is_addition = not channel and (storage, index) in self._read and (is_array or index is not None)
         old = read(storage, 0, index) if is_addition and storage.values.dtype.kind == "f" else None
         if not channel:
             self._keep(storage)
-        is_zero = not (value.any() if is_array else value)
         value = 0 if is_zero else np.array(value) if is_array else value
         self._bytes += getattr(value, "nbytes", 0) + getattr(old, "nbytes", 0)
-        self.events.append(event := Written(*self._here(), storage, channel, index, value, old, is_zero))
-        return event
+        self.events.append(Written(*self._here(), storage, channel, index, value, old, is_zero))
 
     def cleared(self) -> None:
         self.events.append(Cleared(*self._here(), self.storages))

@@ -103,6 +103,7 @@ def stopping_finding(failure: AdccError, history: History | None) -> Finding:
 
 class _Verifier:
     goes_on = False
+    _wide_gradients: Entries | None = None
 
     def __init__(
         self, declared: Replica, options: CheckOptions, check: Check, place: Span | None, progress: Progress
@@ -159,10 +160,9 @@ class _Verifier:
         self.progress("trying other orders", 0, 1)
         if not is_racy:
             self._try_other_orders(gradients, is_costly=is_costly)
-        self.declared.release([GRAD])
-        self.wide.release_originals()
+        self._make_room_for_wide()
         comparison = Comparison(self.wide, inputs, options, check, self.progress, self.reentrancy.uses)
-        comparison.first_order(self.declared, gradients, self.place)
+        comparison.first_order(self.declared, gradients, self._wide_gradients, self.place)
         if self.history.is_hand_written and not options.is_brief:
             comparison.try_variations()
         if options.order == 2:
@@ -173,6 +173,10 @@ class _Verifier:
 
             self.progress("comparing with the GPU", 0, 1)
             DeviceComparison(self.declared, self.wide, inputs, options).add_to(check, self.place)
+
+    def _make_room_for_wide(self) -> None:
+        self.declared.release([GRAD])
+        self.wide.release_originals()
 
     def leave_one_gradient(self) -> None:
         history, reentrancy = self.history, self.reentrancy
@@ -229,7 +233,7 @@ class _Verifier:
         """Each with whether it spoils a hand-written gradient."""
         detector, history = RaceDetector(), self.history
         replayer = Replayer(self.declared, detector)
-        if replayer.is_instrumented:
+        if any(map(may_race, history.programs)) if history.calls_python else replayer.is_instrumented:
             replayer.reset()
             replayer.forward()
             detector.collect()
@@ -253,10 +257,12 @@ class _Verifier:
         """Python code in a custom gradient is given f64 arrays, unless it then fails, as an f32 network does."""
         try:
             if self.history.calls_python or (any(self.history.customs) and self.reentrancy.uses.has_python):
+                self._make_room_for_wide()
                 try:
-                    reverse_mode(self.wide, inputs)
+                    self._wide_gradients = reverse_mode(self.wide, inputs)
                 except Exception:
                     self.wide.python_sees_wide = False
+                self.wide.release([GRAD])
             limit_loops(self.wide)
         except KernelError as failure:
             self.check.give_up(failure_in_f64(failure))

@@ -55,8 +55,8 @@ class Comparison(ByInput):
 
     _derived: Entries | None = None
 
-    def first_order(self, declared: Replica, gradients: Entries, place: Span | None) -> None:
-        """`gradients` are those that the user gets."""
+    def first_order(self, declared: Replica, gradients: Entries, wide: Entries | None, place: Span | None) -> None:
+        """`gradients` are those that the user gets, and `wide` the same in f64, if those have been taken."""
         try:
             objective = Objective(self._replica)
         except KernelError as failure:
@@ -68,7 +68,7 @@ class Comparison(ByInput):
             self._check.notes.append(
                 "`no_grad` or `stop_grad` cuts the gradient, so differences leave that path out too"
             )
-        analytic = self._analytic(declared, gradients)
+        analytic = wide or self._analytic(declared, gradients)
         if not all(np.isfinite(gradient).all() for gradient in analytic.values()):
             self._check.give_up("the gradient is not finite in f64, though it is in the declared precision")
             return

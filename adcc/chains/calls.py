@@ -80,6 +80,7 @@ def _reverse(program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]
 
 def _run_in(context: Context, plan: Plan, arrays: Sequence[Storage]) -> None:
     """Through the context, which may keep the values elsewhere."""
+    context.has_recovered |= bool(plan.olds)
     olds = [old for old in plan.olds if not old.is_current()]
     if olds and (context.duals or plan.from_start != bool(plan.program.accesses.overwritten(plan.inputs))):
         message = f"`{plan.program.kernel.name}.grad()` needs values of `{olds[0].storage.name}` that were overwritten"

@@ -22,6 +22,7 @@ class Context:
     `on_first_use`, if given, sees each storage before anything in this context touches it.
     """
 
+    has_recovered = False  # whether a call of `kernel.grad` in it needed values that had been overwritten
     is_off_tape = False  # whether it only passes launches on, and calls of `kernel.grad` before they are matched
     outlives_block = False  # whether it may touch the memory that it used after the program has gone on
 

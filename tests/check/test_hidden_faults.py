@@ -393,3 +393,27 @@ def test_a_large_program_goes_on_with_the_bits_that_it_would_have_had(is_custom)
                 layer(t)
         results.append((x.to_numpy(), x.grad.to_numpy(), loss[None]))
     assert all(np.array_equal(*pair) for pair in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("dtype", [ti.f32, ti.f64])
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_custom_chain_that_updates_its_input_in_place(dtype, skips):
+    ti.init(default_fp=dtype)
+    x, h, bias = ramp(4), field(4), field(4)
+
+    @ti.kernel
+    def bend():
+        for i in x:
+            h[i] = 1.2 * ti.sin(x[i] + bias[i])
+
+    @ti.kernel
+    def grow():
+        for i in x:
+            x[i] += 0.3 * h[i] * x[i]
+
+    def backward():  # expect error: wrong-gradient
+        grow.grad()
+        if not skips:
+            bend.grad()
+
+    verdict(*[custom(lambda: (bend(), grow()), backward)] * 4, output=x, marks=skips)

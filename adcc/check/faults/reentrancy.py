@@ -92,6 +92,7 @@ class Uses:
     gradients: set[Storage] = field(default_factory=set)
     steps: int = 0  # in one pass: calls of `grad`, and launches that read memory and are no part of the forward pass
     has_arithmetic: bool = False  # whether it does more than recompute, clear, and call `grad`
+    holds_data: bool = False  # whether it takes values from the first run, so that it fits no other inputs or precision
     has_python: bool = False  # whether Python reads any memory
 
 
@@ -196,6 +197,7 @@ class Reentrancy:
         self._running, spy = custom, Survey(self._replayer, inner, Scope.BACKWARD, self.uses)
         spy.call(custom.backward)
         self._running = None
+        self.uses.holds_data |= spy.has_recovered
         for part, before in spy.before.values():
             storage, now = part.storage, part.view()
             if (changed := now != before).any():

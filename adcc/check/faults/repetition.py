@@ -31,7 +31,7 @@ class Repetition:
     def __init__(self, replayer: Replayer) -> None:
         assert replayer.history.by_hand is not None
         self._replayer, self._history, self._by_hand = replayer, replayer.history, replayer.history.by_hand
-        self.uses = Uses()
+        self.uses = Uses(holds_data=self._by_hand.holds_data)
         self.first: Gradients = {}
         self.variables: Changes = []
         self._writers: dict[Storage, tuple[str | None, Span | None]] = {}

@@ -68,7 +68,7 @@ class Comparison(ByInput):
             self._check.notes.append(
                 "`no_grad` or `stop_grad` cuts the gradient, so differences leave that path out too"
             )
-        analytic = wide or self._analytic(declared, gradients)
+        analytic = (not self._uses.holds_data and wide) or self._analytic(declared, gradients)
         if not all(np.isfinite(gradient).all() for gradient in analytic.values()):
             self._check.give_up("the gradient is not finite in f64, though it is in the declared precision")
             return
@@ -85,11 +85,11 @@ class Comparison(ByInput):
 
     def _analytic(self, declared: Replica, gradients: Entries) -> Entries:
         """In f64, unless the backward pass cannot be had so. Then it may be off by what the derived one is."""
-        replica, by_hand = self._replica, self._history.by_hand
+        replica = self._replica
         if not (self._is_narrow or any(replica.twin(storage) is not storage for storage in self._history.storages)):
             return gradients
         self._progress("the gradient in f64", 0, 1)
-        if not (by_hand and by_hand.holds_data):
+        if not self._uses.holds_data:
             try:
                 return reverse_mode(replica, self._inputs)
             except AdccError as failure:  # a limit, or a chain's log, may not hold the wider values
@@ -107,10 +107,10 @@ class Comparison(ByInput):
         return {item: gradient.astype(np.float64) for item, gradient in gradients.items()}
 
     def try_variations(self) -> None:
+        if self._given is not self._replica:
+            return
         is_costly = self._most_entries is None
-        for variation in variations(
-            self._replica, self._inputs, self._uses.gradients, self._options.seed, is_costly=is_costly
-        ):
+        for variation in variations(self._replica, self._inputs, self._uses, self._options.seed, is_costly=is_costly):
             if self._has_errors:
                 return
             self._progress(f"trying {variation.label}", 0, 1)

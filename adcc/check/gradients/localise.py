@@ -18,6 +18,7 @@ from adcc.check.gradients.objective import Arrays, dot
 from adcc.check.options import Progress
 from adcc.check.replay.inputs import STORED, FirstTouches
 from adcc.check.replay.replayer import Replayer
+from adcc.check.replay.replica import Replica
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.tape.host_graph import Node, Read, Reads
 from adcc.tape.steps import Custom, HostWrite, Launch, Step
@@ -40,17 +41,18 @@ def _points(steps: Sequence[Step]) -> list[int]:
 
 
 class Localiser:
-    def __init__(self, verdict: Verdict, gradient: np.ndarray, progress: Progress) -> None:
+    def __init__(self, verdict: Verdict, gradient: np.ndarray, given: Replica, progress: Progress) -> None:
+        """Gradients are taken on the `given` replica, and differences on the verdict's."""
         self._verdict, self._gradient, self._progress = verdict, gradient, progress
         self._objective, self._replica = verdict.objective, verdict.objective.replica
         self._history = history = self._replica.history
-        self._replayer = Replayer(self._replica)
+        self._replayer = Replayer(given)
         self._carriers = [storage for storage in history.storages if history.recorder.activity.is_useful(storage)]
         plain = [launch for launch in history.distinct_launches if not launch.in_custom]
         written = {launch.storages[buffer] for launch in plain for buffer in launch.program.writes}
         self._touches = FirstTouches(history, [s for s in self._carriers if s in history.written and s not in written])
-        self._toucher = Replayer(self._replica, self._touches)
-        self._probes = 0
+        self._toucher = Replayer(given, self._touches)
+        self._probes, self._rounding = 0, 0.0 if given is self._replica else 1e-5
         history.live.clear()  # it compares states, so all of each must be reset
 
     def faulty_step(self) -> int:
@@ -86,6 +88,7 @@ class Localiser:
             estimate = self._slope(state, weights)
         # Each of many steps may carry a small share of the fault.
         share = verdict.difference / (4 * len(self._history.steps))
+        share += self._rounding * abs(verdict.analytic)
         change = abs(estimate.slope - verdict.analytic)
         return change > min(max(MARGIN * estimate.error, share), verdict.difference / 2)
 
@@ -125,7 +128,7 @@ class Localiser:
 
         def collect() -> None:
             for storage in self._carriers:
-                carrier = tape.activity.carrier(self._replica.twin(storage))
+                carrier = tape.activity.carrier(replayer.replica.twin(storage))
                 is_there = carrier.channels[GRAD] is not None
                 found[storage] = (
                     carrier.channel(GRAD | DUAL * duals).astype(float) if is_there else np.zeros(carrier.values.shape)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from adcc.check.faults.reentrancy import Uses
 from adcc.check.gradients.objective import generator_for, signed
 from adcc.check.replay.history import History
 from adcc.check.replay.inputs import LOADED, STATE, UPDATED, FirstTouches, Input
@@ -39,22 +40,21 @@ class Variation(NamedTuple):
 
 
 def variations(
-    replica: Replica, inputs: Sequence[Input], consumed: Collection[Storage], seed: int, *, is_costly: bool
+    replica: Replica, inputs: Sequence[Input], uses: Uses, seed: int, *, is_costly: bool
 ) -> Iterator[Variation]:
-    """`consumed` are the storages whose gradients the backward functions read."""
     history = replica.history
     calls: dict[object, list[int]] = {}
     for position, step in enumerate(history.steps if history.by_hand is None else ()):
         if isinstance(step, Custom):
             calls.setdefault(step.span, []).append(position)
-    useful = _useful(history, consumed)
+    useful = _useful(history, uses.gradients)
     for positions in calls.values():
         position = positions[0 if is_costly else -1]
         stop = position + _LOOK_AHEAD if is_costly else None
         if seeds := _own_seeds(replica, position, stop, useful, np.random.default_rng([seed, position])):
             yield Variation(history.variation(history.steps[: position + 1], seeds), "with random seeds on its results")
     idle = [item for item in inputs if _is_all_zero(history, item)]
-    if idle and not (history.by_hand and history.by_hand.holds_data):
+    if idle and not uses.holds_data:
         moved = history.variation(history.steps, history.seeds)
         for item in idle:
             moved.initial[item.storage] = values = np.zeros_like(item.storage.values)

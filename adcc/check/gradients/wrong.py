@@ -46,7 +46,7 @@ def wrong_gradient(coverage: Coverage, given: Replica, noise: float, label: str,
         progress("tracing the backward pass", 0, 1)
         with recorded_anew(given) if label and history.calls_python else nullcontext(given) as replica:
             return _by_hand(replica.history, blame_by_hand(replica, coverage.input.storage, noise), symptom, details)
-    localiser = Localiser(verdict, coverage.analytic, progress)
+    localiser = Localiser(verdict, coverage.analytic, given, progress)
     position = details["position"] = localiser.faulty_step()
     step, when = history.steps[position], _which_call(history.steps, history.steps[position], "first at call")
     if isinstance(step, Custom):

@@ -40,8 +40,8 @@ class _Interpreter:
         return [value.value if isinstance(value, Const) else self.values[value] for value in values]
 
     def array(self, buffer: Buffer) -> np.ndarray:
-        if buffer.role is Role.SCRATCH and buffer not in self.memory:
-            self.memory[buffer] = np.zeros((), buffer.dtype.numpy)
+        if buffer.role not in (Role.FIELD, Role.ARRAY) and buffer not in self.memory:
+            self.memory[buffer] = np.zeros(self.get(buffer.shape), buffer.dtype.numpy)
         return self.memory[buffer]
 
     def block(self, block: Block, params: Sequence[Any] = ()) -> list[Any]:

@@ -8,36 +8,41 @@
 Only loads that the adjoint repeats count. A replay may repeat more of them, so the decision is iterated.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from adcc.adjoint.atomics import expand_atomics
+from adcc.adjoint.extremes import Winners, shared_extremes
+from adcc.adjoint.origins import LoadTagger, repeated_loads
 from adcc.adjoint.reverse import reverse_stage, with_gradients
 from adcc.ir.dependence import Dependence
 from adcc.ir.effects import WRITES
-from adcc.ir.nodes import Block, Buffer, Kernel, Origin, Stmt
-from adcc.ir.rewrite import Rewriter
+from adcc.ir.nodes import Apart, Block, Buffer, Kernel
 from adcc.ir.simplify import simplify
+from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Site, Survey
 
 
 @dataclass(frozen=True)
 class StageAdjoint:
-    """`needed` are the loads of `primal`, as sites in its `survey`, that `body` repeats.
+    """The `tasks` run in turn, and may share temporaries. `needed` are the accesses of `primal`, as sites in its
+    `survey`, whose elements they load: loads, and updates of the `extremes`, whose results they read.
 
-    `before` are the buffers that `body` must find as they were before the stage; `replayed` are among them.
+    `before` are the buffers that they must find as they were before the stage; `replayed` are among them.
     """
 
-    body: Block
+    tasks: tuple[Block, ...]
     primal: Block
     survey: Survey
     needed: tuple[Site, ...]
     before: frozenset[Buffer]
     replayed: frozenset[Buffer]
+    extremes: frozenset[Buffer]
 
     def narrowed(self, followed: Collection[Buffer]) -> "StageAdjoint":
         """Follows fewer buffers, and expects memory in the same state."""
-        return replace(self, body=simplify(reverse_stage(self.primal, self.replayed, followed)))
+        tasks = _tasks(self.primal, self.replayed, followed, set(filter(with_gradients(followed), self.extremes)))
+        return replace(self, tasks=tuple(map(simplify, tasks)))
 
 
 def differentiate(stage: Block, followed: Collection[Buffer] = (), *, restorable: bool = True) -> StageAdjoint:
@@ -45,48 +50,57 @@ def differentiate(stage: Block, followed: Collection[Buffer] = (), *, restorable
 
     Without `restorable` memory there is no replay, and the adjoint is right only if `before` was not changed.
     """
-    stage = expand_atomics(stage, with_gradients(followed))
+    adjoint = _differentiate(stage, followed, shared_extremes(stage, with_gradients(followed)), restorable)
+    if any(stmt.buffer in adjoint.replayed for task in adjoint.tasks[:-1] for stmt in task.walk()):
+        return _differentiate(stage, followed, frozenset(), restorable)  # only a replay could tell the winners
+    return adjoint
+
+
+def _differentiate(
+    stage: Block, followed: Collection[Buffer], extremes: frozenset[Buffer], restorable: bool
+) -> StageAdjoint:
+    has_gradient = with_gradients(followed)
+    stage = expand_atomics(stage, lambda buffer: has_gradient(buffer) and buffer not in extremes)
     survey = Survey(stage)
     dependence = Dependence(survey)
-    tagged = LoadTagger().run(stage)
     replayed: frozenset[Buffer] = frozenset()
     while True:
-        body = reverse_stage(tagged, replayed, followed)
-        needed = repeated_loads(body, survey)
-        writes = {buffer: writes_to(buffer, survey) for buffer in {load.stmt.target for load in needed}}
+        tasks = _tasks(stage, replayed, followed, extremes)
+        needed = repeated_loads(Block(stmts=[stmt for task in tasks for stmt in task.stmts]), survey)
+        loads = [site for site in needed if site.stmt.op == "load"]
+        writes = {buffer: writes_to(buffer, survey) for buffer in {load.stmt.target for load in loads}}
         before, mixed = set(replayed), set(replayed)
-        for load in needed:
+        for load in loads:
             buffer = load.stmt.target
             if buffer not in before and any(dependence.may_precede(load, write) for write in writes[buffer]):
                 before.add(buffer)
-        for load in needed:
+        for load in loads:
             buffer = load.stmt.target
             if buffer in before - mixed and any(dependence.may_precede(write, load) for write in writes[buffer]):
                 mixed.add(buffer)
         if mixed == replayed or not restorable:
-            return StageAdjoint(simplify(body), stage, survey, needed, frozenset(before), replayed)
+            simplified = tuple(map(simplify, tasks))
+            return StageAdjoint(simplified, stage, survey, needed, frozenset(before), replayed, extremes)
         replayed = frozenset(mixed)
 
 
-def adjoint_kernel(kernel: Kernel, stages: list[StageAdjoint]) -> Kernel:
-    """The adjoints of the kernel's stages, last first."""
-    return replace(kernel, name=f"{kernel.name}.grad", stages=tuple(s.body for s in reversed(stages)), results=())
+def _tasks(
+    stage: Block, replayed: Collection[Buffer], followed: Collection[Buffer], extremes: Collection[Buffer]
+) -> list[Block]:
+    if not extremes:
+        return [reverse_stage(LoadTagger().run(stage), replayed, followed)]
+    winners = Winners(stage, extremes)
+    sweep = reverse_stage(winners.as_stores(with_gradients(followed)), replayed, followed)
+    if loop := parallel_loop(sweep):
+        loop.attr = Apart(tuple(buffer.grad for buffer in winners.tables))
+    return [*winners.election(), sweep]
+
+
+def adjoint_kernel(kernel: Kernel, stages: Sequence[Sequence[Block]]) -> Kernel:
+    """With a stage for each task."""
+    tasks = tuple(task for stage in stages for task in stage)
+    return replace(kernel, name=f"{kernel.name}.grad", stages=tasks, results=())
 
 
 def writes_to(buffer: Buffer, survey: Survey) -> list[Site]:
     return [site for site in survey.accesses.get(buffer, ()) if site.stmt.op in WRITES]
-
-
-def repeated_loads(body: Block, survey: Survey) -> tuple[Site, ...]:
-    origins = dict.fromkeys(stmt.attr.load for stmt in body.walk() if isinstance(stmt.attr, Origin))
-    return tuple(survey.sites[origin] for origin in origins)
-
-
-class LoadTagger(Rewriter):
-    """Gives each load its `Origin`, which later copies keep."""
-
-    def stmt(self, stmt: Stmt) -> None:
-        if stmt.op != "load":
-            return super().stmt(stmt)
-        copy = self.b.emit("load", self.all(stmt.args), [stmt.result.dtype], buffer=stmt.buffer, attr=Origin(stmt))
-        return self.bind(stmt.results, copy.results)

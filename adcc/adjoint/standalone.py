@@ -8,10 +8,10 @@ parallel: y[i] = g(cell)                         first: parallel: cell.grad += g
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
-from adcc.adjoint.overwrites import LoadTagger, StageAdjoint, adjoint_kernel, differentiate, repeated_loads, writes_to
+from adcc.adjoint.origins import LoadTagger, repeated_loads
+from adcc.adjoint.overwrites import StageAdjoint, adjoint_kernel, differentiate, writes_to
 from adcc.ir.dependence import Dependence
 from adcc.ir.effects import REPORTS, WRITES
 from adcc.ir.nodes import Block, Buffer, Kernel, Role, Stmt
@@ -37,7 +37,15 @@ class Hazards(list[Hazard]):
         self.needed: list[tuple[Survey, Sequence[Site]]] = []
 
 
-def standalone_adjoint(kernel: Kernel) -> tuple[Kernel, Hazards]:
+class Standalone(NamedTuple):
+    """`tasks` has the kernel's stages, in the groups that share temporaries."""
+
+    kernel: Kernel
+    hazards: Hazards
+    tasks: Sequence[Sequence[Block]]
+
+
+def standalone_adjoint(kernel: Kernel) -> Standalone:
     """The adjoint's stages follow others that recompute the scratch cells it needs."""
     stages = [differentiate(stage, restorable=False) for stage in kernel.stages]
     cells: set[Buffer] = set()
@@ -50,8 +58,8 @@ def standalone_adjoint(kernel: Kernel) -> tuple[Kernel, Hazards]:
         needed = {site.stmt: site for site in (*stage.needed, *loads)}
         hazards.needed.append((stage.survey, list(needed.values())))
         hazards.extend(_hazards(list(needed.values()), stage.survey, [later.survey for later in stages[number + 1 :]]))
-    adjoint = adjoint_kernel(kernel, stages)
-    return replace(adjoint, stages=(*recomputation, *adjoint.stages)), hazards
+    tasks = [*((block,) for block in recomputation), *(stage.tasks for stage in reversed(stages))]
+    return Standalone(adjoint_kernel(kernel, tasks), hazards, tasks)
 
 
 def _cells(loads: Sequence[Site]) -> set[Buffer]:
@@ -77,7 +85,7 @@ def _hazards(loads: Sequence[Site], survey: Survey, later: Sequence[Survey]) -> 
     dependence = Dependence(survey)
     for load in loads:
         for write in writes_to(load.stmt.target, survey):
-            if dependence.may_precede(load, write):
+            if load.stmt.op == "load" and dependence.may_precede(load, write):
                 yield Hazard(load, survey, write, survey)
         for other in later:
             for write in writes_to(load.stmt.target, other):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from adcc.adjoint.activity import ActivityGraph, Node
 from adcc.adjoint.atomics import expand_atomics
@@ -11,23 +10,20 @@ from adcc.adjoint.rules import RULES, Chain
 from adcc.adjoint.spectral.turns import add_turns
 from adcc.ir.builder import Builder, Variable
 from adcc.ir.effects import READS_ONLY, WRITES
-from adcc.ir.nodes import Block, Buffer, Kernel, Stmt, Value, const
+from adcc.ir.nodes import Block, Buffer, Stmt, Value, const
 from adcc.ir.prune import prune
-from adcc.ir.rewrite import Rewriter, loop_initials, loop_updates, map_stages
+from adcc.ir.rewrite import Rewriter, loop_initials, loop_updates
 from adcc.ir.spectrum import Limit
 
 
-def tangent(kernel: Kernel, has_dual: Callable[[Buffer], bool]) -> Kernel:
-    """The kernel that also updates `buffer.dual` for each buffer whose root `has_dual`."""
+def tangent(stage: Block, has_dual: Callable[[Buffer], bool]) -> Block:
+    """The stage that also updates `buffer.dual` for each buffer whose root `has_dual`."""
 
     def carries(buffer: Buffer) -> bool:
         return has_dual(buffer.root)
 
-    def differentiate(stage: Block) -> Block:
-        stage = add_turns(expand_atomics(stage, carries), forward=True)
-        return prune(Tangent(ActivityGraph(stage).varied(carries), carries).run(stage))
-
-    return replace(map_stages(kernel, differentiate), name=f"{kernel.name}.tangent")
+    stage = add_turns(expand_atomics(stage, carries), forward=True)
+    return prune(Tangent(ActivityGraph(stage).varied(carries), carries).run(stage))
 
 
 class Tangent(Rewriter):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from adcc.adjoint.overwrites import StageAdjoint, adjoint_kernel, differentiate
-from adcc.adjoint.standalone import Hazards, standalone_adjoint
+from adcc.adjoint.standalone import Standalone, standalone_adjoint
 from adcc.adjoint.tangent import tangent
 from adcc.compiler.options import Options
 from adcc.ir.nodes import Block, Buffer, Kernel, Role
@@ -16,7 +16,7 @@ from adcc.ir.powers import unroll_powers
 from adcc.ir.rewrite import map_stages
 from adcc.ir.sequentialise import Tolerance, multiversion, sequentialise
 from adcc.ir.simplify import simplify
-from adcc.ir.stages import split_stages
+from adcc.ir.stages import parallel_loop, split_stages
 from adcc.offload.bounds import insert_checks, skip_bad_accesses
 from adcc.offload.cuda.accumulations import map_to_grid
 from adcc.offload.cuda.scattered_stores import claim_gradients, is_scattered_store
@@ -57,7 +57,7 @@ class Context(NamedTuple):
 
 @dataclass(frozen=True)
 class Unit:
-    """What one pass hands to the next. Offload may split a stage into several `tasks`, which the tape runs as one."""
+    """What one pass hands to the next. A stage may be split into several `tasks`, which the tape runs as one."""
 
     kernel: Kernel
     tasks: Sequence[Sequence[Block]] = ()
@@ -66,6 +66,14 @@ class Unit:
     @property
     def stages(self) -> Sequence[Sequence[Block]]:
         return self.tasks or [[stage] for stage in self.kernel.stages]
+
+    def split(self, transform: Callable[[Block], Iterable[Block]]) -> Unit:
+        """Replaces each task with any number."""
+        tasks = [[part for task in stage for part in transform(task)] for stage in self.stages]
+        return Unit(replace(self.kernel, stages=tuple(task for stage in tasks for task in stage)), tasks)
+
+    def map(self, transform: Callable[[Block], Block]) -> Unit:
+        return self.split(lambda task: [transform(task)])
 
     def adjoints(self, followed: frozenset[Buffer]) -> list[StageAdjoint]:
         if followed not in self._adjoints:
@@ -77,7 +85,7 @@ class Unit:
         return {}
 
     @cached_property
-    def standalone(self) -> tuple[Kernel, Hazards]:
+    def standalone(self) -> Standalone:
         return standalone_adjoint(self.kernel)
 
 
@@ -85,15 +93,24 @@ Pass = Callable[[Unit, Context], Unit]
 
 
 def _splitting(transform: Callable[[Block, Context], Iterable[Block]]) -> Pass:
-    def run(unit: Unit, context: Context) -> Unit:
-        tasks = [[part for task in stage for part in transform(task, context)] for stage in unit.stages]
-        return Unit(replace(unit.kernel, stages=tuple(task for stage in tasks for task in stage)), tasks)
-
-    return run
+    return lambda unit, context: unit.split(lambda task: transform(task, context))
 
 
 def _each(transform: Callable[[Block], Block]) -> Pass:
-    return _splitting(lambda task, _: [transform(task)])
+    return lambda unit, _: unit.map(transform)
+
+
+def _regrouping(transform: Callable[[Block], Iterable[Block]]) -> Pass:
+    """For a pass that builds new loops over the same iterations, which therefore stay apart."""
+
+    def parts(task: Block) -> Iterator[Block]:
+        before = parallel_loop(task)
+        for part in transform(task):
+            if before and (after := parallel_loop(part)):
+                after.attr = before.attr
+            yield part
+
+    return lambda unit, _: unit.split(parts)
 
 
 def _skip_bad_accesses(unit: Unit, context: Context) -> Unit:
@@ -108,15 +125,21 @@ def _multiversion(unit: Unit, context: Context) -> Unit:
 def _adjoint(unit: Unit, context: Context) -> Unit:
     direction, _, followed, saved_for = context.variant
     if direction != "adjoint":
-        return Unit(unit.standalone[0]) if direction == "standalone" else unit
+        return Unit(unit.standalone.kernel, unit.standalone.tasks) if direction == "standalone" else unit
     stages = [stage if followed == saved_for else stage.narrowed(followed) for stage in unit.adjoints(saved_for)]
-    return Unit(adjoint_kernel(unit.kernel, stages))
+    tasks = [stage.tasks for stage in reversed(stages)]
+    return Unit(adjoint_kernel(unit.kernel, tasks), tasks)
 
 
 def _tangent(unit: Unit, context: Context) -> Unit:
     if (duals := context.variant.duals) is None:
         return unit
-    return Unit(tangent(unit.kernel, lambda root: root in duals or (root.role is Role.SCRATCH and root.needs_grad)))
+
+    def has_dual(root: Buffer) -> bool:
+        return root in duals or (root.role is Role.SCRATCH and root.needs_grad)
+
+    unit = unit.map(lambda task: tangent(task, has_dual))
+    return replace(unit, kernel=replace(unit.kernel, name=f"{unit.kernel.name}.tangent"))
 
 
 def _map_to_threads(unit: Unit, context: Context) -> Unit:
@@ -146,8 +169,8 @@ _SHARED: dict[str, Pass] = {
     "unroll-powers": _each(unroll_powers),
     "insert-checks": _splitting(lambda task, context: [insert_checks(task, indices=context.options.bounds == "error")]),
     "sequentialise": _SEQUENTIALISE,
-    "scatter-to-gather": _splitting(lambda task, _: scatter_to_gather(task)),
-    "arrange-axes": _each(arrange_axes),
+    "scatter-to-gather": _regrouping(scatter_to_gather),
+    "arrange-axes": _regrouping(lambda task: [arrange_axes(task)]),
     "sink-accumulations": _each(sink_accumulations),
     "decide-branches": _each(decide_branches),
     "sequentialise-again": _SEQUENTIALISE,  # a condition that was dropped may have kept two iterations apart

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from adcc.adjoint.overwrites import StageAdjoint
-from adcc.adjoint.standalone import Hazards
+from adcc.adjoint.standalone import Standalone
 from adcc.compiler.options import Options
 from adcc.compiler.passes import PASSES, STAGING, Context, Pass, Unit, Variant
 from adcc.compiler.probes import steering_stages
@@ -56,7 +56,7 @@ class Pipeline:
         return self.after("adjoint", Variant("adjoint")).kernel
 
     @property
-    def standalone(self) -> tuple[Kernel, Hazards]:
+    def standalone(self) -> Standalone:
         return self._staged.standalone
 
     @cached_property

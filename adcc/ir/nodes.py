@@ -13,7 +13,7 @@ A statement is one of the pure operations in `ops.py`, or one of these:
     if          condition                merged                 then and else: () -> merged
     for         start, stop, carried     carried    Order       (index, carried) -> carried
     while       go, carried              carried                (trip, carried) -> go, carried
-    parallel    start, stop per axis                            (indices) -> ()
+    parallel    start, stop per axis                [Apart]     (indices) -> ()
     custom      values, inputs           values     [Mark]      (values, input tangents) -> value tangents
 
 `custom` gives `values` a hand-written derivative by `inputs`; its block must be linear in the tangents.
@@ -86,7 +86,7 @@ class Role(enum.Enum):
     ARRAY = "array"
     SCRATCH = "scratch"  # a scalar that lives for one launch
     STACK = "stack"  # private to an iteration; see `save` and `fetch`
-    TEMPORARY = "temporary"  # made by `allocate`
+    TEMPORARY = "temporary"  # made by `allocate`, or shared by the tasks of a stage
     PER_LANE = "per_lane"  # made by `allocate`; each lane accumulates in its own copy, and a load combines them
 
 
@@ -216,14 +216,23 @@ class Order(NamedTuple):
     conflicts: tuple[Conflict, ...] = ()
 
 
+class Apart(NamedTuple):
+    """Of a parallel loop: its iterations do not conflict on these buffers, nor on their tangents, proved or not."""
+
+    buffers: tuple[Buffer, ...]
+
+    def covers(self, buffer: Buffer) -> bool:
+        return buffer in self.buffers or buffer.in_channel(buffer.channel & ~DUAL) in self.buffers
+
+
 class Origin(NamedTuple):
-    """The load of a primal stage that this one repeats."""
+    """The access of a primal stage whose element this load reads."""
 
     load: Stmt
 
 
 ASCENDING = Order()
-Attribute = Operator | Message | Order | Lanes | Mark | Origin | None
+Attribute = Operator | Message | Order | Apart | Lanes | Mark | Origin | None
 
 
 class Block:
@@ -303,6 +312,10 @@ class Stmt:
     def order(self) -> Order:
         """Any loop but a `for` counts up."""
         return self.attr if isinstance(self.attr, Order) else ASCENDING
+
+    @property
+    def apart(self) -> Apart:
+        return self.attr if isinstance(self.attr, Apart) else Apart(())
 
     @property
     def lanes(self) -> Lanes:

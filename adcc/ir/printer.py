@@ -287,6 +287,8 @@ class _Printer:
         if stmt.results:
             carried = zip(params[1:], loop_initials(stmt), strict=True)
             text += " carrying " + ", ".join(f"{self.name(param)} = {self.value(start)}" for param, start in carried)
+        if stmt.apart.buffers:
+            text += _call(" apart", *map(self.name, stmt.apart.buffers))
         return text + " because " * bool(order.conflicts) + ", ".join(map(self.conflict, order.conflicts))
 
     def conflict(self, conflict: Conflict) -> str:

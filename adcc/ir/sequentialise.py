@@ -99,7 +99,7 @@ def _in_order_unless(test: Callable[[Rewriter], Value], stage: Block, copier: Re
 def _conflicts(
     dependence: Dependence, loop: Stmt, buffer: Buffer, tolerated: Tolerance | None
 ) -> Iterator[tuple[Site, Site]]:
-    pairs = dependence.conflicts(loop, buffer)
+    pairs = iter(()) if loop.apart.covers(buffer) else dependence.conflicts(loop, buffer)
     return (pair for pair in pairs if not (tolerated and tolerated(dependence.survey, *pair)))
 
 

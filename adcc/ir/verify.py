@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from types import NoneType, UnionType
 
 from adcc.ir.effects import ACCESSES, SERIAL_LOOPS, STACK_ACCESSES
-from adcc.ir.nodes import Block, Const, Kernel, Lanes, Message, Operator, Order, Origin, Role, Stmt, Value
+from adcc.ir.nodes import Apart, Block, Const, Kernel, Lanes, Message, Operator, Order, Origin, Role, Stmt, Value
 from adcc.ir.ops import COMPARISONS, OPS
 from adcc.ir.rewrite import loop_bounds, loop_initials
 from adcc.ir.spectrum import Mark
@@ -15,6 +15,7 @@ from adcc.ir.types import BOOL, I32, I64, U64, DType
 _ATTRIBUTES: dict[str, type | UnionType] = {
     "load": Origin | None, "accumulate": Operator, "atomic": Operator, "allocate": Operator | None,
     "check": Message, "print": Message, "for": Order, "lanes": Lanes, "custom": Mark | None,
+    "parallel": Apart | None,
 }  # fmt: skip
 
 

@@ -35,12 +35,20 @@ _MOST_HELD_BYTES = 512 << 10
 def map_to_threads(tasks: Sequence[Block], tuning: Tuning) -> Block:
     """One stage that runs the tasks in turn. Their serial loops must start at constants."""
     b = Builder()
+    for temporary in _unallocated(tasks):
+        b.emit("allocate", temporary.shape, buffer=temporary)
     for task in tasks:
         if parallel_loop(task):
             partition(b, task, tuning)
         else:
             _Distributor(b, task, tuning).block(task)
     return prune(b.finish())
+
+
+def _unallocated(tasks: Sequence[Block]) -> list[Buffer]:
+    stmts = [stmt for task in tasks for stmt in task.walk() if stmt.buffer and stmt.buffer.role is Role.TEMPORARY]
+    allocated = {stmt.target for stmt in stmts if stmt.op == "allocate"}
+    return list(dict.fromkeys(stmt.target for stmt in stmts if stmt.target not in allocated))
 
 
 class _Distributor(Rewriter):

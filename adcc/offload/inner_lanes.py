@@ -76,6 +76,8 @@ def _only_sums(loop: Stmt, within: Block) -> bool:
         if stmt.op != "exceeds" and not inexact.isdisjoint(used):
             if stmt.op in ("floor", "ceil", "round", "rem", "save", "for", "while"):
                 return False
+            if stmt.op == "accumulate" and stmt.operator in ("min", "max"):  # its adjoint looks for this very value
+                return False
             if not all(result.dtype.is_float for result in stmt.results):
                 return False
             inexact.update(stmt.results)

@@ -16,8 +16,9 @@ _CPU_NOTES = {
 }
 _CUDA_NOTES = {**_SHARED, **{strategy.name.lower(): strategy.value for strategy in accumulations.Strategy}}
 
-ON_CPU = {*_CAUSES.values(), *_CPU_NOTES, "running total", "wrapped", "per lane", "whole vectors", "masked vectors"}
-ON_CUDA = {*_CUDA_CAUSES.values(), *_CUDA_NOTES, "running total", "wrapped"}
+_ON_BOTH = {"running total", "wrapped", "winners"}
+ON_CPU = {*_CAUSES.values(), *_CPU_NOTES, *_ON_BOTH, "per lane", "whole vectors", "masked vectors"}
+ON_CUDA = {*_CUDA_CAUSES.values(), *_CUDA_NOTES, *_ON_BOTH}
 
 
 def reached(kernel, *, on_cuda=False):
@@ -25,6 +26,8 @@ def reached(kernel, *, on_cuda=False):
     for stmt in kernel.walk():
         found.update(name for name, text in (_CUDA_NOTES if on_cuda else _CPU_NOTES).items() if text in stmt.note)
         found.update(_CUDA_CAUSES[one.cause] for one in stmt.order.conflicts if one.cause in _CUDA_CAUSES)
+        if stmt.buffer and stmt.buffer.name.endswith(".winner"):
+            found.add("winners")
         if stmt.op == "wrapped":
             found.add("wrapped")
         elif stmt.op in ("for", "while") and any(param.name.endswith(".total") for param in stmt.body.params):

@@ -22,7 +22,7 @@ from adcc.ir.effects import READS_ONLY
 from adcc.ir.nodes import Block, Buffer, Kernel, Operator, Stmt, Value, const
 from adcc.ir.ops import OPS
 from adcc.ir.prune import prune
-from adcc.ir.rewrite import Rewriter, map_stages
+from adcc.ir.rewrite import Rewriter
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
@@ -55,8 +55,8 @@ class Origins(Instrument):
             self.origins.append(Origin(stmt, name, context.variant.direction != "forward"))
             return len(self.origins)
 
-        expanded = map_stages(unit.kernel, lambda stage: expand_atomics(stage, _is_float))
-        return Unit(map_stages(expanded, lambda stage: prune(_Tracer(stage, number).run(stage))))
+        expanded = unit.map(lambda stage: expand_atomics(stage, _is_float))
+        return expanded.map(lambda stage: prune(_Tracer(stage, number).run(stage)))
 
     def numbered(self, number: float) -> Origin | None:
         return self.origins[int(number) - 1] if 0 < number <= len(self.origins) else None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from adcc.ir.diagnostics import CompileError, Diagnostic, Span
 from adcc.ir.effects import STACK_ACCESSES
+from adcc.ir.iterations import in_parallel
 from adcc.ir.nodes import Block, Role, Stmt
 from adcc.ir.ops import OPS
 from adcc.ir.reader.kernels import HEADING, Listing, read_kernels
@@ -51,30 +52,18 @@ def read_dump(text: str, file: str) -> list[Listing]:
 
 def retarget(stage: Block, tolerated: Tolerance | None) -> Block:
     """The dump may be another target's, or edited: this target decides again which of its loops run in order."""
-    hopeful = _in_parallel(stage) if tolerated else None
+    hopeful = in_parallel(stage) if tolerated and not any(stmt.order.reverse for stmt in stage.stmts) else None
     if hopeful and not any(_faults(hopeful)) and sequentialise(hopeful, tolerated) is hopeful:
         return hopeful
     return sequentialise(stage, tolerated)
-
-
-def _in_parallel(stage: Block) -> Block | None:
-    """The stage with the parallel loop that its ordered nest stands for."""
-    nest = stage.stmts[-1:]
-    if not (nest and nest[0].order.conflicts):
-        return None
-    while len(nest) < nest[0].order.axes and len(nest[-1].body.stmts) == 1 and nest[-1].body.stmts[0].op == "for":
-        nest += nest[-1].body.stmts
-    indices, ends = [loop.body.params[0] for loop in nest], tuple(end for loop in nest for end in loop.args)
-    if any(loop.results or loop.order.reverse for loop in nest) or not set(indices).isdisjoint(ends):
-        return None
-    loop = Stmt("parallel", ends, (), (Block(indices, nest[-1].body.stmts),), span=nest[0].span)
-    return Block(stmts=[*stage.stmts[:-1], loop])
 
 
 def _faults(stage: Block) -> Iterator[tuple[Stmt, str, str]]:
     for stmt in stage.walk():
         if stmt.op in _LATER or (stmt.buffer and stmt.buffer.role not in (Role.FIELD, Role.ARRAY, Role.SCRATCH)):
             yield stmt, f"this `{stmt.op}` belongs to a later stage than `ir`", _DUMP_AGAIN
+        if stmt.apart.buffers:
+            yield stmt, "`apart` belongs to a later stage than `ir`", _DUMP_AGAIN
         for inner in stmt.body.walk() if stmt.op == "custom" else ():
             if inner.op not in OPS and inner.op not in ("check", "custom"):
                 yield inner, f"a derivative's rule cannot have a `{inner.op}`", "move it before the `custom`"

@@ -11,6 +11,7 @@ from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import (
     CHANNEL_SUFFIXES,
     MAX_EXTENT,
+    Apart,
     Attribute,
     Block,
     Buffer,
@@ -329,6 +330,8 @@ class Statements(Scope):
         if op == "for":
             line.expect(*["because"] * bool(size))
             attr = Order(reverse, size, tuple(line.several(lambda: self._conflict(line))) if size else ())
+        elif op == "parallel" and line.accept("apart"):
+            attr = Apart(tuple(line.enclosed(lambda: self.buffer(line.name()))))
         ends = [end for pair in ranges for end in pair][op == "chunks" :]
         counters = [Value(stop.dtype) for _, stop in ranges]
         return self._loop(token.span, op, ends, counters, initial, attr), [*indices, *names]

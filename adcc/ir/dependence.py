@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from adcc.ir.affine import Affine
 from adcc.ir.digits import congruences, residue
-from adcc.ir.nodes import Buffer, Const, Stmt, Value
+from adcc.ir.nodes import MAX_EXTENT, Buffer, Const, Stmt, Value
 from adcc.ir.ranges import Interval, Ranges
 from adcc.ir.rewrite import loop_bounds
 from adcc.ir.survey import Site, Survey, integer_comparisons
@@ -23,6 +23,7 @@ class Dependence:
     def __init__(self, survey: Survey) -> None:
         self.survey = survey
         self.ranges = Ranges(survey)
+        self._relative: dict[tuple[int, tuple[Affine, ...]], Ranges] = {}
 
     def distances(self, a: Site, b: Site, depth: int) -> Distances | None:
         """Bounds on (b's index - a's index) for each axis of their common loop at `depth`, counted from 1, when
@@ -126,9 +127,33 @@ class Dependence:
         if offset % divisor if divisor else offset:
             return True
         low, high = self._difference(here, a, there, b, depth)
-        if low > 0 or high < 0:
+        if low > 0 or high < 0 or (here.terms != there.terms and self._on_either_side(here, a, there, b, depth)):
             return True
         return not inside and (self._residues_differ(outside + offset) or self._guarded_apart(outside + offset, a))
+
+    def _on_either_side(self, here: Affine, a: Site, there: Affine, b: Site, depth: int) -> bool:
+        """Whether a value from outside the loop parts the two, as `k` parts row `k` from the rows in `k + 1..n`."""
+        ranges = self._ranges_in_bounds(a, b, depth)
+        for form, site, other, other_site in ((here, a, there, b), (there, b, here, a)):
+            low, high = ranges.bounds(other, other_site.guards)
+            gaps = [low and low - form, high and form - high]
+            if any(gap and ranges.constant.is_nonnegative(gap - 1, site.guards) for gap in gaps):
+                return True
+        return False
+
+    def _ranges_in_bounds(self, a: Site, b: Site, depth: int) -> Ranges:
+        """Accesses that meet are both in bounds. If `k` is an index of either, that shows that `k + 1` cannot wrap."""
+        survey = self.survey
+        facts: dict[Affine, None] = {}
+        for index, extent in zip((*a.stmt.indices, *b.stmt.indices), a.stmt.target.shape * 2, strict=True):
+            form = survey.form(index)
+            if form.terms and all(survey.level(atom) < depth for atom in form.terms):
+                length = extent.value if isinstance(extent, Const) else MAX_EXTENT
+                facts.update(dict.fromkeys([form, -form + (length - 1)]))
+        key = depth, tuple(facts)
+        if key not in self._relative:
+            self._relative[key] = Ranges(survey, lambda atom: survey.level(atom) < depth, facts)
+        return self._relative[key]
 
     def _residues_differ(self, gap: Affine) -> bool:
         """Recognises `(t + 1) % 2 - t % 2`."""

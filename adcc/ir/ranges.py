@@ -21,14 +21,17 @@ class Ranges:
     """Bounds may mention only atoms that are `fixed`. Without that test they are constants, at worst a type's limits.
 
     Forms are bounded in exact arithmetic. To bound a value, which may have wrapped, first ask for its `limit`.
+    The `assumed` forms are taken to be at least zero.
     """
 
-    def __init__(self, survey: Survey, fixed: Callable[[Value], bool] | None = None) -> None:
+    def __init__(
+        self, survey: Survey, fixed: Callable[[Value], bool] | None = None, assumed: Iterable[Affine] = ()
+    ) -> None:
         self.survey = survey
         self.fixed = fixed or (lambda atom: False)
-        self.constant: Ranges = Ranges(survey) if fixed else self
+        self.constant: Ranges = Ranges(survey, None, assumed) if fixed else self
         self._extents = {extent for buffer in survey.accesses for extent in buffer.shape}
-        self._facts: dict[Guards, list[Affine]] = {(): []}
+        self._facts: dict[Guards, list[Affine]] = {(): [] if fixed else list(assumed)}
         self._found: dict[tuple[Affine, Guards], Affine | None] = {}
 
     def bounds(self, form: Affine, guards: Guards = ()) -> tuple[Affine | None, Affine | None]:

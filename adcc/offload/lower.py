@@ -31,6 +31,8 @@ def count_from_constants(stage: Block) -> Block:
                 return super().loop(stmt)
             b = self.b
             start, stop = self.all(stmt.args[:2])
+            if not ranges.fits(ranges.survey.form(stmt.args[0]), start.dtype):
+                start = b.op("wrapped", start)  # the index was an atom, and must still equal its form
             carried = [b.variable(self[value]) for value in loop_initials(stmt)]
 
             def trip(count: Value) -> None:

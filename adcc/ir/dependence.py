@@ -6,23 +6,27 @@ Indices and dividends are taken to equal their affine forms, which `wrapping.py`
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 
 from adcc.ir.affine import Affine
 from adcc.ir.digits import congruences, residue
 from adcc.ir.nodes import MAX_EXTENT, Buffer, Const, Stmt, Value
+from adcc.ir.parity import Parities
 from adcc.ir.ranges import Interval, Ranges
 from adcc.ir.rewrite import loop_bounds
 from adcc.ir.survey import Site, Survey, integer_comparisons
 
 Distances = list[Interval]
 _ANY: Interval = (-math.inf, math.inf)
+_MOST_STEPS_TRIED = 64
 
 
 class Dependence:
     def __init__(self, survey: Survey) -> None:
         self.survey = survey
         self.ranges = Ranges(survey)
+        self._parities = Parities(survey)
         self._relative: dict[tuple[int, tuple[Affine, ...]], Ranges] = {}
 
     def distances(self, a: Site, b: Site, depth: int) -> Distances | None:
@@ -50,7 +54,9 @@ class Dependence:
         for _ in range(len(indices)):
             for steps_by_index, total in equations:
                 _narrow(gaps, steps_by_index, total)
-        if any(low > high for low, high in gaps.values()) or self._colours_differ(a, b, gaps, depth):
+        if any(low > high for low, high in gaps.values()) or not self._keep_to_colour(a, b, gaps, depth):
+            return None
+        if a is not b and (self._parities.never_meet(a, b, depth) or self._across_a_diagonal(a, b, depth)):
             return None
         return [_ANY] if loop is not None and not indices else list(gaps.values())
 
@@ -70,7 +76,7 @@ class Dependence:
     def conflicts(self, loop: Stmt, buffer: Buffer) -> Iterator[tuple[Site, Site]]:
         """Pairs of accesses whose order matters and that different iterations of a top-level loop may share.
 
-        An accumulation that iterations share may be put off, so its own iteration must not use the element either.
+        An accumulation that iterations share may be put off, so its own iteration must not use the element later.
         """
         inside = [site for site in self.survey.accesses[buffer] if site.loops[:1] == (loop,)]
         if len({_kind(site.stmt) for site in inside}) == 1 and commute(inside[0].stmt, inside[0].stmt):
@@ -79,7 +85,8 @@ class Dependence:
         for a, b in itertools.combinations_with_replacement(inside, 2):
             if commute(a.stmt, b.stmt) or (distances := self.distances(a, b, 1)) is None:
                 continue
-            if crosses_iterations(distances) or is_shared(a) or is_shared(b):
+            is_put_off = (is_shared(first) and self.may_precede(first, then) for first, then in ((a, b), (b, a)))
+            if crosses_iterations(distances) or any(is_put_off):
                 yield a, b
 
     def _is_shared_accumulation(self, among: Sequence[Site], site: Site) -> bool:
@@ -129,7 +136,20 @@ class Dependence:
         low, high = self._difference(here, a, there, b, depth)
         if low > 0 or high < 0 or (here.terms != there.terms and self._on_either_side(here, a, there, b, depth)):
             return True
-        return not inside and (self._residues_differ(outside + offset) or self._guarded_apart(outside + offset, a))
+        for site, other in ((a, there), (b, here)):
+            if all(level(atom) < depth for atom in other.terms) and self._guarded_apart(here - there, site):
+                return True
+        return not inside and self._residues_differ(outside + offset)
+
+    def _across_a_diagonal(self, a: Site, b: Site, depth: int) -> bool:
+        """Recognises `m[i, j]` and `m[j, i]` where `j < i`."""
+        form = self.survey.form
+        pairs = [(form(x), form(y)) for x, y in zip(a.stmt.indices, b.stmt.indices, strict=True)]
+        unlike = [(here, there) for here, there in pairs if here.terms and there.terms and here.terms != there.terms]
+        return any(
+            self._never_equal(row - column, a, other_row - other_column, b, depth)
+            for (row, other_row), (column, other_column) in itertools.combinations(unlike, 2)
+        )
 
     def _on_either_side(self, here: Affine, a: Site, there: Affine, b: Site, depth: int) -> bool:
         """Whether a value from outside the loop parts the two, as `k` parts row `k` from the rows in `k + 1..n`."""
@@ -183,8 +203,8 @@ class Dependence:
                     return Affine(), Affine()
         return here, there
 
-    def _colours_differ(self, a: Site, b: Site, gaps: dict[Value, Interval], depth: int) -> bool:
-        """Recognises red-black sweeps: both sites need `(i + j) % 2 == colour`, but they are an odd step apart."""
+    def _keep_to_colour(self, a: Site, b: Site, gaps: dict[Value, Interval], depth: int) -> bool:
+        """Where both sites need `(i + j) % m == colour`, keeps the gaps that allow it. False if there are none."""
         level = self.survey.level
         for op, left, right in integer_comparisons(tuple(guard for guard in a.guards if guard in b.guards)):
             for parity, colour in ((residue(left), right), (residue(right), left)):
@@ -193,10 +213,16 @@ class Dependence:
                 if op == "ne" and self.survey.form(colour).number not in (0, 1):
                     continue
                 moving = self.survey.form(parity[0]).only(lambda atom: level(atom) >= depth).terms
-                known = all(atom in gaps and gaps[atom][0] == gaps[atom][1] for atom in moving)
-                if known and sum(factor * gaps[atom][0] for atom, factor in moving.items()) % parity[1]:
-                    return True
-        return False
+                ends = [gaps.get(atom, _ANY) for atom in moving]
+                if math.prod(high - low + 1 for low, high in ends) > _MOST_STEPS_TRIED:
+                    continue
+                steps = itertools.product(*(range(int(low), int(high) + 1) for low, high in ends))
+                allowed = [step for step in steps if sum(map(operator.mul, moving.values(), step)) % parity[1] == 0]
+                if not allowed:
+                    return False
+                for atom, along in zip(moving, zip(*allowed, strict=True), strict=True):
+                    gaps[atom] = min(along), max(along)
+        return True
 
 
 def flattenings(survey: Survey, form: Affine) -> Iterator[tuple[Value, Value, Value]]:

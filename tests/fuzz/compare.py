@@ -24,6 +24,7 @@ from tests.fuzz.generate import generate
 from tests.fuzz.loops import generate_loops
 from tests.fuzz.machines import cpu_level, cpu_levels, guard_pages
 from tests.fuzz.oracle import BadIndex, MayFail, Oracle, TooClose, extended_precision
+from tests.fuzz.sweeps import generate_sweeps
 from tests.fuzz.tapes import generate_tape
 from tests.interpreter import interpret
 
@@ -69,6 +70,8 @@ def family_of(seed):
 
 def generated(seed, family, *, may_be_undeclared=True):
     undeclared = random.Random(f"undeclared {seed}").choice([0, 0, 0, 0.3, 0.7]) * may_be_undeclared
+    if family == "sweeps":
+        return generate_sweeps(seed)
     if family == "loops":
         return generate_loops(seed, undeclared=undeclared)
     return generate(seed, wide=True, undeclared=undeclared)

@@ -1,10 +1,11 @@
-"""Loops whose ranges keep them to one side of a row or an element that they read."""
+"""Loops that update a field in place, and keep off what they read: by a range, a condition or a colour."""
 
 import numpy as np
 import pytest
 
 import adcc as ti
 from adcc.adjoint.overwrites import differentiate
+from tests.fuzz.compare import compare, trial_for
 from tests.support import close, complex_step, define, dump, field, noise, product_of
 
 N = 20
@@ -18,6 +19,13 @@ APART = {
     "back substitution": "for i in range(k): u[0, i] -= u[0, k] * u[1, i]",
     "short of the row before": "for i in range(k - 1): u[i, 0] -= u[k - 1, 0] * u[k, 0]",
     "fold": "for i in range(k // 2): u[0, i] += u[0, i + k // 2] ** 2",
+    "every other row": "for i, j in ti.ndrange(N, (k + 1, N)):\n  if i != k: u[i, j] -= u[i, k] * u[k, j]",
+    "across the diagonal": "for i in range(N):\n  for j in range(i): u[i, j] = u[j, i] ** 2",
+    "one colour, periodic": """for i, j in ti.ndrange(N, N):
+  if (i + j) % 2 == k % 2: u[i, j] = u[(i - 1) % N, j] * u[i, (j + 1) % N]""",
+    "one colour, by stepping": """for i, h in ti.ndrange((1, N), N // 2 - 1):
+  j = 2 * h + (i + k) % 2
+  u[i, j] = u[i - 1, j] * u[i, j + 1]""",
 }
 MEETING = {
     "from the row itself": "for i in range(k, N): u[i, 0] = u[i, 0] * u[k, 0]",
@@ -26,6 +34,10 @@ MEETING = {
     "fold by too little": "for i in range(k): u[0, i] = u[0, i] * u[0, i + k - 1]",
     "a branch that admits the row": "for i in range(N):\n  if i >= k: u[i, 0] = u[i, 0] * u[k, 0]",
     "a row that moves": "for i in range(k + 1, N): u[i, 0] = u[i, 0] * u[i - 1, 0]",
+    "beside the diagonal": "for i in range(N - 1):\n  for j in range(i + 2): u[i, j] = u[j, i] ** 2",
+    "one colour, with an odd period": """for i, j in ti.ndrange(N - 1, N - 1):
+  if (i + j) % 2 == k % 2: u[i, j] = u[(i - 1) % (N - 1), j] ** 2""",
+    "all but one colour": "for i in range(1, N):\n  if i % 2 != k: u[0, i] = u[0, i - 1] ** 2",
 }
 
 
@@ -70,6 +82,19 @@ def test_those_that_reach_the_row_run_in_order(body):
     assert "parallel for" not in dump("ir", checked_kernel(body, (2, 9)), 1)
 
 
+def test_a_sweep_whose_clamped_neighbour_may_be_the_cell_itself_is_parallel_both_ways():
+    body = """for i, j in ti.ndrange(N, N):
+  if (i + j) % 2 == k: u[i, j] = u[max(i - 1, 0), j] * u[i, min(j + 1, N - 1)] * u[min(i + 1, N - 1), j]"""
+    kernel = checked_kernel(body, (0, 1))
+    assert not differentiate(*product_of("ir", kernel, 1).stages).replayed
+    assert "serial" not in dump("offload", kernel, 1, direction="adjoint")
+
+
+def test_random_sweeps_agree_with_the_oracle():
+    reached = [compare(trial_for(seed, "sweeps")._replace(steps=("offload",))) for seed in range(20)]
+    assert 0 < sum("in order" in found for found in reached) < len(reached)
+
+
 def test_a_start_that_wraps_proves_nothing():
     """The range starts at 2 although k is positive, and no index says that k is small."""
     start = noise(N)
@@ -110,7 +135,7 @@ def test_an_index_of_another_access_bounds_nothing():
 @pytest.mark.parametrize("k", [-3, 2**31 - 1])
 def test_a_row_outside_the_axis_is_still_reported(k):
     kernel = define(f"def kernel(k: ti.i32):\n {APART['elimination']}", u=field(noise(N, N)), N=N)
-    with pytest.raises(Exception, match="out of bounds"):  # noqa: PT012
+    with pytest.raises(Exception, match="out of bounds"):
         kernel(k)
         ti.sync()
 

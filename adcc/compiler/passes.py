@@ -18,17 +18,18 @@ from adcc.ir.sequentialise import Tolerance, multiversion, sequentialise
 from adcc.ir.simplify import simplify
 from adcc.ir.stages import parallel_loop, split_stages
 from adcc.offload.bounds import insert_checks, skip_bad_accesses
+from adcc.offload.choices import split_chosen_indices
 from adcc.offload.cuda.accumulations import map_to_grid
 from adcc.offload.cuda.scattered_stores import claim_gradients, is_scattered_store
 from adcc.offload.cuda.tasks import DeviceKernel
 from adcc.offload.distribute import map_to_threads
 from adcc.offload.gather import scatter_to_gather
 from adcc.offload.hoist import hoist_invariants
-from adcc.offload.inner_lanes import vectorise_inner_loops
 from adcc.offload.lower import count_from_constants, decide_branches, drop_derivative_marks
 from adcc.offload.schedule import Tuning
 from adcc.offload.sink import sink_accumulations
 from adcc.offload.vectorise import arrange_axes
+from adcc.offload.zeros import skip_zero_gradients
 
 
 class Variant(NamedTuple):
@@ -180,7 +181,8 @@ PASSES: dict[str, dict[str, Pass]] = {
         **_SHARED,
         "count-from-constants": _each(count_from_constants),
         "hoist-invariants": _each(hoist_invariants),
-        "vectorise-inner-loops": _splitting(lambda task, context: [vectorise_inner_loops(task, context.vector_bits)]),
+        "split-chosen-indices": _each(split_chosen_indices),
+        "skip-zero-gradients": _each(skip_zero_gradients),
         "map-to-threads": _map_to_threads,
     },
     "cuda": {**_SHARED, "claim-gradients": _each(claim_gradients), "map-to-grid": _map_to_grid},

@@ -11,35 +11,29 @@ import itertools
 from collections.abc import Iterator
 
 from adcc.ir.dependence import Dependence, commute, crosses_iterations
-from adcc.ir.effects import ACCESSES, LOOPS, STACK_ACCESSES
+from adcc.ir.effects import LOOPS, STACK_ACCESSES
 from adcc.ir.nodes import Block, Buffer, Lanes, Operator, Role, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter, loop_initials, loop_updates
-from adcc.ir.stages import parallel_loop
-from adcc.ir.survey import Survey
-from adcc.offload.cost import size
+from adcc.offload.spaces import Space
 from adcc.offload.uniformity import Uniformity
-from adcc.offload.vectorise import choose_width, memory_stride, static_trips
+from adcc.offload.vectorise import choose_width, static_trips
 
 _FEWEST_TRIPS = 16
 
 
-def vectorise_inner_loops(stage: Block, vector_bits: int) -> Block:
-    """Serial loops must start at constants. Afterwards the stage has `lanes` loops, or is unchanged."""
-    outer = parallel_loop(stage)
-    loops = [stmt for stmt in outer.body.walk() if _is_simple_and_long(stmt)] if outer else []
-    if outer is None or not loops:
-        return stage
-    across_outer, dependence = Uniformity(outer.body, outer.body.params[-1]), Dependence(Survey(stage))
-    widths, saving = {}, 0
-    for loop in loops:
-        across_inner = Uniformity(loop.body, loop.body.params[0])
-        width, _ = choose_width(loop, across_inner, vector_bits)
-        if width > 1 and _has_independent_trips(loop, dependence) and _only_sums(loop, outer.body):
+def vectorisable_loops(space: Space, vector_bits: int) -> dict[Stmt, int]:
+    """The innermost loops whose trips could run in lanes, with their widths. Serial loops must start at constants."""
+    widths = {}
+    for loop in filter(_is_simple_and_long, space.loop.body.walk()):
+        width, _ = choose_width(loop, Uniformity(loop.body, loop.body.params[0]), vector_bits)
+        if width > 1 and _has_independent_trips(loop, space.dependence) and _only_sums(loop, space.loop.body):
             widths[loop] = width
-            saving += _scattered(loop, across_outer) - _scattered(loop, across_inner)
-    is_most_of_the_work = 4 * size(Block(stmts=widths)) >= 3 * size(outer.body)
-    return prune(_Vectoriser(widths).run(stage)) if saving > 0 and is_most_of_the_work else stage
+    return widths
+
+
+def vectorise_loops(stage: Block, widths: dict[Stmt, int]) -> Block:
+    return prune(_Vectoriser(widths).run(stage))
 
 
 def _is_simple_and_long(stmt: Stmt) -> bool:
@@ -48,11 +42,6 @@ def _is_simple_and_long(stmt: Stmt) -> bool:
         and (static_trips(*stmt.args[:2]) or _FEWEST_TRIPS) >= _FEWEST_TRIPS
         and not any(inner.op in LOOPS or inner.op in STACK_ACCESSES for inner in stmt.body.walk())
     )
-
-
-def _scattered(loop: Stmt, uniformity: Uniformity) -> int:
-    accesses = (stmt for stmt in loop.body.walk() if stmt.op in ACCESSES)
-    return sum(memory_stride(stmt, uniformity, usual=True) not in (0, 1) for stmt in accesses)
 
 
 def _has_independent_trips(loop: Stmt, dependence: Dependence) -> bool:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from adcc.ir.builder import Builder
-from adcc.ir.nodes import Block, Buffer, Const, Lanes, Role, Stmt, Value, const
+from adcc.ir.nodes import Block, Const, Lanes, Stmt, Value, const
 from adcc.ir.rewrite import Recomputer, Rewriter, nest_loops
 from adcc.ir.stages import parallel_loop
+from adcc.ir.survey import Site
 from adcc.ir.types import I64
-from adcc.offload.bounds import in_bounds
-from adcc.offload.privatise import PerChunk, PerLane, Update, unless_untouched
+from adcc.offload.nests import reshape_nests
+from adcc.offload.privatise import LARGEST_PER_LANE_WINDOW, PerChunk, PerLane, Update, Window, row_box
 from adcc.offload.schedule import Schedule, Strategy, Tuning
 from adcc.offload.sharing import Shared
-from adcc.offload.vectorise import LARGEST_PER_LANE_WINDOW, static_trips
+from adcc.offload.vectorise import static_trips
 
 _Bounds = Sequence[tuple[Value, Value]]
+_FEWEST_VECTORS_IN_ROW = 3  # for lanes' copies of a window to pay for their clearing and summing
 
 
 def partition(b: Builder, stage: Block, tuning: Tuning, *, shares_nothing: bool = False) -> None:
@@ -24,6 +27,14 @@ def partition(b: Builder, stage: Block, tuning: Tuning, *, shares_nothing: bool 
 
     With `shares_nothing`, the caller has proved that no two iterations update one element.
     """
+    if shares_nothing or not parallel_loop(stage):
+        return _partition(b, stage, tuning, shares_nothing)
+    for nest in reshape_nests(b, stage, tuning.vector_bits):
+        _partition(b, nest, tuning, False)
+    return None
+
+
+def _partition(b: Builder, stage: Block, tuning: Tuning, shares_nothing: bool) -> None:
     loop = parallel_loop(stage)
     copier = Rewriter(b)
     copier.block(Block(stmts=stage.stmts[: -1 if loop else None]))
@@ -68,7 +79,7 @@ def _threaded(schedule: Schedule, copies: dict[Value, Value]) -> None:
     else:
         spawn(schedule.chunks, run)
     for own in partials.values():
-        partition(b, own.merge(), schedule.tuning)
+        _partition(b, own.merge(), schedule.tuning, False)
 
 
 def _chunk_bounds(schedule: Schedule, chunk: Value) -> _Bounds:
@@ -105,7 +116,7 @@ class _Nest(Rewriter):
         self.schedule = schedule
         self.routes = routes
         self.updates: dict[Stmt, Update] = {}
-        self.row_sums: dict[Stmt, Shared] = {}
+        self.by_row: dict[object, tuple[Shared, list[Site]]] = {}
 
     def route(self, shared: Shared) -> Update:
         return self.routes.get(shared) or partial(self.b.accumulate, shared.buffer, operator=shared.operator)
@@ -123,21 +134,24 @@ class _Nest(Rewriter):
                 if is_small:
                     per_lane[shared] = per_lane.get(shared) or PerLane(window)
                     self.updates[site.stmt] = per_lane[shared].update
-                elif all(map(self.is_known_for_row, site.stmt.indices)):
-                    self.row_sums[site.stmt] = shared
+                else:
+                    self.by_row.setdefault((shared, self.place_in_row(site)), (shared, []))[1].append(site)
         names = [index.name for index in schedule.loop.body.params]
         nest_loops(self.b, bounds[:-1], names, partial(self.row, bounds[-1]))
         for shared, own in per_lane.items():
             own.flush(self.route(shared))
 
-    def is_known_for_row(self, index: Value) -> bool:
+    def place_in_row(self, site: Site) -> object:
+        """Equal for the accumulations that are one element, or one window, for the whole of a row."""
         survey, outer = self.schedule.survey, self.schedule.loop.body.params[:-1]
-        return all(survey.is_fixed(atom) or atom in outer for atom in survey.form(index).terms)
+        forms = [survey.form(index) for index in site.stmt.indices]
+        known = [form.only(lambda atom: survey.is_fixed(atom) or atom in outer) for form in forms]
+        return tuple(form if form.terms == part.terms else (part,) for form, part in zip(forms, known, strict=True))
 
     def row(self, ends: tuple[Value, Value], *outer: Value) -> None:
         b, schedule, body = self.b, self.schedule, self.schedule.loop.body
         self.bind(body.params[:-1], outer)
-        flushes = [self.start_row_sum(update, shared) for update, shared in self.row_sums.items()]
+        per_lane = [(own, shared) for shared, sites in self.by_row.values() if (own := self.start_row(shared, sites))]
         trips = static_trips(*schedule.bounds[-1])
         lanes = Lanes(schedule.width, schedule.width == 1 or (trips is not None and trips % schedule.width == 0))
         index = Value(ends[0].dtype, body.params[-1].name)
@@ -145,17 +159,19 @@ class _Nest(Rewriter):
         loop.note = "\n".join(
             [*schedule.loop.note.splitlines(), *[f"scalar: {schedule.why_scalar}"] * (schedule.width == 1)]
         )
-        for flush in flushes:
-            flush()
+        for own, shared in per_lane:
+            own.flush(self.route(shared))
 
-    def start_row_sum(self, update: Stmt, shared: Shared) -> Callable[[], None]:
-        b, here = self.b, Recomputer(self.b, self.copies)
-        indices = [self.schedule.survey.form(index).build(b, here.__getitem__) for index in update.indices]
-        cell = Buffer(f"{shared.buffer.name}.lanes", shared.buffer.dtype, (), Role.PER_LANE)
-        b.emit("allocate", (), buffer=cell, attr=shared.operator)
-        self.updates[update] = lambda _, value: b.accumulate(cell, (), value, shared.operator)
-        apply = unless_untouched(b, shared, self.route(shared))
-        return lambda: b.branch(in_bounds(b, shared.buffer, indices), lambda: apply(indices, b.load(cell, ())))
+    def start_row(self, shared: Shared, sites: list[Site]) -> PerLane | None:
+        schedule = self.schedule
+        box = row_box(schedule.survey, sites, schedule.loop.body.params[:-1])
+        trips = static_trips(*schedule.bounds[-1])
+        is_short = trips is not None and trips < _FEWEST_VECTORS_IN_ROW * schedule.width
+        if box is None or (is_short and any(axis.static_extent != 1 for axis in box)):
+            return None
+        own = PerLane(Window(replace(shared, sites=sites, box=box), Recomputer(self.b, self.copies)))
+        self.updates.update(dict.fromkeys((site.stmt for site in sites), own.update))
+        return own
 
     def stmt(self, stmt: Stmt) -> None:
         if update := self.updates.get(stmt):

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
-from adcc.ir.boxes import AxisRange
+from adcc.ir.boxes import AxisRange, hull
 from adcc.ir.builder import Builder
 from adcc.ir.nodes import Block, Buffer, Const, Role, Value, const
 from adcc.ir.ops import identity
+from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import Recomputer, nest_loops
+from adcc.ir.survey import Site, Survey
 from adcc.ir.types import I64
 from adcc.offload.bounds import in_bounds
 from adcc.offload.sharing import Shared
+from adcc.offload.spaces import Space, allocate_temporary
 from adcc.offload.vectorise import element_strides
 
 Update = Callable[[Sequence[Value], Value], None]
 _LARGEST_UNROLLED_FLUSH = 16
-_CACHE_LINE = 64
+LARGEST_PER_LANE_WINDOW = 512
 
 
 class Window:
@@ -106,11 +109,9 @@ class PerChunk:
     def __init__(self, window: Window, chunks: Value) -> None:
         self.window, self.chunks = window, chunks
         shared = window.shared
-        # Rows that are a multiple of 4 KiB apart would stall each other's loads, and chunks would share cache lines.
-        padding = _CACHE_LINE // shared.buffer.dtype.numpy.itemsize
-        shape = [*window.shape[:-1], *(window.b.op("add", row, padding) for row in window.shape[-1:])]
-        self.buffer = Buffer(f"{shared.buffer.name}.partial", shared.buffer.dtype, [chunks, *shape], Role.TEMPORARY)
-        window.b.emit("allocate", self.buffer.shape, buffer=self.buffer)
+        self.buffer = allocate_temporary(
+            window.b, f"{shared.buffer.name}.partial", shared.buffer, [chunks, *window.shape]
+        )
 
     def clear(self, chunk: Value, loops: Callable[..., None]) -> None:
         """`loops(bounds, body)` builds a vectorised nest."""
@@ -126,6 +127,19 @@ class PerChunk:
         b, operator = Builder(), self.window.shared.operator
         self.window.merge(b, lambda at: combine_rows(b, self.buffer, lambda: self.chunks, at, operator, "chunk"))
         return b.finish()
+
+
+def row_box(survey: Survey, sites: Sequence[Site], outer: Collection[Value]) -> list[AxisRange] | None:
+    """What the sites touch while the `outer` indices stand still, if it is small enough for a copy in each lane."""
+    box = hull(Ranges(survey, lambda atom: survey.is_fixed(atom) or atom in outer), sites)
+    shape = zip(box, sites[0].stmt.target.shape, strict=True)
+    spans = [(axis.static_extent, whole.value if isinstance(whole, Const) else math.inf) for axis, whole in shape]
+    size = math.prod(math.inf if span is None else min(span, whole) for span, whole in spans)
+    return box if size <= LARGEST_PER_LANE_WINDOW else None
+
+
+def has_lane_copies(space: Space, site: Site, lane: Value) -> bool:
+    return row_box(space.survey, [site], [axis for axis in space.axes if axis is not lane]) is not None
 
 
 class PerLane:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 
-from adcc.ir.effects import ACCESSES, STACK_ACCESSES
+from adcc.ir.effects import ACCESSES, LOOPS, STACK_ACCESSES
 from adcc.ir.nodes import Block, Buffer, Const, Stmt, Value
 from adcc.ir.ops import OPS
-from adcc.ir.rewrite import Rewriter, loop_bounds, nest_loops
+from adcc.ir.rewrite import Rewriter, free_values, loop_bounds, nest_loops
 from adcc.ir.stages import parallel_loop
 from adcc.ir.types import F16
 from adcc.offload.cost import statement_cost
 from adcc.offload.uniformity import Uniformity
 
-LARGEST_PER_LANE_WINDOW = 256
 _SHORTEST_VECTOR_AXIS = 5
+_MOST_LANES = 64
+_MOST_WIDENED_STATEMENTS = 800  # times the registers for each value, to keep compile time down
 
 
 def static_trips(start: Value, stop: Value) -> int | None:
@@ -97,21 +97,41 @@ def choose_width(loop: Stmt, uniformity: Uniformity, vector_bits: int) -> tuple[
     arithmetic = sum(statement_cost(stmt) for stmt in stmts if stmt.op in OPS)
     if scattered > arithmetic:
         return 1, "it does little but follow indices"
-    width = vector_bits // max([32, *(dtype.bits for dtype in dtypes if dtype.is_float)])
-    if _sums_lanes_in_inner_loop(loop, uniformity):
-        width *= 2  # two registers for each value halve the number of those sums
+    width = register_lanes(loop, vector_bits)
     _, start, stop = loop_bounds(loop)[-1]
     trips = static_trips(start, stop)
+    for _ in range(_registers_for_a_value(loop, uniformity, vector_bits).bit_length() - 1):
+        wastes_little = -trips % (2 * width) <= -trips % width + trips // 8 if trips else not _
+        width *= 2 if wastes_little and width < _MOST_LANES else 1
     while trips is not None and width > 1 and width // 2 >= trips:
         width //= 2
     return width, "it has one iteration"
 
 
-def _sums_lanes_in_inner_loop(loop: Stmt, uniformity: Uniformity) -> bool:
-    inner = (stmt for outer in loop.body.walk() if outer.op == "for" for stmt in outer.body.walk())
-    return any(
-        stmt.op == "accumulate"
-        and not uniformity.varies(*stmt.indices)
-        and (stmt.target.static_size or math.inf) > LARGEST_PER_LANE_WINDOW
-        for stmt in inner
-    )
+def register_lanes(loop: Stmt, vector_bits: int) -> int:
+    """How many of the loop's widest floats a register holds."""
+    dtypes = {value.dtype for stmt in loop.body.walk() for value in (*stmt.args, *stmt.results)}
+    return vector_bits // max([32, *(dtype.bits for dtype in dtypes if dtype.is_float)])
+
+
+def _registers_for_a_value(loop: Stmt, uniformity: Uniformity, vector_bits: int) -> int:
+    """Several, where inner loops would otherwise wait for what they carry, or sum across the lanes on every trip."""
+    stmts = list(loop.body.walk())
+    loops = [stmt for stmt in stmts if stmt.op in LOOPS]
+    inside = [stmt for inner in loops for stmt in inner.body.walk()]
+    strides = {memory_stride(stmt, uniformity, usual=True) for stmt in inside if stmt.op in ACCESSES}
+    sums_lanes = any(stmt.op == "accumulate" and not uniformity.varies(*stmt.indices) for stmt in inside)
+    if not loops or any(map(uniformity.diverges, loops)) or not strides <= {0, 1}:
+        return 1 + sums_lanes
+    live = max(_live_floats(inner, uniformity) for inner in loops)
+    registers = 32 if vector_bits == 512 else 16
+    count = 4
+    while count > 1 and (count * live > registers or count * len(stmts) > _MOST_WIDENED_STATEMENTS):
+        count //= 2
+    return max(count, 1 + sums_lanes)
+
+
+def _live_floats(loop: Stmt, uniformity: Uniformity) -> int:
+    """The vectors that stay in registers from trip to trip, and two for the work in hand."""
+    kept = [*loop.body.params, *(value for value in free_values(loop.body) if value.stmt and value.stmt.op != "load")]
+    return 2 + sum(value.dtype.is_float and uniformity.varies(value) for value in kept)

@@ -69,8 +69,8 @@ class Accesses:
             last = self.op("sub", 63, self.op("clz", self._running_lanes()))
             return self._write_one(stmt, address.pointer, self.op.lane(v.shaped(value, value), last))
         lanes = v.masked(v.vector(value), identity(stmt.operator, buffer.dtype))
-        amount = lanes if buffer.role is Role.PER_LANE else self.op.reduce(stmt.operator, lanes)
-        return self._write_one(stmt, address.pointer, amount)
+        copies = self.buffers.per_lane[buffer][1] if buffer.role is Role.PER_LANE else 1
+        return self._write_one(stmt, address.pointer, self.op.reduce(stmt.operator, lanes, copies))
 
     def _is_usually_contiguous(self, stmt: Stmt) -> bool:
         return self.v.uniformity is not None and memory_stride(stmt, self.v.uniformity, usual=True) == 1

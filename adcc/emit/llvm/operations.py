@@ -1,7 +1,7 @@
 """The pure operations, on scalars and vectors alike.
 
-Nothing is fused or reassociated, so an adjoint recomputes exactly what the forward launch computed. No operation
-traps or yields poison: lanes that are masked off still run them.
+A program's own arithmetic is never fused or reassociated, so an adjoint recomputes exactly what the forward launch
+computed. No operation traps or yields poison: lanes that are masked off still run them.
 """
 
 from __future__ import annotations
@@ -70,6 +70,10 @@ class Operations:
             return self._ratio(*args)
         assert op in ELEMENTARY or op == "rem", op
         return self._library("fmod" if op == "rem" else op, *args)
+
+    def multiply_add(self, a: Term, b: Term, c: Term) -> Term:
+        """In one instruction, where the processor has it."""
+        return self._intrinsic("fmuladd", a, b, c)
 
     def _library(self, name: str, *args: Term) -> Term:
         key = (name, args[0].dtype.bits, args[0].width)
@@ -191,14 +195,14 @@ class Operations:
     def bits(self, mask: Term) -> Term:
         """The mask as an i64 with a bit for each lane."""
         packed = self.f.pure(f"bitcast {mask} to i{mask.width}")
-        return Term(self.f.pure(f"zext i{mask.width} {packed} to i64"), I64)
+        return Term(packed if mask.width == 64 else self.f.pure(f"zext i{mask.width} {packed} to i64"), I64)
 
     def first_bit(self, bits: Term) -> Term:
         return self._intrinsic("cttz", bits, constant(0, BOOL))
 
-    def reduce(self, operator: str, a: Term) -> Term:
-        """Combines the lanes by halves, in an order that the width alone decides."""
-        while a.width > 1:
+    def reduce(self, operator: str, a: Term, width: int = 1) -> Term:
+        """Combines the lanes by halves until so many are left, in an order that the widths alone decide."""
+        while a.width > width:
             half = a.width // 2
             a = self(operator, self._part(a, 0, half), self._part(a, half, half))
         return a

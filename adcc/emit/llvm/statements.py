@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from adcc.emit.abi import INTERRUPTED, SLOT, Layout
 from adcc.emit.llvm.accesses import Accesses
 from adcc.emit.llvm.buffers import Buffers
-from adcc.emit.llvm.text import Function, Term, constant
+from adcc.emit.llvm.sums import scaled_sums
+from adcc.emit.llvm.text import UNLIKELY, Function, Term, constant
 from adcc.emit.llvm.values import Values
 from adcc.ir.effects import ACCESSES, LOOPS
 from adcc.ir.nodes import Block, Const, Role, Stmt, Value
@@ -23,6 +25,7 @@ _SLOW_FOR_GARBAGE = frozenset({"sin", "cos", "tan", "rem"})
 _LARGEST_UNSKIPPED_BRANCH = 24
 _LARGEST_DUPLICATED_BODY = 120
 _LONGEST_UNPOLLED_LOOP = 1 << 16
+_WIDEST_LANE_COPY = 64  # bytes; more lanes than that are summed down to it, to spare the cache
 
 
 class Statements:
@@ -32,6 +35,7 @@ class Statements:
         self.op = self.v.op
         self.buffers = Buffers(self.v)
         self.accesses = Accesses(self.v, self.buffers)
+        self.fused: dict[Stmt, Stmt] = {}
 
     def block(self, block: Block, params: Sequence[Term] = ()) -> None:
         self.v.terms.update(zip(block.params, params, strict=True))
@@ -47,7 +51,10 @@ class Statements:
 
     def operation(self, stmt: Stmt) -> Term:
         v, result = self.v, stmt.result
-        args = [(v.vector if v.stride(result) is None else v.scalar)(arg) for arg in stmt.args]
+        shaped = v.vector if v.stride(result) is None else v.scalar
+        if product := self.fused.get(stmt):
+            return self.op.multiply_add(*map(shaped, (*product.args, stmt.args[0])))
+        args = list(map(shaped, stmt.args))
         if stmt.op in ("cast", "bitcast"):
             return getattr(self.op, stmt.op)(args[0], result.dtype)
         if stmt.op in _SLOW_FOR_GARBAGE and args[0].width > 1:
@@ -134,6 +141,21 @@ class Statements:
         self.f.leave_if(self.op("ne", flag, 0).name, str(INTERRUPTED))
 
     def emit_for(self, stmt: Stmt) -> list[Term]:
+        """A sum of `scale`s is first tried with plain products, which differ only where they make it NaN."""
+        v, op, sums = self.v, self.op, scaled_sums(stmt)
+        if not sums:
+            return self.counted_loop(stmt)
+        self.fused = sums
+        totals, self.fused = self.counted_loop(stmt), {}
+        failures = [op("ne", total, total) for total in totals]
+        failed = functools.reduce(partial(op, "or"), (op.splat(failure, v.width) for failure in failures))
+
+        def mended() -> list[Term]:
+            return [op("select", *three) for three in zip(failures, self.counted_loop(stmt), totals, strict=True)]
+
+        return self.f.branch(op.any(v.within_mask(failed)), mended, totals.copy, UNLIKELY)
+
+    def counted_loop(self, stmt: Stmt) -> list[Term]:
         v, op = self.v, self.op
         start, stops = v.scalar(stmt.args[0]), v.shaped(stmt.args[1], stmt.args[1])
         stop = stops if stops.width == 1 else op.reduce("max", v.masked(stops, stops.dtype.limits[0]))
@@ -230,4 +252,5 @@ class Statements:
 def _width_of_users(allocation: Stmt, within: Block) -> int:
     loops = (stmt for stmt in within.walk() if stmt.op == "lanes")
     users = (loop for loop in loops if any(stmt.buffer is allocation.buffer for stmt in loop.body.walk()))
-    return next((loop.lanes.width for loop in users), 1)
+    width = next((loop.lanes.width for loop in users), 1)
+    return min(width, _WIDEST_LANE_COPY // allocation.target.dtype.numpy.itemsize)

@@ -30,7 +30,7 @@ _INLINED = frozenset({"exp", "log", "tanh", "sin", "cos"})
 
 def call_name(op: str, bits: int, lanes: int) -> str:
     """The function's symbol, without the @. Its arguments and result are all of one type."""
-    if op not in _FORMULAS or bits not in (32, 64) or lanes not in (1, 2, 4, 8, 16, 32):
+    if op not in _FORMULAS or bits not in (32, 64) or lanes not in (1, 2, 4, 8, 16, 32, 64):
         raise ValueError(f"there is no {op} for {lanes} lanes of f{bits}")
     return f"adcc.{op}.f{bits}x{lanes}"
 

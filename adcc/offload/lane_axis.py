@@ -1,0 +1,102 @@
+"""Chooses what runs in vector lanes by what the innermost loops then cost: one of the loop's axes, or those loops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from adcc.ir.builder import Builder
+from adcc.ir.effects import ACCESSES, LOOPS
+from adcc.ir.nodes import Block, Stmt, Value
+from adcc.ir.rewrite import Rewriter, loop_bounds
+from adcc.offload.cost import statement_cost
+from adcc.offload.inner_lanes import vectorisable_loops, vectorise_loops
+from adcc.offload.packing import uses_if_packed
+from adcc.offload.privatise import has_lane_copies
+from adcc.offload.spaces import Space, rebuild_loop
+from adcc.offload.tiles import shared_loads
+from adcc.offload.uniformity import Uniformity
+from adcc.offload.vectorise import memory_stride, register_lanes
+
+# In vector operations.
+_GATHER_PER_LANE, _SCATTER_PER_LANE, _SUM_OF_LANES = 2, 3, 10
+_GUESSED_TRIPS = 16
+_WORTH_A_CHANGE = 0.9
+
+
+def choose_lanes(space: Space, vector_bits: int) -> Block:
+    """The stage with the lanes' axis last and the best for tiles before it, or with `lanes` loops inside."""
+    lanes = register_lanes(space.loop, vector_bits)
+    axes = space.axes if space.loop.attr is None else space.axes[-1:]
+    costs = {axis: _Cost(space, axis, lanes).of_all() for axis in axes}
+    best = min(costs, key=lambda axis: costs[axis] * (0.99 if axis is space.axes[-1] else 1))
+    inner = vectorisable_loops(space, vector_bits)
+    if inner and _cost_inside(space, space.loop.body, inner, lanes) < _WORTH_A_CHANGE * costs[best]:
+        return vectorise_loops(space.stage, inner)
+    order = [axis for axis in space.axes if axis is not best]
+    if len(order) > 1 and space.loop.attr is None:
+        row = max(reversed(order), key=lambda axis: shared_loads(space, axis, best) * (space.trips(axis) >= 4))
+        order.sort(key=lambda axis: axis is row)
+    return _permuted(space, [*order, best])
+
+
+def _permuted(space: Space, order: Sequence[Value]) -> Block:
+    if tuple(order) == space.axes:
+        return space.stage
+
+    def body(b: Builder, *indices: Value) -> None:
+        copier = Rewriter(b)
+        copier.bind(order, indices)
+        copier.block(space.loop.body)
+
+    bounds = {index: (start, stop) for index, start, stop in loop_bounds(space.loop)}
+    return rebuild_loop(space.loop, [bounds[axis] for axis in order], [axis.name for axis in order], body)
+
+
+def _runs(space: Space, stmt: Stmt) -> float:
+    return space.trips(stmt.body.params[0]) if stmt.op == "for" else _GUESSED_TRIPS if stmt.op in LOOPS else 1
+
+
+def _cost_inside(space: Space, block: Block, inner: dict[Stmt, int], lanes: int) -> float:
+    """Of one run of the block, if only the `inner` loops are in lanes."""
+    total = 0.0
+    for stmt in block.stmts:
+        if stmt in inner:
+            cost = _Cost(space, stmt.body.params[0], lanes, stmt)
+            total += cost.of_all() * _runs(space, stmt) + _SUM_OF_LANES * len(stmt.results)
+        else:
+            total += 1 if stmt.op in ACCESSES else statement_cost(stmt)
+            total += sum(_cost_inside(space, part, inner, lanes) for part in stmt.blocks) * _runs(space, stmt)
+    return total
+
+
+class _Cost:
+    """Of one iteration of a loop whose `index` runs in lanes."""
+
+    def __init__(self, space: Space, index: Value, lanes: int, loop: Stmt | None = None) -> None:
+        self.space, self.index, self.lanes, self.loop = space, index, lanes, loop or space.loop
+        self.uniformity = Uniformity(self.loop.body, index)
+
+    def of_all(self) -> float:
+        trips = max(self.space.trips(self.index), 1)
+        return self.block(self.loop.body) * math.ceil(trips / self.lanes) / trips
+
+    def block(self, block: Block) -> float:
+        total = 0.0
+        for stmt in block.stmts:
+            total += self.access(stmt) if stmt.op in ACCESSES else statement_cost(stmt)
+            is_ragged = stmt.op in LOOPS and self.uniformity.diverges(stmt)
+            total += sum(map(self.block, stmt.blocks)) * _runs(self.space, stmt) * (1.5 if is_ragged else 1)
+        return total
+
+    def access(self, stmt: Stmt) -> float:
+        space, stride = self.space, memory_stride(stmt, self.uniformity, usual=True)
+        site, is_outer = space.survey.sites[stmt], self.loop is space.loop and space.loop.attr is None
+        if stride == 0 and stmt.op == "accumulate":
+            return 2 if self.loop is space.loop and has_lane_copies(space, site, self.index) else _SUM_OF_LANES
+        if stride in (0, 1):
+            return 1 + (stmt.op == "accumulate")
+        one_by_one = self.lanes * (_GATHER_PER_LANE if stmt.op == "load" else _SCATTER_PER_LANE)
+        if is_outer and (uses := uses_if_packed(space, site)):
+            return 1 + (stmt.op == "accumulate") + one_by_one / uses
+        return 2 * stride if stmt.op == "load" and stride in (2, 3, 4) else one_by_one

@@ -1,0 +1,78 @@
+"""Reshapes a parallel loop that has loops inside, for the sake of the innermost ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from adcc.ir.builder import Builder
+from adcc.ir.effects import LOOPS, SPECULATABLE
+from adcc.ir.nodes import Block, Stmt, Value
+from adcc.ir.rewrite import Recomputer, Rewriter, loop_bounds
+from adcc.ir.stages import parallel_loop
+from adcc.offload.cost import size
+from adcc.offload.lane_axis import choose_lanes
+from adcc.offload.packing import pack_operands
+from adcc.offload.products import separate_products
+from adcc.offload.spaces import Space, rebuild_loop
+from adcc.offload.tiles import tile_rows
+
+COLLAPSED = "an inner loop's trips are independent, so it became an axis"
+_COSTLIEST_PREFIX = 16
+
+
+def reshape_nests(b: Builder, stage: Block, vector_bits: int) -> Iterator[Block]:
+    """Stages to run in turn for one with a parallel loop. What they share is built in `b`."""
+    loop = stage.stmts[-1]
+    if not _has_loops(loop) and len(loop.body.params) < 3:
+        yield stage
+    elif loop.attr is not None:
+        yield choose_lanes(Space(_alone(b, stage)), vector_bits) if _has_loops(loop) else stage
+    else:
+        for part in filter(parallel_loop, separate_products(b, Space(_alone(b, stage)))):
+            yield from _reshape(b, part, vector_bits) if _has_loops(part.stmts[-1]) else [part]
+
+
+def _reshape(b: Builder, stage: Block, vector_bits: int) -> Iterator[Block]:
+    stage = choose_lanes(_collapsed(b, Space(_alone(b, stage))), vector_bits)
+    if any(stmt.op == "lanes" for stmt in stage.walk()):
+        yield stage
+        return
+    before, stage, after = pack_operands(b, Space(stage))
+    yield from (*before, *tile_rows(b, Space(stage)), *after)
+
+
+def _has_loops(loop: Stmt) -> bool:
+    return any(stmt.op in LOOPS for stmt in loop.body.walk())
+
+
+def _alone(b: Builder, stage: Block) -> Block:
+    """The stage's parallel loop, with what comes before it moved to `b`."""
+    if len(stage.stmts) == 1:
+        return stage
+    before = Rewriter(b)
+    return Rewriter(copies=before.copies).run(Block(stmts=[before.prelude(stage)]))
+
+
+def _collapsed(b: Builder, space: Space) -> Space:
+    """`for i: for j: (for k: ...)` as `for i, j`, where that is as parallel."""
+    loop = space.loop
+    *prefix, inner = loop.body.stmts
+    if inner.op != "for" or inner.results or not _has_loops(inner) or not space.is_rectangular(inner.body.params[0]):
+        return space
+    if size(Block(stmts=prefix)) > _COSTLIEST_PREFIX or not all(s.op in SPECULATABLE | {"load"} for s in prefix):
+        return space
+    if any(stmt.op == "print" or (stmt.op == "check" and stmt.message.level != "error") for stmt in inner.body.walk()):
+        return space
+
+    def body(builder: Builder, *indices: Value) -> None:
+        copier = Rewriter(builder)
+        copier.inline(Block(space.axes, prefix), *indices[:-1])
+        copier.inline(inner.body, indices[-1])
+
+    axes = [*loop_bounds(loop), *loop_bounds(inner)]
+    bounds = [(Recomputer(b)[start], Recomputer(b)[stop]) for _, start, stop in axes]
+    wider = Space(rebuild_loop(loop, bounds, [index.name for index, _, _ in axes], body))
+    if any(next(wider.dependence.conflicts(wider.loop, buffer), None) for buffer in wider.survey.accesses):
+        return space
+    wider.loop.note = "\n".join(dict.fromkeys([*loop.note.splitlines(), COLLAPSED]))
+    return _collapsed(b, wider)

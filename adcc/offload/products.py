@@ -1,0 +1,230 @@
+"""Gives each sum of products a loop nest of its own, in which the sum is the innermost loop.
+
+The adjoint of a matrix product keeps the forward order, so it would update memory on every trip:
+
+    parallel for i, j:                        parallel for i, j: held[i, j] = f(i, j)
+      g = f(i, j)                             parallel for k, j: w.grad[k, j] += sum over i of held[i, j] * a[i, k]
+      for k:                         ==>      parallel for i, k: a.grad[i, k] += sum over j of held[i, j] * w[k, j]
+        w.grad[k, j] += g * a[i, k]
+        a.grad[i, k] += g * w[k, j]
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from adcc.ir.builder import Builder, Variable
+from adcc.ir.nodes import TRUE, Block, Buffer, Stmt, Value, const
+from adcc.ir.ops import OPS
+from adcc.ir.prune import prune
+from adcc.ir.rewrite import Recomputer, Rewriter, nest_loops, pure_ancestors
+from adcc.ir.survey import Site
+from adcc.offload.bounds import in_bounds
+from adcc.offload.cost import statement_cost, trip_count
+from adcc.offload.hoist import hoist_invariants
+from adcc.offload.privatise import is_touched
+from adcc.offload.spaces import Ends, Space, allocate_temporary, rebuild_loop
+
+NOTE = "a sum of products, in a loop nest of its own"
+_MOST_SUMS = 8
+_COSTLIEST_TERM = 16
+_FEWEST_TERMS = 8
+_FEWEST_ELEMENTS = 512
+_MOST_HELD = 1 << 22
+
+
+@dataclass
+class _Sum:
+    """The new nest repeats the `steps`, and finds the `held` values in memory. `free` counters name its element."""
+
+    site: Site
+    free: list[Value]
+    summed: list[Value]
+    steps: set[Stmt]
+    held: list[Value]
+
+
+def separate_products(b: Builder, space: Space) -> list[Block]:
+    """The stage without such sums, and then each of them. Their memory is allocated in `b`."""
+    if any(stmt.op == "check" for stmt in space.loop.body.walk()):
+        return [space.stage]
+    finder = _Finder(space)
+    sums = [found for sites in space.survey.accesses.values() for site in sites if (found := finder.sum_at(site))]
+    if not 0 < len(sums) <= _MOST_SUMS:
+        return [space.stage]
+    held = {value: _Held(b, space, value, finder.around[value]) for one in sums for value in one.held}
+    rest = prune(_Remainder({one.site.stmt for one in sums}, held).run(space.stage))
+    return [rest, *(hoist_invariants(_Nest(space, one, held).build(b)) for one in sums)]
+
+
+class _Finder:
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.around: dict[Value, tuple[Value, ...]] = {}  # the counters around each value that the loop computes
+        self._note(space.loop.body, space.axes)
+
+    def _note(self, block: Block, counters: tuple[Value, ...]) -> None:
+        for stmt in block.stmts:
+            self.around.update(dict.fromkeys(stmt.results, counters))
+            for inner in stmt.blocks:
+                self._note(inner, counters + inner.params[:1])
+
+    def sum_at(self, site: Site) -> _Sum | None:
+        space, update = self.space, site.stmt
+        if update.op != "accumulate" or update.operator != "add" or update.results or not update.target.dtype.is_float:
+            return None
+        counters = space.counters(site)
+        if len(counters) < 3 or any(loop.op == "while" for loop in site.loops):
+            return None
+        leaves = {leaf for index in update.indices for leaf in self._leaves(index)}
+        free, summed = ([k for k in counters if (k in leaves) is wanted] for wanted in (True, False))
+        if len(free) < max(len(leaves), 2) or not all(map(space.is_rectangular, counters)):
+            return None
+        if space.volume(free) < _FEWEST_ELEMENTS or space.volume(summed) < _FEWEST_TERMS:
+            return None
+        found = _Sum(site, free, summed, set(), [])
+        return found if self._slice(found, counters) and space.is_isolated(site) else None
+
+    def _leaves(self, value: Value) -> set[Value]:
+        """What a value is purely computed from, but for what is known before the loop."""
+        is_fixed = self.space.survey.is_fixed
+        steps = pure_ancestors(value, is_fixed)
+        used = {value, *(arg for step in steps for arg in step.args)}
+        return {leaf for leaf in used - {step.result for step in steps} if not is_fixed(leaf)}
+
+    def _slice(self, found: _Sum, counters: Sequence[Value]) -> bool:
+        """Finds how to get the term and its conditions. Each operand must serve many terms, or nothing is gained."""
+        space, cost = self.space, 0
+        pending = [found.site.stmt.args[-1], *(branch.args[0] for branch in _branches(space, found.site))]
+        while pending:
+            value = pending.pop()
+            stmt = value.stmt
+            if stmt is None or value not in self.around:
+                if value in counters or space.survey.is_fixed(value):
+                    continue
+                return False
+            if stmt in found.steps or value in found.held:
+                continue
+            is_inside = len(self.around[value]) == len(counters)
+            if stmt.op == "load" and space.is_unwritten(space.survey.sites[stmt]):
+                moving = {leaf for index in stmt.indices for leaf in self._leaves(index)}
+                is_repeatable = space.volume(k for k in counters if k not in moving) >= _FEWEST_TERMS
+            else:
+                is_repeatable = stmt.op in OPS and (
+                    is_inside or not value.dtype.is_float or space.survey.is_fixed(value)
+                )
+            if is_repeatable:
+                found.steps.add(stmt)
+                pending += stmt.args
+                cost += statement_cost(stmt)
+            elif not is_inside and self._can_hold(value):
+                found.held.append(value)
+            else:
+                return False
+        return cost <= _COSTLIEST_TERM
+
+    def _can_hold(self, value: Value) -> bool:
+        space, counters = self.space, self.around[value]
+        ends = list(map(space.static_ends, counters))
+        if math.prod(end[1] - end[0] if end else math.inf for end in ends) <= _MOST_HELD:
+            return True
+        sites = (site for sites in space.survey.accesses.values() for site in sites)
+        return any(tuple(space.counters(site)) == counters and space.spans(site, counters) for site in sites)
+
+
+def _branches(space: Space, site: Site) -> list[Stmt]:
+    return [stmt for stmt, _ in _path(space.loop.body, site.stmt) if stmt.op == "if"]
+
+
+def _path(block: Block, goal: Stmt) -> Iterator[tuple[Stmt, Block]]:
+    """The statements around one, outermost first, each with the block of it that leads there."""
+    for stmt in block.stmts:
+        for inner in stmt.blocks:
+            if any(other is goal for other in inner.walk()):
+                yield stmt, inner
+                yield from _path(inner, goal)
+
+
+def _ends(b: Builder, space: Space, counters: Sequence[Value]) -> tuple[list[Ends], Value]:
+    """Each counter's start and stop, and whether none of the ranges is empty."""
+    before = Recomputer(b)
+    bounds = [(before[start], before[stop]) for start, stop in (space.survey.counters[k] for k in counters)]
+    return bounds, b.reduce("and", [b.op("lt", *ends) for ends in bounds], TRUE)
+
+
+class _Held:
+    """A value's memory, with an element for each trip of the loops around it."""
+
+    def __init__(self, b: Builder, space: Space, value: Value, counters: Sequence[Value]) -> None:
+        bounds, runs = _ends(b, space, counters)
+        self.starts = {counter: start for counter, (start, _) in zip(counters, bounds, strict=True)}
+        shape = [b.op("select", runs, trip_count(b, *ends), 0) for ends in bounds]
+        self.buffer: Buffer = allocate_temporary(b, f"{value.name or 'value'}.held", value, shape)
+
+    def at(self, copier: Rewriter) -> list[Value]:
+        return [copier.b.op("sub", copier[counter], start) for counter, start in self.starts.items()]
+
+
+class _Remainder(Rewriter):
+    def __init__(self, moved: set[Stmt], held: dict[Value, _Held]) -> None:
+        super().__init__()
+        self.moved, self.held = moved, held
+
+    def stmt(self, stmt: Stmt) -> None:
+        if stmt not in self.moved:
+            super().stmt(stmt)
+        for value in filter(self.held.__contains__, stmt.results):
+            self.b.store(self.held[value].buffer, self.held[value].at(self), self[value])
+
+
+class _Nest:
+    def __init__(self, space: Space, found: _Sum, held: dict[Value, _Held]) -> None:
+        self.space, self.found, self.held = space, found, held
+        self.path = dict(_path(space.loop.body, found.site.stmt))
+
+    def build(self, outer: Builder) -> Block:
+        free, summed = self.found.free, sorted(self.found.summed, key=self.space.trips)
+        bounds, runs = _ends(outer, self.space, free + summed)
+        # Indices were checked only if the term is ever reached.
+        bounds[0] = bounds[0][0], outer.op("select", runs, bounds[0][1], bounds[0][0])
+        update = self.found.site.stmt
+
+        def element(b: Builder, *indices: Value) -> None:
+            total, known = b.variable(const(0, update.target.dtype), "total"), dict(zip(free, indices, strict=True))
+
+            def term(*rest: Value) -> None:
+                self._term(Recomputer(b, known | dict(zip(summed, rest, strict=True))), self.space.loop.body, total)
+
+            nest_loops(b, bounds[len(free) :], [k.name for k in summed], term)
+            b.span = update.span
+            at = [Recomputer(b, known)[index] for index in update.indices]
+            is_safe: Value = TRUE
+            if self.found.site.guards:
+                is_safe = b.op("and", in_bounds(b, update.target, at), is_touched(b, b.read(total), "add"))
+            b.branch(is_safe, lambda: b.accumulate(update.target, at, b.read(total)))
+
+        stage = rebuild_loop(self.space.loop, bounds[: len(free)], [k.name for k in free], element)
+        stage.stmts[-1].note = f"{update.target.name}: {NOTE}"
+        return prune(stage)
+
+    def _term(self, copier: Rewriter, block: Block, total: Variable) -> None:
+        b, found = copier.b, self.found
+        for stmt in block.stmts:
+            b.span = stmt.span
+            if stmt is found.site.stmt:
+                b.write(total, b.op("add", b.read(total), copier[stmt.args[-1]]))
+            elif stmt in self.path:
+                inner = partial(self._term, copier, self.path[stmt], total)
+                if stmt.op == "if":
+                    sides = [inner if side is self.path[stmt] else lambda: None for side in stmt.blocks]
+                    b.branch(copier[stmt.args[0]], *sides)
+                else:
+                    inner()
+                return
+            elif stmt in found.steps:
+                Rewriter(b, copier.copies).stmt(stmt)
+            for value in (value for value in stmt.results if value in found.held):
+                copier.bind([value], [b.load(self.held[value].buffer, self.held[value].at(copier))])

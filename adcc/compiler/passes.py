@@ -29,7 +29,6 @@ from adcc.offload.lower import count_from_constants, decide_branches, drop_deriv
 from adcc.offload.schedule import Tuning
 from adcc.offload.sink import sink_accumulations
 from adcc.offload.vectorise import arrange_axes
-from adcc.offload.zeros import skip_zero_gradients
 
 
 class Variant(NamedTuple):
@@ -182,7 +181,6 @@ PASSES: dict[str, dict[str, Pass]] = {
         "count-from-constants": _each(count_from_constants),
         "hoist-invariants": _each(hoist_invariants),
         "split-chosen-indices": _each(split_chosen_indices),
-        "skip-zero-gradients": _each(skip_zero_gradients),
         "map-to-threads": _map_to_threads,
     },
     "cuda": {**_SHARED, "claim-gradients": _each(claim_gradients), "map-to-grid": _map_to_grid},

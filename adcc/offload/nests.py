@@ -15,6 +15,7 @@ from adcc.offload.packing import pack_operands
 from adcc.offload.products import separate_products
 from adcc.offload.spaces import Space, rebuild_loop
 from adcc.offload.tiles import tile_rows
+from adcc.offload.zeros import skip_zero_gradients
 
 COLLAPSED = "an inner loop's trips are independent, so it became an axis"
 _COSTLIEST_PREFIX = 16
@@ -26,7 +27,7 @@ def reshape_nests(b: Builder, stage: Block, vector_bits: int) -> Iterator[Block]
     if not _has_loops(loop) and len(loop.body.params) < 3:
         yield stage
     elif loop.attr is not None:
-        yield choose_lanes(Space(_alone(b, stage)), vector_bits) if _has_loops(loop) else stage
+        yield skip_zero_gradients(choose_lanes(Space(_alone(b, stage)), vector_bits)) if _has_loops(loop) else stage
     else:
         for part in filter(parallel_loop, separate_products(b, Space(_alone(b, stage)))):
             yield from _reshape(b, part, vector_bits) if _has_loops(part.stmts[-1]) else [part]
@@ -35,10 +36,10 @@ def reshape_nests(b: Builder, stage: Block, vector_bits: int) -> Iterator[Block]
 def _reshape(b: Builder, stage: Block, vector_bits: int) -> Iterator[Block]:
     stage = choose_lanes(_collapsed(b, Space(_alone(b, stage))), vector_bits)
     if any(stmt.op == "lanes" for stmt in stage.walk()):
-        yield stage
+        yield skip_zero_gradients(stage)
         return
     before, stage, after = pack_operands(b, Space(stage))
-    yield from (*before, *tile_rows(b, Space(stage)), *after)
+    yield from (*before, *map(skip_zero_gradients, tile_rows(b, Space(stage))), *after)
 
 
 def _has_loops(loop: Stmt) -> bool:

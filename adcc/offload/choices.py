@@ -63,7 +63,9 @@ class _Splitter:
     def plan(self, access: Stmt) -> _Choice | list[Value] | None:
         if self.stride(access, access.indices) in (0, 1) or not any(map(_chooser, access.indices)):
             return None
-        if access.op != "load" and (access.op == "store" or not self.space.is_isolated(self.space.survey.sites[access])):
+        if access.op != "load" and (
+            access.op == "store" or not self.space.is_isolated(self.space.survey.sites[access])
+        ):
             return None
         plan = self.split(access, access.indices, _DEEPEST)
         for indices in _leaves(plan):
@@ -110,7 +112,9 @@ def _reads(value: Value) -> bool:
 
 def _given(index: Value, chooser: Stmt, side: int) -> Value:
     own = _chooser(index)
-    is_alike = own is chooser or (own is not None and own.op == chooser.op == "select" and own.args[0] is chooser.args[0])
+    is_alike = own is chooser or (
+        own is not None and own.op == chooser.op == "select" and own.args[0] is chooser.args[0]
+    )
     return own.args[side] if own and is_alike else index
 
 

@@ -44,6 +44,8 @@ class Accesses:
         if buffer.role is Role.PER_LANE:
             operator, width = self.buffers.per_lane[buffer]
             return self.op.reduce(operator, self.v.read(address.pointer, buffer.dtype, width))
+        if address.offsets and not self._is_usually_contiguous(stmt):
+            return self._load_one_by_one(buffer, address.pointer, address.offsets)
         if address.contiguous or address.offsets:
             return self._by_contiguity(stmt, address, lambda at: [self._load_lanes(buffer, at)])[0]
         term = self.v.read(address.pointer, buffer.dtype)
@@ -118,6 +120,16 @@ class Accesses:
         if v.mask is None:
             return v.read(address.pointer, buffer.dtype, v.width)
         return self._masked_load(buffer, address.pointer, v.mask)
+
+    def _load_one_by_one(self, buffer: Buffer, pointer: str, offsets: Term) -> Term:
+        """Most processors' gather instructions are slower. Lanes that are not running repeat the first that is."""
+        v, op, loaded = self.v, self.op, constant(0, memory_type(buffer.dtype), self.v.width)
+        if v.mask is not None:
+            offsets = op("select", v.mask, offsets, op.splat(op.lane(offsets, op.first_bit(op.bits(v.mask))), v.width))
+        for lane in range(v.width):
+            element = v.read(self.buffers.step(pointer, buffer, op.lane(offsets, constant(lane, I64))), loaded.dtype)
+            loaded = loaded._replace(name=self.f.get(f"insertelement {loaded}, {element}, i64 {lane}"))
+        return op.cast(loaded, buffer.dtype)
 
     def _load_interleaved(self, buffer: Buffer, pointer: str, stride: int) -> Term:
         """One component of an array of small vectors: a wide load and a shuffle beat a gather."""

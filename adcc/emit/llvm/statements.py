@@ -117,6 +117,7 @@ class Statements:
         return size(block) > _LARGEST_UNSKIPPED_BRANCH or any(
             stmt.op in LOOPS
             or (stmt.op in ACCESSES and stmt.op != "atomic" and memory_stride(stmt, uniformity) == 0)
+            or (stmt.op == "load" and memory_stride(stmt, uniformity, usual=True) != 1)
             or (stmt.op == "check" and not uniformity.varies(stmt.args[0]))
             for stmt in block.walk()
         )

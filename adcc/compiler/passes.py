@@ -26,8 +26,8 @@ from adcc.offload.distribute import map_to_threads
 from adcc.offload.gather import scatter_to_gather
 from adcc.offload.hoist import hoist_invariants
 from adcc.offload.lower import count_from_constants, decide_branches, drop_derivative_marks
-from adcc.offload.schedule import Tuning
 from adcc.offload.sink import sink_accumulations
+from adcc.offload.tuning import Tuning
 from adcc.offload.vectorise import arrange_axes
 
 

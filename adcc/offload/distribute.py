@@ -23,7 +23,7 @@ from adcc.ir.types import I64
 from adcc.offload.cost import size, trip_count
 from adcc.offload.fission import Parts, split_body, uses
 from adcc.offload.partition import partition
-from adcc.offload.schedule import Tuning
+from adcc.offload.tuning import Tuning
 from adcc.offload.vectorise import static_trips
 
 _FEWEST_TRIPS = 16

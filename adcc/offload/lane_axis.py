@@ -15,6 +15,7 @@ from adcc.offload.packing import uses_if_packed
 from adcc.offload.privatise import has_lane_copies
 from adcc.offload.spaces import Space, rebuild_loop
 from adcc.offload.tiles import shared_loads
+from adcc.offload.tuning import Tuning
 from adcc.offload.uniformity import Uniformity
 from adcc.offload.vectorise import memory_stride, register_lanes
 
@@ -24,14 +25,13 @@ _GUESSED_TRIPS = 16
 _WORTH_A_CHANGE = 0.9
 
 
-def choose_lanes(space: Space, vector_bits: int) -> Block:
+def choose_lanes(space: Space, tuning: Tuning) -> Block:
     """The stage with the lanes' axis last and the best for tiles before it, or with `lanes` loops inside."""
-    lanes = register_lanes(space.loop, vector_bits)
     axes = space.axes if space.loop.attr is None else space.axes[-1:]
-    costs = {axis: _Cost(space, axis, lanes).of_all() for axis in axes}
+    costs = {axis: _Cost(space, axis, tuning).of_all() for axis in axes}
     best = min(costs, key=lambda axis: costs[axis] * (0.99 if axis is space.axes[-1] else 1))
-    inner = vectorisable_loops(space, vector_bits)
-    if inner and _cost_inside(space, space.loop.body, inner, lanes) < _WORTH_A_CHANGE * costs[best]:
+    inner = vectorisable_loops(space, tuning.vector_bits)
+    if inner and _cost_inside(space, space.loop.body, inner, tuning) < _WORTH_A_CHANGE * costs[best]:
         return vectorise_loops(space.stage, inner)
     order = [axis for axis in space.axes if axis is not best]
     if len(order) > 1 and space.loop.attr is None:
@@ -57,24 +57,25 @@ def _runs(space: Space, stmt: Stmt) -> float:
     return space.trips(stmt.body.params[0]) if stmt.op == "for" else _GUESSED_TRIPS if stmt.op in LOOPS else 1
 
 
-def _cost_inside(space: Space, block: Block, inner: dict[Stmt, int], lanes: int) -> float:
+def _cost_inside(space: Space, block: Block, inner: dict[Stmt, int], tuning: Tuning) -> float:
     """Of one run of the block, if only the `inner` loops are in lanes."""
     total = 0.0
     for stmt in block.stmts:
         if stmt in inner:
-            cost = _Cost(space, stmt.body.params[0], lanes, stmt)
+            cost = _Cost(space, stmt.body.params[0], tuning, stmt)
             total += cost.of_all() * _runs(space, stmt) + _SUM_OF_LANES * len(stmt.results)
         else:
             total += 1 if stmt.op in ACCESSES else statement_cost(stmt)
-            total += sum(_cost_inside(space, part, inner, lanes) for part in stmt.blocks) * _runs(space, stmt)
+            total += sum(_cost_inside(space, part, inner, tuning) for part in stmt.blocks) * _runs(space, stmt)
     return total
 
 
 class _Cost:
     """Of one iteration of a loop whose `index` runs in lanes."""
 
-    def __init__(self, space: Space, index: Value, lanes: int, loop: Stmt | None = None) -> None:
-        self.space, self.index, self.lanes, self.loop = space, index, lanes, loop or space.loop
+    def __init__(self, space: Space, index: Value, tuning: Tuning, loop: Stmt | None = None) -> None:
+        self.space, self.index, self.tuning, self.loop = space, index, tuning, loop or space.loop
+        self.lanes = register_lanes(self.loop, tuning.vector_bits)
         self.uniformity = Uniformity(self.loop.body, index)
 
     def of_all(self) -> float:
@@ -97,6 +98,6 @@ class _Cost:
         if stride in (0, 1):
             return 1 + (stmt.op == "accumulate")
         one_by_one = self.lanes * (_GATHER_PER_LANE if stmt.op == "load" else _SCATTER_PER_LANE)
-        if is_outer and (uses := uses_if_packed(space, site)):
+        if is_outer and (uses := uses_if_packed(space, site, self.tuning)):
             return 1 + (stmt.op == "accumulate") + one_by_one / uses
         return 2 * stride if stmt.op == "load" and stride in (2, 3, 4) else one_by_one

@@ -15,31 +15,32 @@ from adcc.offload.packing import pack_operands
 from adcc.offload.products import separate_products
 from adcc.offload.spaces import Space, rebuild_loop
 from adcc.offload.tiles import tile_rows
+from adcc.offload.tuning import Tuning
 from adcc.offload.zeros import skip_zero_gradients
 
 COLLAPSED = "an inner loop's trips are independent, so it became an axis"
 _COSTLIEST_PREFIX = 16
 
 
-def reshape_nests(b: Builder, stage: Block, vector_bits: int) -> Iterator[Block]:
+def reshape_nests(b: Builder, stage: Block, tuning: Tuning) -> Iterator[Block]:
     """Stages to run in turn for one with a parallel loop. What they share is built in `b`."""
     loop = stage.stmts[-1]
     if not _has_loops(loop) and len(loop.body.params) < 3:
         yield stage
     elif loop.attr is not None:
-        yield skip_zero_gradients(choose_lanes(Space(_alone(b, stage)), vector_bits)) if _has_loops(loop) else stage
+        yield skip_zero_gradients(choose_lanes(Space(_alone(b, stage)), tuning)) if _has_loops(loop) else stage
     else:
-        for part in filter(parallel_loop, separate_products(b, Space(_alone(b, stage)))):
-            yield from _reshape(b, part, vector_bits) if _has_loops(part.stmts[-1]) else [part]
+        for part in filter(parallel_loop, separate_products(b, Space(_alone(b, stage)), tuning)):
+            yield from _reshape(b, part, tuning) if _has_loops(part.stmts[-1]) else [part]
 
 
-def _reshape(b: Builder, stage: Block, vector_bits: int) -> Iterator[Block]:
-    stage = choose_lanes(_collapsed(b, Space(_alone(b, stage))), vector_bits)
+def _reshape(b: Builder, stage: Block, tuning: Tuning) -> Iterator[Block]:
+    stage = choose_lanes(_collapsed(b, Space(_alone(b, stage))), tuning)
     if any(stmt.op == "lanes" for stmt in stage.walk()):
         yield skip_zero_gradients(stage)
         return
-    before, stage, after = pack_operands(b, Space(stage))
-    yield from (*before, *map(skip_zero_gradients, tile_rows(b, Space(stage))), *after)
+    before, stage, after = pack_operands(b, Space(stage), tuning)
+    yield from (*before, *map(skip_zero_gradients, tile_rows(b, Space(stage), tuning)), *after)
 
 
 def _has_loops(loop: Stmt) -> bool:

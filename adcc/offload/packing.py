@@ -23,22 +23,22 @@ from adcc.offload.bounds import in_bounds
 from adcc.offload.cost import trip_count
 from adcc.offload.privatise import is_touched
 from adcc.offload.spaces import Ends, Space, allocate_temporary, rebuild_loop
+from adcc.offload.tuning import Tuning
 from adcc.offload.uniformity import Uniformity
 from adcc.offload.vectorise import memory_stride
 
 NOTE = "packed, so that its lanes lie side by side"
 _FEWEST_USES = 4
-_FEWEST_TRIPS = 1 << 12
 _MOST_GROWTH = 4
 _MOST_PACKED = 16
 
 
-def uses_if_packed(space: Space, site: Site) -> float:
+def uses_if_packed(space: Space, site: Site, tuning: Tuning) -> float:
     """How often each element of a packed copy would be used; 0 if there can be no such copy, or it would not pay."""
     stmt, counters = site.stmt, space.counters(site)
     is_sum = stmt.op == "accumulate" and stmt.operator == "add" and not stmt.results
     moving = space.moved_by(stmt) if stmt.op == "load" or is_sum else None
-    if not moving or space.volume(counters) < _FEWEST_TRIPS:
+    if not moving or space.volume(counters) < tuning.large_loop:
         return 0
     uses = space.volume(k for k in counters if k not in moving)
     size = math.prod(end[1] - end[0] if end else math.inf for end in map(space.static_ends, moving))
@@ -47,13 +47,13 @@ def uses_if_packed(space: Space, site: Site) -> float:
     return uses if (space.is_isolated if is_sum else space.is_unwritten)(site) else 0
 
 
-def pack_operands(b: Builder, space: Space) -> tuple[list[Block], Block, list[Block]]:
+def pack_operands(b: Builder, space: Space, tuning: Tuning) -> tuple[list[Block], Block, list[Block]]:
     """Stages to run first, the stage, and stages to run afterwards, for lanes along its last axis."""
     lane = space.axes[-1]
     uniformity, packs = Uniformity(space.loop.body, lane), dict[object, _Pack]()
     routes: dict[Stmt, tuple[_Pack, list[Value]]] = {}
     for site in (site for sites in space.survey.accesses.values() for site in sites):
-        if memory_stride(site.stmt, uniformity) in (0, 1) or not uses_if_packed(space, site):
+        if memory_stride(site.stmt, uniformity) in (0, 1) or not uses_if_packed(space, site, tuning):
             continue
         moving = space.moved_by(site.stmt) or set()
         counters = sorted((k for k in space.counters(site) if k in moving), key=lambda k: k is lane)

@@ -27,12 +27,12 @@ from adcc.offload.cost import statement_cost, trip_count
 from adcc.offload.hoist import hoist_invariants
 from adcc.offload.privatise import is_touched
 from adcc.offload.spaces import Ends, Space, allocate_temporary, rebuild_loop
+from adcc.offload.tuning import Tuning
 
 NOTE = "a sum of products, in a loop nest of its own"
 _MOST_SUMS = 8
 _COSTLIEST_TERM = 16
 _FEWEST_TERMS = 8
-_FEWEST_ELEMENTS = 512
 _MOST_HELD = 1 << 22
 
 
@@ -47,11 +47,11 @@ class _Sum:
     held: list[Value]
 
 
-def separate_products(b: Builder, space: Space) -> list[Block]:
+def separate_products(b: Builder, space: Space, tuning: Tuning) -> list[Block]:
     """The stage without such sums, and then each of them. Their memory is allocated in `b`."""
     if any(stmt.op == "check" for stmt in space.loop.body.walk()):
         return [space.stage]
-    finder = _Finder(space)
+    finder = _Finder(space, tuning)
     sums = [found for sites in space.survey.accesses.values() for site in sites if (found := finder.sum_at(site))]
     if not 0 < len(sums) <= _MOST_SUMS:
         return [space.stage]
@@ -61,8 +61,8 @@ def separate_products(b: Builder, space: Space) -> list[Block]:
 
 
 class _Finder:
-    def __init__(self, space: Space) -> None:
-        self.space = space
+    def __init__(self, space: Space, tuning: Tuning) -> None:
+        self.space, self.tuning = space, tuning
         self.around: dict[Value, tuple[Value, ...]] = {}  # the counters around each value that the loop computes
         self._note(space.loop.body, space.axes)
 
@@ -83,7 +83,7 @@ class _Finder:
         free, summed = ([k for k in counters if (k in leaves) is wanted] for wanted in (True, False))
         if len(free) < max(len(leaves), 2) or not all(map(space.is_rectangular, counters)):
             return None
-        if space.volume(free) < _FEWEST_ELEMENTS or space.volume(summed) < _FEWEST_TERMS:
+        if space.volume(free) < self.tuning.large_loop / _FEWEST_TERMS or space.volume(summed) < _FEWEST_TERMS:
             return None
         found = _Sum(site, free, summed, set(), [])
         return found if self._slice(found, counters) and space.is_isolated(site) else None

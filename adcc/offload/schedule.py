@@ -5,34 +5,29 @@ Chunks depend on the problem's size alone, never on the number of threads, so ne
 
 import enum
 import math
-from dataclasses import dataclass
+from functools import cached_property
 
-from adcc.ir.dependence import Dependence
-from adcc.ir.nodes import Block, Const, Stmt, Value, const
+from adcc.ir.nodes import FALSE, Block, Const, Stmt, Value, const
 from adcc.ir.rewrite import Recomputer
-from adcc.ir.survey import Survey
 from adcc.ir.types import I64
 from adcc.offload.cost import trip_count, work
 from adcc.offload.privatise import Window
 from adcc.offload.segments import Segments
 from adcc.offload.sharing import Shared, shared_accumulations
+from adcc.offload.spaces import Space
+from adcc.offload.touched import Inspector, Lookahead, Touched
+from adcc.offload.tuning import Tuning
 from adcc.offload.uniformity import Uniformity
 from adcc.offload.vectorise import choose_width, static_trips
 
 _FEWEST_BANDS = 8
 _WIDEST_BAND = 16
 _SMALL_WINDOW = 1024
-_WORK_PER_PARTIAL_ELEMENT = 12
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """What offload knows of the target. `chunk_work` is the least cost that a chunk should have."""
-
-    vector_bits: int
-    deterministic: bool
-    chunk_work: int
-    most_chunks: int = 64
+FEW_CHUNKS = 16
+# For each element of the chunks' copies: with few chunks, and with more, which only a larger machine gains from.
+WORK_PER_ELEMENT = (12, 96)
+_MANY_CHUNKS, _MOST_CHUNKS = 64, 256
+_LONG_CHUNK = 8  # times the usual work, which chunks have beyond the many
 
 
 class Strategy(enum.Enum):
@@ -40,6 +35,7 @@ class Strategy(enum.Enum):
     BANDS = "nearby iterations share elements, so even and odd chunks take turns"
     SEGMENTS = "plain updates, in one chunk unless the iterations' segments turn out to ascend"
     PARTIALS = "each chunk has partial results of its own, combined in order"
+    TOUCHED = "each chunk has partial results for the box that it touches, combined in order"
     ATOMIC = "the index depends on data, so atomics are used, in no fixed order"
 
 
@@ -49,7 +45,8 @@ class Schedule:
     def __init__(self, stage: Block, loop: Stmt, fixed: Recomputer, tuning: Tuning, shares_nothing: bool) -> None:
         b = self.b = fixed.b
         self.loop, self.tuning = loop, tuning
-        self.survey = Survey(stage)
+        self.space = Space(stage)
+        self.survey = self.space.survey
         self.uniformity = Uniformity(loop.body, loop.body.params[-1])
         self.width, self.why_scalar = choose_width(loop, self.uniformity, tuning.vector_bits)
         self.bounds = fixed.bounds(loop)
@@ -57,20 +54,27 @@ class Schedule:
         self.iterations = b.reduce("mul", self.trips, const(1, I64))
         each = work(b, loop.body, lambda value: fixed[value] if self.survey.is_fixed(value) else None)
         self.work = b.op("mul", self.iterations, b.op("mul", each, 4 if self.width == 1 else 1))
-        self.chunks = b.op("min", b.op("floordiv", self.work, tuning.chunk_work), tuning.most_chunks)
+        self.chunks = self._shares(tuning.chunk_work, _MANY_CHUNKS, _LONG_CHUNK * tuning.chunk_work)
         self.is_small = isinstance(self.chunks, Const) and self.chunks.value < 2
         self.is_tiny = self.is_small and isinstance(self.iterations, Const) and self.iterations.value < 4 * self.width
 
         self.axis = self._axis_to_cut()
-        found = [] if self.is_tiny or shares_nothing else shared_accumulations(loop, Dependence(self.survey))
+        found = [] if self.is_tiny or shares_nothing else shared_accumulations(loop, self.space.dependence)
         self.windows = {shared: Window(shared, fixed) for shared in found}
         self.segments = Segments(loop, self.survey)
+        self.scatters: dict[Shared, Touched] = {}
         self.strategies = {shared: self._strategy(shared) for shared in self.windows}
         self.granule = self._granule()
         self.granules = b.op("floordiv", b.op("add", self.trips[self.axis], self.granule - 1), self.granule)
-        self.chunks = self._settle_chunks()
         for shared in self.using(Strategy.SEGMENTS):
             self.chunks = b.op("select", self.segments.ascend(shared, fixed), self.chunks, 1)
+        # What would do if the scatters touched little, and what will do if they touch all that they may.
+        self.most_chunks = self._settle_chunks(self.using(Strategy.PARTIALS))
+        self.chunks = self._settle_chunks([*self.using(Strategy.PARTIALS), *self.scatters])
+
+    @cached_property
+    def lookahead(self) -> Lookahead:
+        return Lookahead(self.space)
 
     def using(self, strategy: Strategy) -> list[Shared]:
         return [shared for shared, chosen in self.strategies.items() if chosen is strategy]
@@ -78,7 +82,16 @@ class Schedule:
     @property
     def partials_are_cheap(self) -> bool:
         """Whether partial results cost little even when the loop turns out to be a single chunk."""
-        return all(_is_small(self.windows[shared]) for shared in self.using(Strategy.PARTIALS))
+        return not self.scatters and all(_is_small(self.windows[shared]) for shared in self.using(Strategy.PARTIALS))
+
+    def repays(self, inspector: Inspector) -> Value:
+        """Whether whole copies would cost much beside the loop's own work, and beside a look at its indices."""
+        b = self.b
+        size = b.op(
+            "min", b.reduce("add", [scatter.window.size for scatter in inspector.scatters], const(0, I64)), 2**40
+        )
+        is_cheap = b.op("lt", b.op("mul", self.iterations, inspector.cost), b.op("mul", size, 2 * FEW_CHUNKS))
+        return b.op("and", is_cheap, b.op("lt", self.work, b.op("mul", size, WORK_PER_ELEMENT[1] * FEW_CHUNKS // 4)))
 
     def _steps(self, axis: int) -> float:
         """How many pieces the axis can be cut into."""
@@ -99,7 +112,18 @@ class Schedule:
         if self.segments.cover(shared) and not _is_small(self.windows[shared]):
             return Strategy.SEGMENTS
         may_race = shared.data_dependent and shared.operator == "add" and not self.tuning.deterministic
-        return Strategy.ATOMIC if may_race else Strategy.PARTIALS
+        if may_race:
+            return Strategy.ATOMIC
+        size = self.windows[shared].size
+        if not isinstance(size, Const) or size.value >= self.tuning.large_window:
+            scatter = Touched(self.windows[shared], self.lookahead)
+            if (
+                scatter.moves_with(self.loop.body.params[self.axis])
+                and self.repays(Inspector(self.lookahead, [scatter])) is not FALSE
+            ):
+                self.scatters[shared] = scatter
+                return Strategy.TOUCHED
+        return Strategy.PARTIALS
 
     def _granule(self) -> int:
         """Chunks start at multiples of this along the axis that is cut."""
@@ -107,15 +131,26 @@ class Schedule:
         unit = self.width if self.axis == len(self.bounds) - 1 else 1
         return -(-reach // unit) * unit
 
-    def _settle_chunks(self) -> Value:
-        b, chunks = self.b, self.b.op("min", self.chunks, self.granules)
-        if partials := self.using(Strategy.PARTIALS):
-            size = b.reduce("add", (self.windows[shared].size for shared in partials), const(0, I64))
-            affordable = b.op("floordiv", self.work, b.op("max", b.op("mul", size, _WORK_PER_PARTIAL_ELEMENT), 1))
-            most = b.op("select", b.op("gt", size, _SMALL_WINDOW), const(16, I64), self.tuning.most_chunks)
-            chunks = b.op("min", chunks, b.op("min", affordable, most))
-        # A power of two divides evenly among the usual numbers of threads.
-        return b.op("shl", const(1, I64), b.op("sub", 63, b.op("clz", b.op("max", chunks, 1))))
+    def _shares(self, each: Value | int, most: int, beyond: Value | int) -> Value:
+        """How many shares of `each` the work has; or, past `most` of them, of `beyond`."""
+        b = self.b
+        few, many = (b.op("floordiv", self.work, share) for share in (each, beyond))
+        return b.op("max", b.op("min", few, most), b.op("min", many, _MOST_CHUNKS))
+
+    def _settle_chunks(self, copied: list[Shared]) -> Value:
+        b, chunks = self.b, self.chunks
+        if copied:
+            size = b.op("max", b.reduce("add", (self.windows[shared].size for shared in copied), const(0, I64)), 1)
+            few, many = (b.op("mul", size, factor) for factor in WORK_PER_ELEMENT)
+            chunks = b.op("min", chunks, self._shares(few, FEW_CHUNKS, many))
+        if not self.scatters:
+            return b.op("max", b.op("min", self._power_of_two(chunks), self.granules), 1)
+        return self._power_of_two(b.op("min", chunks, self.granules))
+
+    def _power_of_two(self, count: Value) -> Value:
+        """It divides evenly among the usual numbers of threads, and lets neighbouring chunks be joined."""
+        b = self.b
+        return b.op("shl", const(1, I64), b.op("sub", 63, b.op("clz", b.op("max", count, 1))))
 
 
 def _is_small(window: Window) -> bool:

@@ -21,6 +21,7 @@ from adcc.ir.rewrite import Rewriter, loop_bounds, loop_initials
 from adcc.ir.types import I64
 from adcc.offload.cost import trip_count
 from adcc.offload.spaces import Space, rebuild_loop
+from adcc.offload.tuning import Tuning
 from adcc.offload.uniformity import Uniformity
 from adcc.offload.vectorise import static_trips
 
@@ -28,7 +29,6 @@ NOTE = "tiled in registers"
 _MOST_ROWS = 4
 _MOST_STATEMENTS = 200  # in a tile, to keep compile time down
 _FEWEST_TRIPS = 8
-_FEWEST_TERMS = 1 << 14
 
 
 def shared_loads(space: Space, row: Value, lane: Value) -> float:
@@ -43,9 +43,9 @@ def shared_loads(space: Space, row: Value, lane: Value) -> float:
     return count
 
 
-def tile_rows(b: Builder, space: Space) -> list[Block]:
+def tile_rows(b: Builder, space: Space, tuning: Tuning) -> list[Block]:
     """The stage itself, or its whole tiles and the rows that are left. Rows lie along the last axis but one."""
-    rows = _rows_in_a_tile(space)
+    rows = _rows_in_a_tile(space, tuning)
     if rows == 1:
         return [space.stage]
     loop = space.loop
@@ -72,7 +72,7 @@ def tile_rows(b: Builder, space: Space) -> list[Block]:
     ]
 
 
-def _rows_in_a_tile(space: Space) -> int:
+def _rows_in_a_tile(space: Space, tuning: Tuning) -> int:
     stmts = list(space.loop.body.walk())
     inner = [stmt for loop in stmts if loop.op == "for" for stmt in loop.body.walk()]
     if len(space.axes) < 2 or any(stmt.op in STACK_ACCESSES or stmt.op in ("print", "while") for stmt in stmts):
@@ -80,7 +80,7 @@ def _rows_in_a_tile(space: Space) -> int:
     if not inner or any(stmt.op in OBSERVABLE for stmt in inner):
         return 1
     shared = shared_loads(space, *space.axes[-2:])
-    if shared < _FEWEST_TRIPS or shared * space.volume(space.axes) < _FEWEST_TERMS:
+    if shared < _FEWEST_TRIPS or shared * space.volume(space.axes) < tuning.large_loop:
         return 1
     rows, carried = _MOST_ROWS, max(len(stmt.results) for stmt in stmts if stmt.op == "for")
     while rows > 1 and (

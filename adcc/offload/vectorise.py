@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
+from adcc.ir.builder import Builder
 from adcc.ir.effects import ACCESSES, LOOPS, STACK_ACCESSES
-from adcc.ir.nodes import Block, Buffer, Const, Stmt, Value
+from adcc.ir.nodes import Block, Buffer, Const, Lanes, Stmt, Value
 from adcc.ir.ops import OPS
 from adcc.ir.rewrite import Rewriter, free_values, loop_bounds, nest_loops
 from adcc.ir.stages import parallel_loop
@@ -49,6 +51,20 @@ def arrange_axes(stage: Block) -> Block:
 
     copier.b.parallel(ends(outer), iteration, [index.name for index, _, _ in outer]).note = loop.note
     return copier.b.finish()
+
+
+def vector_nest(b: Builder, width: int, bounds: Sequence[tuple[Value, Value]], body: Callable[..., None]) -> None:
+    """Serial loops around `body(*indices)`, with the last in lanes."""
+
+    def row(*outer: Value) -> None:
+        trips = static_trips(*bounds[-1])
+        lanes = Lanes(width, trips is not None and trips % width == 0)
+        b.region("lanes", bounds[-1], [Value(bounds[-1][0].dtype, "k")], partial(body, *outer), lanes)
+
+    if bounds:
+        nest_loops(b, bounds[:-1], ["k"] * len(bounds), row)
+    else:
+        body()
 
 
 def element_strides(buffer: Buffer) -> list[int | None]:

@@ -1,0 +1,156 @@
+"""Runs a scheduled loop as chunks on threads, each with private copies of what it shares with the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from adcc.ir.nodes import TRUE, Block, Value, const
+from adcc.ir.rewrite import Speculator
+from adcc.ir.types import I64
+from adcc.offload.chunk_loops import ChunkLoops
+from adcc.offload.privatise import PerChunk, Update
+from adcc.offload.schedule import FEW_CHUNKS, WORK_PER_ELEMENT, Schedule, Strategy
+from adcc.offload.sharing import Shared
+from adcc.offload.spaces import Ends
+from adcc.offload.touched import Inspector, Touched
+from adcc.offload.vectorise import vector_nest
+
+_ZERO = const(0, I64)
+_MOST_ROWS = 2**30  # so that an i32 can index them
+_COST_OF_AN_ELEMENT = 4  # to clear it in a copy, and to add it to the buffer
+
+
+class Chunks:
+    """`count` is final once this is made, which may take a pass over the indices."""
+
+    def __init__(self, schedule: Schedule, copies: dict[Value, Value]) -> None:
+        self.schedule, self.copies, self.b = schedule, copies, schedule.b
+        self.scatters = list(schedule.scatters.values())
+        self.count = schedule.chunks
+        if self.scatters:
+            self._inspect()
+            self._join()
+
+    def run(self) -> list[Block]:
+        """Returns the stages that then merge whole copies."""
+        b, schedule = self.b, self.schedule
+        partials = {
+            shared: PerChunk(schedule.windows[shared], self.count) for shared in schedule.using(Strategy.PARTIALS)
+        }
+        for scatter in self.scatters:
+            scatter.allocate()
+
+        def run(chunk: Value) -> None:
+            routes: dict[Shared, Update] = {
+                shared: partial(b.atomic, shared.buffer, operator=shared.operator)
+                for shared in schedule.using(Strategy.ATOMIC)
+            }
+            for shared, own in partials.items():
+                own.clear(chunk, partial(vector_nest, b, self._lanes(shared)))
+                routes[shared] = partial(own.update, chunk)
+            for shared, scatter in schedule.scatters.items():
+                routes[shared] = scatter.open(chunk, self._lanes(shared))
+            ChunkLoops(schedule, self.copies, routes).build(self._bounds(chunk))
+
+        def every_other(turn: Value) -> None:
+            count = b.op("floordiv", b.op("sub", b.op("add", self.count, 1), turn), 2)
+            self._spawn(count, lambda pair: run(b.op("add", b.op("mul", pair, 2), turn)), note)
+
+        note = "\n".join(f"{shared.buffer.name}: {strategy.value}" for shared, strategy in schedule.strategies.items())
+        if schedule.using(Strategy.BANDS):
+            b.loop(_ZERO, const(2, I64), every_other, "turn")
+        else:
+            self._spawn(self.count, run, note)
+        if self.scatters:
+            self._merge()
+        return [own.merge() for own in partials.values()]
+
+    def _spawn(self, count: Value, body: Callable[[Value], None], note: str) -> None:
+        self.b.region("chunks", [count], [Value(I64, "chunk")], body).note = note
+
+    def _lanes(self, shared: Shared) -> int:
+        return self.schedule.tuning.vector_bits // max(shared.buffer.dtype.bits, 32)
+
+    def _bounds(self, chunk: Value) -> Sequence[Ends]:
+        b, schedule, bounds = self.b, self.schedule, list(self.schedule.bounds)
+        start = bounds[schedule.axis][0]
+
+        def edge(number: Value, name: str) -> Value:
+            steps = b.op("mul", b.op("floordiv", b.op("mul", number, schedule.granules), self.count), schedule.granule)
+            steps = b.cast(b.op("min", steps, schedule.trips[schedule.axis]), start.dtype)
+            return b.read(b.variable(b.op("add", steps, start), name))
+
+        bounds[schedule.axis] = (edge(chunk, "first"), edge(b.op("add", chunk, 1), "last"))
+        return bounds
+
+    # Scatters that cost what they touch
+
+    def _inspect(self) -> None:
+        b, schedule = self.b, self.schedule
+        inspector = Inspector(schedule.lookahead, self.scatters)
+        is_worthwhile = b.op("and", schedule.repays(inspector), b.op("gt", schedule.most_chunks, 1))
+        self.count = b.op("select", is_worthwhile, schedule.most_chunks, schedule.chunks)
+        for scatter in self.scatters:
+            scatter.start(self.count)
+
+        def inspect(chunk: Value) -> None:
+            lanes = schedule.tuning.vector_bits // 64
+            inspector.inspect(Speculator(b, dict(self.copies)), chunk, self._bounds(chunk), lanes)
+
+        def assume_all(chunk: Value) -> None:
+            for scatter in self.scatters:
+                scatter.note(chunk, [scatter.whole(axis) for axis in scatter.window.axes])
+
+        look = partial(self._spawn, self.count, inspect, "finds the box that each chunk touches")
+        b.branch(is_worthwhile, look, partial(b.loop, _ZERO, self.count, assume_all, "chunk"))
+
+    def _join(self) -> None:
+        """Halves the number of chunks until their copies are affordable, as whole ones are for `schedule.chunks`."""
+        b, count = self.b, self.b.variable(self.count, "chunks")
+
+        def join_pair(pair: Value) -> None:
+            first = b.op("mul", pair, 2)
+            for scatter in self.scatters:
+                scatter.note(pair, scatter.union(scatter.box(first), scatter.box(b.op("add", first, 1))))
+
+        def halve() -> None:
+            b.write(count, b.op("shr", b.read(count), 1))
+            b.loop(_ZERO, b.read(count), join_pair, "pair")
+
+        def attempt(_: Value) -> Value:
+            for scatter in self.scatters:
+                scatter.survey(b.read(count))
+            is_too_costly = b.op("and", self._is_costly(b.read(count)), b.op("gt", b.read(count), self.schedule.chunks))
+            b.branch(is_too_costly, halve)
+            return is_too_costly
+
+        b.repeat(TRUE, attempt)
+        self.count = b.read(count)
+
+    def _is_costly(self, count: Value) -> Value:
+        b, scatters = self.b, self.scatters
+        volume = b.reduce("add", [scatter.total_volume for scatter in scatters], _ZERO)
+        overlap = b.op("sub", volume, b.reduce("add", [scatter.volume(scatter.around) for scatter in scatters], _ZERO))
+        few, many = (b.op("floordiv", self.schedule.work, factor) for factor in WORK_PER_ELEMENT)
+        reasons = [b.op("gt", volume, few), b.op("and", b.op("gt", overlap, many), b.op("gt", count, FEW_CHUNKS))]
+        for scatter in scatters:  # the stacked copies are as wide as the window, whatever the boxes are
+            most_rows = b.op("mul", scatter.window.shape[scatter.stacked], FEW_CHUNKS)
+            reasons.append(b.op("gt", scatter.total_rows, b.op("min", most_rows, _MOST_ROWS)))
+        return b.reduce("or", reasons, TRUE)
+
+    def _merge(self) -> None:
+        b, tuning = self.b, self.schedule.tuning
+        work = b.op(
+            "mul", b.reduce("add", [scatter.total_volume for scatter in self.scatters], _ZERO), _COST_OF_AN_ELEMENT
+        )
+        pieces = b.op("max", b.op("min", b.op("floordiv", work, tuning.chunk_work), self.count), 1)
+
+        def merge(piece: Value) -> None:
+            for scatter in self.scatters:
+                first, height = scatter.around[scatter.stacked][0], scatter.height(scatter.around)
+                edges = (b.op("floordiv", b.op("mul", k, height), pieces) for k in (piece, b.op("add", piece, 1)))
+                start, stop = (b.op("add", first, edge) for edge in edges)
+                scatter.merge(self.count, (start, stop), self._lanes(scatter.shared))
+
+        self._spawn(pieces, merge, "adds the boxes, in the order of their chunks")

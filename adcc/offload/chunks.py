@@ -10,14 +10,13 @@ from adcc.ir.rewrite import Speculator
 from adcc.ir.types import I64
 from adcc.offload.chunk_loops import ChunkLoops
 from adcc.offload.privatise import PerChunk, Update
-from adcc.offload.schedule import FEW_CHUNKS, WORK_PER_ELEMENT, Schedule, Strategy
+from adcc.offload.schedule import FEW_CHUNKS, MOST_COPIED, WORK_PER_ELEMENT, Schedule, Strategy
 from adcc.offload.sharing import Shared
 from adcc.offload.spaces import Ends
 from adcc.offload.touched import Inspector, Touched
 from adcc.offload.vectorise import vector_nest
 
 _ZERO = const(0, I64)
-_MOST_ROWS = 2**30  # so that an i32 can index them
 _COST_OF_AN_ELEMENT = 4  # to clear it in a copy, and to add it to the buffer
 
 
@@ -130,25 +129,21 @@ class Chunks:
 
     def _is_costly(self, count: Value) -> Value:
         b, scatters = self.b, self.scatters
-        volume = b.reduce("add", [scatter.total_volume for scatter in scatters], _ZERO)
-        overlap = b.op("sub", volume, b.reduce("add", [scatter.volume(scatter.around) for scatter in scatters], _ZERO))
+        size = b.reduce("add", [scatter.size for scatter in scatters], _ZERO)
+        once = [b.reduce("mul", scatter.extents(scatter.around), _ZERO) for scatter in scatters]
+        overlap = b.op("sub", size, b.reduce("add", once, _ZERO))
         few, many = (b.op("floordiv", self.schedule.work, factor) for factor in WORK_PER_ELEMENT)
-        reasons = [b.op("gt", volume, few), b.op("and", b.op("gt", overlap, many), b.op("gt", count, FEW_CHUNKS))]
-        for scatter in scatters:  # the stacked copies are as wide as the window, whatever the boxes are
-            most_rows = b.op("mul", scatter.window.shape[scatter.stacked], FEW_CHUNKS)
-            reasons.append(b.op("gt", scatter.total_rows, b.op("min", most_rows, _MOST_ROWS)))
-        return b.reduce("or", reasons, TRUE)
+        is_large = b.op("gt", size, b.op("min", few, MOST_COPIED))
+        return b.op("or", is_large, b.op("and", b.op("gt", overlap, many), b.op("gt", count, FEW_CHUNKS)))
 
     def _merge(self) -> None:
         b, tuning = self.b, self.schedule.tuning
-        work = b.op(
-            "mul", b.reduce("add", [scatter.total_volume for scatter in self.scatters], _ZERO), _COST_OF_AN_ELEMENT
-        )
+        work = b.op("mul", b.reduce("add", [scatter.size for scatter in self.scatters], _ZERO), _COST_OF_AN_ELEMENT)
         pieces = b.op("max", b.op("min", b.op("floordiv", work, tuning.chunk_work), self.count), 1)
 
         def merge(piece: Value) -> None:
             for scatter in self.scatters:
-                first, height = scatter.around[scatter.stacked][0], scatter.height(scatter.around)
+                first, height = scatter.around[scatter.stacked][0], scatter.extents(scatter.around)[scatter.stacked]
                 edges = (b.op("floordiv", b.op("mul", k, height), pieces) for k in (piece, b.op("add", piece, 1)))
                 start, stop = (b.op("add", first, edge) for edge in edges)
                 scatter.merge(self.count, (start, stop), self._lanes(scatter.shared))

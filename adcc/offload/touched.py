@@ -7,9 +7,9 @@ All of that depends on the data, and none of it on the number of threads.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain
 
 from adcc.ir.boxes import AxisRange, hull
 from adcc.ir.builder import Builder
@@ -81,7 +81,8 @@ class Touched:
         """`boxes` has a start and a stop for each moving axis, and then where the chunk's rows are in the copies."""
         shape = [chunks, const(2 * len(self.moving) + 1, I64)]
         self.boxes = allocate_temporary(self.b, f"{self.shared.buffer.name}.boxes", _ZERO, shape)
-        self.totals = [self.b.variable(_ZERO) for _ in range(2 + 2 * len(self.window.axes))]
+        self._shape = [self.b.variable(_ZERO, "extent") for _ in self.window.axes]
+        self._around = [self.b.variable(_ZERO) for _ in 2 * self.window.axes]
 
     def whole(self, axis: int) -> Ends:
         """The window's range on the buffer."""
@@ -101,8 +102,8 @@ class Touched:
         for k, end in enumerate(ends):
             self.b.store(self.boxes, (chunk, const(k, I64)), end)
 
-    def volume(self, box: Box) -> Value:
-        return self.b.reduce("mul", [self.b.op("sub", stop, start) for start, stop in box], _ONE)
+    def extents(self, box: Box) -> list[Value]:
+        return [self.b.op("sub", stop, start) for start, stop in box]
 
     def union(self, first: Box, second: Box) -> Box:
         op = self.b.op
@@ -113,42 +114,38 @@ class Touched:
         """Where among the window's axes."""
         return self.window.axes.index(next(iter(self.moving)))
 
-    def height(self, box: Box) -> Value:
-        return self.b.op("sub", box[self.stacked][1], box[self.stacked][0])
-
     def survey(self, chunks: Value) -> None:
-        """Stacks the chunks' boxes, and leaves what they come to in the `totals`."""
-        b, (volume, rows, *around) = self.b, self.totals
-        for variable, start in zip(self.totals, [_ZERO, _ZERO, *itertools.chain(*self.box(_ZERO))], strict=True):
+        """Stacks the chunks' boxes, and finds the `shape` that holds them and the box `around` them."""
+        b, variables = self.b, [*self._shape, *self._around]
+        for variable, start in zip(variables, [*[_ZERO] * len(self._shape), *chain(*self.box(_ZERO))], strict=True):
             b.write(variable, start)
 
         def add(chunk: Value) -> None:
-            box = self.box(chunk)
-            b.store(self.boxes, self._shift_at(chunk), b.op("sub", b.read(rows), box[self.stacked][0]))
-            b.write(volume, b.op("add", b.read(volume), self.volume(box)))
-            b.write(rows, b.op("add", b.read(rows), b.op("add", self.height(box), self._gap)))
-            for variable, end in zip(around, itertools.chain(*self.union(self.around, box)), strict=True):
-                b.write(variable, end)
+            box, rows = self.box(chunk), self.shape[self.stacked]
+            b.store(self.boxes, self._shift_at(chunk), b.op("sub", rows, box[self.stacked][0]))
+            shape = [b.op("max", *pair) for pair in zip(self.shape, self.extents(box), strict=True)]
+            shape[self.stacked] = b.op("add", rows, b.op("add", self.extents(box)[self.stacked], self._gap))
+            for variable, value in zip(variables, [*shape, *chain(*self.union(self.around, box))], strict=True):
+                b.write(variable, value)
 
         b.loop(_ZERO, chunks, add, "chunk")
 
     @property
-    def total_volume(self) -> Value:
-        return self.b.read(self.totals[0])
+    def shape(self) -> list[Value]:
+        pairs = zip(self.window.axes, self._shape, self.window.shape, strict=True)
+        return [self.b.read(found) if axis in self.moving else whole for axis, found, whole in pairs]
 
     @property
-    def total_rows(self) -> Value:
-        return self.b.read(self.totals[1])
+    def size(self) -> Value:
+        return self.b.reduce("mul", self.shape, _ONE)
 
     @property
     def around(self) -> Box:
-        """The box around all the others."""
-        ends = [self.b.read(end) for end in self.totals[2:]]
+        ends = [self.b.read(end) for end in self._around]
         return list(zip(ends[::2], ends[1::2], strict=True))
 
     def allocate(self) -> None:
-        shape = [self.total_rows if k == self.stacked else extent for k, extent in enumerate(self.window.shape)]
-        self.copies = allocate_temporary(self.b, f"{self.shared.buffer.name}.partial", self.shared.buffer, shape)
+        self.copies = allocate_temporary(self.b, f"{self.shared.buffer.name}.partial", self.shared.buffer, self.shape)
 
     @property
     def _gap(self) -> int:
@@ -161,7 +158,7 @@ class Touched:
     def locator(self, chunk: Value) -> Callable[[Sequence[Value]], list[Value]]:
         """From the buffer's indices along the window's axes to those of the chunk's copy."""
         b = self.b
-        shifts = [b.op("neg", self.window.origin[axis]) for axis in self.window.axes]
+        shifts = [b.op("neg", start) for start, _ in self.box(chunk)]
         shifts[self.stacked] = b.load(self.boxes, self._shift_at(chunk))
         return lambda indices: [_shifted(b, index, shift) for index, shift in zip(indices, shifts, strict=True)]
 

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from adcc.emit.llvm.buffers import Address, Buffers
 from adcc.emit.llvm.text import Term, constant, type_name
 from adcc.emit.llvm.values import Values, memory_type
-from adcc.ir.nodes import Buffer, Role, Stmt
+from adcc.ir.nodes import Block, Buffer, Role, Stmt
 from adcc.ir.ops import identity
 from adcc.ir.types import BOOL, I64
 from adcc.offload.vectorise import memory_stride
 
 _INTERLEAVED_STRIDES = (2, 3, 4)
+_MOST_UNROLLED_LOADS = 700
 
 
 class _Scatter(NamedTuple):
@@ -30,8 +31,15 @@ class Accesses:
     def __init__(self, values: Values, buffers: Buffers) -> None:
         self.v, self.f, self.op = values, values.f, values.op
         self.buffers = buffers
+        self.unrolls_gathers = False
         self._waiting: list[_Scatter] = []
         self._spilled_offsets: dict[Term, str] = {}
+
+    def enter_lanes(self, body: Block) -> None:
+        """Most processors' gather instructions are slower than a load for each lane, but quicker to compile."""
+        uniformity, loads = self.v.uniformity, (stmt for stmt in body.walk() if stmt.op == "load")
+        gathers = sum(memory_stride(load, uniformity, usual=True) not in (0, 1) for load in loads) if uniformity else 0
+        self.unrolls_gathers = gathers * self.v.width <= _MOST_UNROLLED_LOADS
 
     def load(self, stmt: Stmt) -> Term:
         buffer = stmt.target
@@ -44,7 +52,7 @@ class Accesses:
         if buffer.role is Role.PER_LANE:
             operator, width = self.buffers.per_lane[buffer]
             return self.op.reduce(operator, self.v.read(address.pointer, buffer.dtype, width))
-        if address.offsets and not self._is_usually_contiguous(stmt):
+        if address.offsets and self.unrolls_gathers and not self._is_usually_contiguous(stmt):
             return self._load_one_by_one(buffer, address.pointer, address.offsets)
         if address.contiguous or address.offsets:
             return self._by_contiguity(stmt, address, lambda at: [self._load_lanes(buffer, at)])[0]
@@ -122,7 +130,7 @@ class Accesses:
         return self._masked_load(buffer, address.pointer, v.mask)
 
     def _load_one_by_one(self, buffer: Buffer, pointer: str, offsets: Term) -> Term:
-        """Most processors' gather instructions are slower. Lanes that are not running repeat the first that is."""
+        """Lanes that are not running repeat the first that is."""
         v, op, loaded = self.v, self.op, constant(0, memory_type(buffer.dtype), self.v.width)
         if v.mask is not None:
             offsets = op("select", v.mask, offsets, op.splat(op.lane(offsets, op.first_bit(op.bits(v.mask))), v.width))

@@ -58,8 +58,10 @@ class Buffers:
         narrow = _reach(buffer) < 2**31
         pointer, fixed, offsets = self.base(buffer), 0, None
         for index, static, step in zip(access.indices, element_strides(buffer), self._steps(buffer), strict=True):
-            moving, shift = self._split(index) if static is not None else (index, 0)
+            moving, shift = self._split(index)
             fixed += shift * (static or 0)
+            if static is None and shift:
+                pointer = self.step(pointer, buffer, op("mul", step, shift))
             if moving is None:
                 continue
             if first_lane or stride in (0, 1) or not v.varies(moving):

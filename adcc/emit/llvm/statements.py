@@ -197,6 +197,7 @@ class Statements:
         start, stop = (op.cast(v.scalar(end), I64) for end in stmt.args)
         if width > 1:
             v.uniformity, v.width = Uniformity(stmt.body, index), width
+            self.accesses.enter_lanes(stmt.body)
 
         def vector(masked: bool, state: list[Term]) -> list[Term]:
             left = op.splat(op.cast(op("min", op("sub", stop, state[0]), width), I32), width) if masked else None

@@ -58,19 +58,26 @@ class ChunkLoops(Rewriter):
         known = [form.only(lambda atom: survey.is_fixed(atom) or atom in outer) for form in forms]
         return tuple(form if form.terms == part.terms else (part,) for form, part in zip(forms, known, strict=True))
 
-    def row(self, ends: tuple[Value, Value], *outer: Value) -> None:
-        b, schedule, body = self.b, self.schedule, self.schedule.loop.body
-        self.bind(body.params[:-1], outer)
+    def row(self, ends: Ends, *outer: Value) -> None:
+        schedule, (*axes, index) = self.schedule, self.schedule.loop.body.params
+        self.bind(axes, outer)
         per_lane = [(own, shared) for shared, sites in self.by_row.values() if (own := self.start_row(shared, sites))]
+        if schedule.compaction:
+            schedule.compaction.build(self, index, ends, schedule.width)
+        else:
+            self.lanes(ends, outer)
+        for own, shared in per_lane:
+            own.flush(self.route(shared))
+
+    def lanes(self, ends: Ends, outer: Sequence[Value]) -> None:
+        schedule, body = self.schedule, self.schedule.loop.body
         trips = static_trips(*schedule.bounds[-1])
         lanes = Lanes(schedule.width, schedule.width == 1 or (trips is not None and trips % schedule.width == 0))
         index = Value(ends[0].dtype, body.params[-1].name)
-        loop = b.region("lanes", ends, [index], partial(self.inline, body, *outer), lanes)
+        loop = self.b.region("lanes", ends, [index], partial(self.inline, body, *outer), lanes)
         loop.note = "\n".join(
             [*schedule.loop.note.splitlines(), *[f"scalar: {schedule.why_scalar}"] * (schedule.width == 1)]
         )
-        for own, shared in per_lane:
-            own.flush(self.route(shared))
 
     def start_row(self, shared: Shared, sites: list[Site]) -> PerLane | None:
         schedule = self.schedule

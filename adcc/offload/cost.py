@@ -8,7 +8,7 @@ from adcc.ir.nodes import Block, Stmt, Value, const
 from adcc.ir.ops import ELEMENTARY, OPS
 from adcc.ir.types import I64
 
-_GUESSED_TRIPS = 16
+GUESSED_TRIPS = 16
 _INNER_LOOPS = SERIAL_LOOPS | {"lanes"}
 
 
@@ -25,7 +25,7 @@ def statement_cost(stmt: Stmt) -> int:
 def size(block: Block) -> int:
     """Counts the body of a loop a fixed number of times."""
     return sum(
-        statement_cost(stmt) + sum(map(size, stmt.blocks)) * (_GUESSED_TRIPS if stmt.op in _INNER_LOOPS else 1)
+        statement_cost(stmt) + sum(map(size, stmt.blocks)) * (GUESSED_TRIPS if stmt.op in _INNER_LOOPS else 1)
         for stmt in block.stmts
     )
 
@@ -34,7 +34,7 @@ def work(b: Builder, block: Block, known: Callable[[Value], Value | None]) -> Va
     """The cost of one run of the block as an i64, using the trip counts whose ends are `known` here."""
     total: Value = const(sum(map(statement_cost, block.stmts)), I64)
     for stmt in block.stmts:
-        trips: Value = const(_GUESSED_TRIPS if stmt.op in _INNER_LOOPS else 1, I64)
+        trips: Value = const(GUESSED_TRIPS if stmt.op in _INNER_LOOPS else 1, I64)
         if stmt.op in ("for", "lanes") and (start := known(stmt.args[0])) and (stop := known(stmt.args[1])):
             trips = trip_count(b, start, stop)
         for inner in stmt.blocks:

@@ -9,7 +9,7 @@ from adcc.ir.builder import Builder
 from adcc.ir.effects import ACCESSES, LOOPS
 from adcc.ir.nodes import Block, Stmt, Value
 from adcc.ir.rewrite import Rewriter, loop_bounds
-from adcc.offload.cost import statement_cost
+from adcc.offload.cost import GUESSED_TRIPS, statement_cost
 from adcc.offload.inner_lanes import vectorisable_loops, vectorise_loops
 from adcc.offload.packing import uses_if_packed
 from adcc.offload.privatise import has_lane_copies
@@ -21,7 +21,6 @@ from adcc.offload.vectorise import memory_stride, register_lanes
 
 # In vector operations.
 _GATHER_PER_LANE, _SCATTER_PER_LANE, _SUM_OF_LANES = 2, 3, 10
-_GUESSED_TRIPS = 16
 _WORTH_A_CHANGE = 0.9
 
 
@@ -54,7 +53,7 @@ def _permuted(space: Space, order: Sequence[Value]) -> Block:
 
 
 def _runs(space: Space, stmt: Stmt) -> float:
-    return space.trips(stmt.body.params[0]) if stmt.op == "for" else _GUESSED_TRIPS if stmt.op in LOOPS else 1
+    return space.trips(stmt.body.params[0]) if stmt.op == "for" else GUESSED_TRIPS if stmt.op in LOOPS else 1
 
 
 def _cost_inside(space: Space, block: Block, inner: dict[Stmt, int], tuning: Tuning) -> float:

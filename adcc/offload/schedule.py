@@ -10,6 +10,7 @@ from functools import cached_property
 from adcc.ir.nodes import FALSE, Block, Const, Stmt, Value, const
 from adcc.ir.rewrite import Recomputer
 from adcc.ir.types import I64
+from adcc.offload.compaction import find_compaction
 from adcc.offload.cost import trip_count, work
 from adcc.offload.privatise import Window
 from adcc.offload.segments import Segments
@@ -18,7 +19,7 @@ from adcc.offload.spaces import Space
 from adcc.offload.touched import Inspector, Lookahead, Touched
 from adcc.offload.tuning import Tuning
 from adcc.offload.uniformity import Uniformity
-from adcc.offload.vectorise import choose_width, static_trips
+from adcc.offload.vectorise import choose_width, register_lanes, static_trips
 
 _FEWEST_BANDS = 8
 _WIDEST_BAND = 16
@@ -50,6 +51,9 @@ class Schedule:
         self.survey = self.space.survey
         self.uniformity = Uniformity(loop.body, loop.body.params[-1])
         self.width, self.why_scalar = choose_width(loop, self.uniformity, tuning.vector_bits)
+        self.compaction = find_compaction(loop.body, self.uniformity) if self.width > 1 else None
+        if self.compaction:
+            self.width = min(self.width, register_lanes(loop, tuning.vector_bits))
         self.bounds = fixed.bounds(loop)
         self.trips = [trip_count(b, *ends) for ends in self.bounds]
         self.iterations = b.reduce("mul", self.trips, const(1, I64))

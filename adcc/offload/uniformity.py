@@ -57,7 +57,7 @@ class Uniformity:
             elif stmt.op == "save":
                 if self.varies(*stmt.args):
                     self._vary(stmt.target)
-            elif stmt.results and self.varies(stmt.target, *stmt.args):
+            elif stmt.results and (stmt.op == "accumulate" or self.varies(stmt.target, *stmt.args)):
                 strides[stmt.result] = None
 
     def _loop(self, loop: Stmt) -> None:

@@ -137,7 +137,9 @@ def _registers_for_a_value(loop: Stmt, uniformity: Uniformity, vector_bits: int)
     inside = [stmt for inner in loops for stmt in inner.body.walk()]
     strides = {memory_stride(stmt, uniformity, usual=True) for stmt in inside if stmt.op in ACCESSES}
     sums_lanes = any(stmt.op == "accumulate" and not uniformity.varies(*stmt.indices) for stmt in inside)
-    if not loops or any(map(uniformity.diverges, loops)) or not strides <= {0, 1}:
+    sides = (side for stmt in stmts if stmt.op == "if" and uniformity.varies(*stmt.args) for side in stmt.blocks)
+    has_idle_lanes = any(map(uniformity.diverges, loops)) or any(s.op in LOOPS for side in sides for s in side.walk())
+    if not loops or has_idle_lanes or not strides <= {0, 1}:
         return 1 + sums_lanes
     live = max(_live_floats(inner, uniformity) for inner in loops)
     registers = 32 if vector_bits == 512 else 16

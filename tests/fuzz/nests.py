@@ -19,7 +19,7 @@ class _NestWriter(Writer):
         self.extents = {name: self.pick(options) for name, options in lengths.items()}
         self.is_dynamic = self.chance(0.35)
         self.indent = 1
-        self.pick([*[self.products] * 4, self.nearest, self.scatter, self.scatter, self.walls])()
+        self.pick([*[self.products] * 4, self.nearest, self.scatter, self.scatter, self.walls, self.search])()
         body, self.lines, self.indent = self.lines, [], 0
         arrays = [name for name in self.shapes if self.is_dynamic and self.chance(0.6)]
         for name, shape in self.shapes.items():
@@ -115,6 +115,25 @@ class _NestWriter(Writer):
                     self.say(self.pick([f"far += {term}", f"far = 0.9 * ti.sin(far) + {term}"]))
                 self.say(self.pick(["best = ti.min(best, far)", "best += ti.select(far < 5.0, far, 0.0)"]))
             self.say(f"{self.element(['i'])} = best")
+
+    def search(self):
+        self.extents["j"] = self.pick([9, 40, 70])
+        names = self.pick([["j"], ["j"], ["c", "j"]])
+        start, out, table = self.element(names), self.element(names), self.element(["k"])
+        with ExitStack() as stack:
+            self.loops(stack, names, together=True)
+            self.say(f"v = {start}", *[f"{self.pick([out, start])} = 0.5"] * self.chance(0.3))
+            if self.chance(0.3):
+                with self.suite(f"if v < {self.number()}:"):
+                    self.say("continue")
+            with self.suite(f"if {self.pick(['v', 'v', start])} > {self.number()}:"):
+                with self.suite(f"for k in range{self.span('k')}:"):
+                    self.say(f"v = 0.8 * ti.sin(v + {table})")
+                    if self.chance(0.4):
+                        with self.suite("if v < -0.3:"):
+                            self.say("break")
+                self.say(*["loss[None] += v"] * self.chance(0.4))
+            self.say(f"{out} {self.pick(['=', '+='])} v * v")
 
     def scatter(self):
         count, sides = self.pick([40, 64, 97]), self.pick([(70,), (9, 20), (20, 3), (6, 5, 9)])

@@ -65,6 +65,8 @@ class Accesses:
         address = self.buffers.address(stmt)
         if v.width == 1:
             return self._write_one(stmt, address.pointer, v.scalar(value))
+        if stmt.results:
+            return self._take_slots(stmt, address.pointer)
         if stmt.op == "atomic" or (address.offsets and not self._is_usually_contiguous(stmt)):
             self._postpone(stmt, address)
             return None
@@ -81,6 +83,18 @@ class Accesses:
         lanes = v.masked(v.vector(value), identity(stmt.operator, buffer.dtype))
         copies = self.buffers.per_lane[buffer][1] if buffer.role is Role.PER_LANE else 1
         return self._write_one(stmt, address.pointer, self.op.reduce(stmt.operator, lanes, copies))
+
+    def _take_slots(self, stmt: Stmt, pointer: str) -> Term:
+        """Every running lane adds to one counter, and gets what it held after the lanes before it."""
+        v, op = self.v, self.op
+        assert stmt.operator == "add"
+        assert not v.varies(*stmt.indices)
+        own = upto = v.masked(v.vector(stmt.args[-1]), 0)
+        for step in (1 << k for k in range(v.width.bit_length() - 1)):
+            upto = op("add", upto, op.shuffle(upto, [k - step if k >= step else v.width for k in range(v.width)]))
+        old = self._write_one(stmt, pointer, op.lane(upto, constant(v.width - 1, I64)))
+        assert old is not None
+        return op("add", op.splat(old, v.width), op("sub", upto, own))
 
     def _is_usually_contiguous(self, stmt: Stmt) -> bool:
         return self.v.uniformity is not None and memory_stride(stmt, self.v.uniformity, usual=True) == 1

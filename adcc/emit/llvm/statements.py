@@ -226,7 +226,8 @@ class Statements:
         """The body becomes a function of its own, which gets what it uses through a block of slots."""
         v, f = self.v, self.f
         used = dict.fromkeys(inner.target for inner in stmt.body.walk() if inner.buffer is not None)
-        temporaries = [buffer for buffer in used if buffer.role is Role.TEMPORARY]
+        own = {inner.target for inner in stmt.body.walk() if inner.op == "allocate"}
+        temporaries = [buffer for buffer in used if buffer.role is Role.TEMPORARY and buffer not in own]
         needed = [*free_values(stmt.body), *(extent for buffer in temporaries for extent in buffer.shape)]
         captured = [x for x in dict.fromkeys(needed) if not isinstance(x, Const) and x not in v.layout.inputs]
 

@@ -13,7 +13,7 @@ from adcc.offload.privatise import PerChunk, Update
 from adcc.offload.schedule import FEW_CHUNKS, MOST_COPIED, WORK_PER_ELEMENT, Schedule, Strategy
 from adcc.offload.sharing import Shared
 from adcc.offload.spaces import Ends
-from adcc.offload.touched import Inspector, Touched
+from adcc.offload.touched import Inspector
 from adcc.offload.vectorise import vector_nest
 
 _ZERO = const(0, I64)

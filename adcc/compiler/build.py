@@ -52,7 +52,8 @@ class Build:
 
         def describe() -> bytes:
             adjoints = None if followed is None else self.pipeline.adjoints_following(followed)
-            return footprint.describe(self.pipeline.staged, adjoints, self.pipeline.steering)
+            on_host = self.pipeline.options.arch == "cpu"
+            return footprint.describe(self.pipeline.staged, adjoints, self.pipeline.steering, on_host=on_host)
 
         return footprint.Footprint(self.interface, self._cached(f"footprint {self._positions(followed)}", describe))
 

@@ -1,23 +1,24 @@
 """The index ranges that a launch touches, as functions of its arguments.
 
-They are needed at every taped launch, so they are compiled to Python. The generated source holds only numbers and
-names made here, never the user's text.
+They are compiled to Python. The generated source holds only numbers and names made here, never the user's text.
 """
 
 from __future__ import annotations
 
 import json
 import math
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from adcc.adjoint.overwrites import StageAdjoint
 from adcc.compiler.boxes import Box, empty_box
+from adcc.compiler.bytecode import assemble
 from adcc.ir.affine import Affine
 from adcc.ir.boxes import hull
 from adcc.ir.effects import WRITES
-from adcc.ir.nodes import Block, Buffer, Const, Kernel, Role, Stmt, Value
+from adcc.ir.nodes import Block, Const, Kernel, Role, Stmt, Value
 from adcc.ir.ops import COMPARISONS, evaluate
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import pure_ancestors
@@ -121,7 +122,9 @@ def _define(params: str, lines: Sequence[str]) -> Callable[..., Any]:
     return names["function"]
 
 
-def describe(kernel: Kernel, adjoints: Sequence[StageAdjoint] | None, steering: Sequence[Block] = ()) -> bytes:
+def describe(
+    kernel: Kernel, adjoints: Sequence[StageAdjoint] | None, steering: Sequence[Block] = (), *, on_host: bool = False
+) -> bytes:
     """What a `Footprint` is made from, in a form that can be cached. Without adjoints, only `steering` needs any."""
     numbers = {buffer: number for number, buffer in enumerate(kernel.buffers)}
 
@@ -153,7 +156,7 @@ def describe(kernel: Kernel, adjoints: Sequence[StageAdjoint] | None, steering: 
     written = {number for _, writes, _, _ in stages for number, _ in writes}
     covered = [need for _, _, after, _ in stages for need in after if need[0] not in written]
     at_entry = [need for block in steering for need in loads(Survey(block)) if need not in covered]
-    return json.dumps([stages, at_entry]).encode()
+    return json.dumps([stages, at_entry, assemble(kernel, adjoints, steering, may_load=on_host)]).encode()
 
 
 class StageFootprint(NamedTuple):
@@ -168,15 +171,14 @@ class StageFootprint(NamedTuple):
 class Footprint:
     """What each stage writes, and what its adjoint needs to find again.
 
-    `admit(needed, inputs)` is the tape's fast path. `needed` has a box for each buffer, to which it adds this
-    launch's needs. It returns False as soon as a write would destroy something needed.
-
+    `code` and `registers`, which end with the `room` for saves, say the same to native code: see `bytecode.py`.
     `steering` is needed as the launch finds it, to tell later which elements the launch read.
     """
 
     def __init__(self, kernel: Kernel, description: bytes) -> None:
         self._kernel = kernel
-        stages, steering = json.loads(description)
+        stages, steering, (code, registers, self.room) = json.loads(description)
+        self.code, self.registers = array("q", code), array("q", registers + [0] * self.room)
         self._steering = [(number, BoxSource(*source)) for number, source in steering]
         self._stages = [
             ([{number: BoxSource(*source) for number, source in group} for group in groups], replayed)
@@ -186,8 +188,6 @@ class Footprint:
         self.all_needs = self.needs | {number for number, _ in steering}
         overwritten = {number for (before, _, _), _ in self._stages for number in before}
         self.overwritten_cells = [number for number in overwritten if kernel.buffers[number].role is Role.SCRATCH]
-        unpacking = f"[{_parameters(kernel)}] = inputs"
-        self.admit = _define("needed, inputs", [unpacking, *self._admission(), "return True"])
 
     @cached_property
     def stages(self) -> list[StageFootprint]:
@@ -202,32 +202,3 @@ class Footprint:
     @cached_property
     def steering(self) -> list[tuple[int, BoxOf]]:
         return [(number, source.compile(self._kernel)) for number, source in self._steering]
-
-    def _admission(self) -> Iterable[str]:
-        def test(number: int, source: BoxSource, lines: Callable[[Sequence[str], Buffer], list[str]]) -> Iterable[str]:
-            yield from (f"box = needed[{number}]", *source.setup, f"if {source.condition}:")
-            yield from (f" {line}" for line in lines(source.ends, self._kernel.buffers[number]))
-
-        for number, source in self._steering:
-            yield from test(number, source, _extension)
-        is_cell = [buffer.role is Role.SCRATCH for buffer in self._kernel.buffers]
-        for (before, writes, after), replayed in self._stages:
-            if replayed or any(is_cell[number] for number in before):
-                yield "return False"
-            for sources, lines in ((before, _extension), (writes, _refusal), (after, _extension)):
-                for number, source in sources.items():
-                    if not is_cell[number]:
-                        yield from test(number, source, lines)
-
-
-def _extension(ends: Sequence[str], buffer: Buffer) -> list[str]:
-    """The last axes are often needed whole, and one assignment is quicker than their comparisons."""
-    whole = [end for n in buffer.shape for end in ("0", str(n.value - 1) if isinstance(n, Const) else "")]
-    rest = next(k for k in range(0, len(ends) + 1, 2) if k == len(ends) or list(ends[k:]) == whole[k:])
-    lines = [f"if {end} {'>' if k & 1 else '<'} box[{k}]: box[{k}] = {end}" for k, end in enumerate(ends[:rest])]
-    return lines + [f"box[{rest}:] = {', '.join(ends[rest:])}"] * (rest < len(ends))
-
-
-def _refusal(ends: Sequence[str], buffer: Buffer) -> list[str]:
-    tests = [f"{end} {'>=' if k & 1 else '<='} box[{k ^ 1}]" for k, end in enumerate(ends)]
-    return [f"if {' and '.join(tests)}: return False"]

@@ -11,7 +11,7 @@ from adcc.ir.nodes import Block, Buffer, Role
 from adcc.ir.rewrite import loop_bounds
 from adcc.ir.types import BOOL
 from adcc.lang.dtypes import ArgumentError
-from adcc.lang.guards import compile_guard
+from adcc.lang.guards import compile_guard, witnesses_of
 from adcc.lang.parameters import Arguments, ScalarParameter
 from adcc.lang.tensors import backward_may_follow, unwatched
 from adcc.offload.vectorise import static_trips
@@ -22,6 +22,7 @@ from adcc.runtime.memory import overlap
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.context import current
+from adcc.tape.routes import Witnesses
 
 _LONG_RUN = 1 << 24  # statements
 
@@ -37,12 +38,13 @@ class Compiled:
         fields = {buffer: key for key, buffer in translation.buffers.items() if isinstance(key, Storage)}
         self.program = Program(kernel, fields)
         self.program.captures, self.program.conditions = captures, translation.conditions
-        self.guard = compile_guard(captures)
+        self.guard, self._captures = compile_guard(captures), captures
         self.captured = [ScalarParameter(read.name, dtype).convert(read.value) for read, dtype in captures.params]
         self.result = translation.result
         self.may_run_long = _most_statements(kernel.stages[0]) > _LONG_RUN
         self.arrays = self.program.arrays
         self.written = [position for position, buffer in enumerate(self.arrays) if buffer in self.program.writes]
+        self.taped_launches = 0
         self._templates, self._differentiated = templates, differentiated
 
     def returned(self, numbers: Sequence[Any]) -> Any:
@@ -92,6 +94,10 @@ class Compiled:
                 or (buffer in reachable and (is_adjoint or backward_may_follow()))
             ):
                 tensor.show_gradient()
+
+    @cached_property
+    def witnesses(self) -> Witnesses | None:
+        return witnesses_of(self._captures)
 
     @cached_property
     def _reachable(self) -> set[Buffer]:

@@ -2,6 +2,7 @@
 
 import keyword
 import operator
+import sys
 from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
@@ -12,6 +13,8 @@ from adcc.parse.memory import Memory
 from adcc.parse.snapshots import FLOATS, INTEGERS, can_change_inside, snapshot
 from adcc.parse.source import MISSING
 from adcc.parse.values import Tensor
+from adcc.tape.express import ATTRIBUTE, CELL, ENTRY, ITEM
+from adcc.tape.routes import Witness, Witnesses
 from adcc.tape.taped_numbers import TapedFloat
 
 Guard = Callable[[], tuple[Any, ...] | None]
@@ -42,6 +45,29 @@ def compile_guard(captures: Captures) -> Guard:
     exec(f"{source}\n return guard.__code__", writer.constants)
     code = writer.constants.pop("enclose")(*writer.cells)
     return FunctionType(code, writer.constants, closure=tuple([writer.cells[name] for name in code.co_freevars]))
+
+
+def witnesses_of(captures: Captures) -> Witnesses | None:
+    """Lookups that native code can make in place of the guard: if each finds the very object that the translation
+    found, the guard would pass. None if it would take more to tell.
+    """
+    witnesses: list[Witness] = []
+    needed = set[Read]()
+    for read in reversed(captures.reads.values()):
+        if read not in needed and read.pinned is MISSING:
+            continue
+        needed.update(operand for operand in read.operands if isinstance(operand, Read))
+        if read.function not in (getattr, operator.getitem) or len(read.operands) != 2:
+            return None
+        if read.pinned is not MISSING and can_change_inside(read.value):
+            return None
+        holder, key = (operand.value if isinstance(operand, Read) else operand for operand in read.operands)
+        if read.function is getattr:
+            kind, key = CELL if isinstance(holder, CellType) else ATTRIBUTE, sys.intern(key)
+        else:
+            kind = ENTRY if type(holder) is dict and type(key) is str else ITEM
+        witnesses.append((kind, holder, key, read.value))
+    return None if captures.params else Witnesses(witnesses[::-1])
 
 
 class _Writer:

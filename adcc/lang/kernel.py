@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import inspect
 import itertools
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +46,8 @@ class Kernel:
 
     A launch takes the earliest compilation whose captured values hold, so equal values always run the same code.
     """
+
+    __slots__ = ("__dict__", "__weakref__", "_launch")
 
     _noun = "kernel"
     __name__: str
@@ -92,13 +93,13 @@ class Kernel:
             (type if isinstance(owner, type) else object).__setattr__(owner, "_adcc_kernels", kernels)
         return kernels.setdefault(self, Kernel(self._source, owner))
 
-    # A method here would only pass the arguments on, which would take a tenth of a small launch's time.
     if TYPE_CHECKING:
 
         def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
-    else:
-        __call__ = property(operator.attrgetter("_launch"))
+    def _install(self) -> None:
+        if self._shortcuts:
+            self._launch = self._shortcuts.launch
 
     def _checked_launch(self, /, *args: Any, **kwargs: Any) -> Any:
         compiled, arguments = self._prepare(args, kwargs, shortcut=not stopwatch.is_on)  # which would bypass it
@@ -195,8 +196,10 @@ class Kernel:
         if arguments.has_foreign:
             compiled.check_writes(arguments)
         if shortcut:
-            self._shortcuts = self._shortcuts or Shortcuts(parameters, self._checked_launch, compilations[0])
-            self._launch = self._shortcuts.launch
+            self._shortcuts = self._shortcuts or Shortcuts(
+                parameters, self._checked_launch, compilations[0], self._install
+            )
+            self._install()
             self._shortcuts.add(given, compilations, compiled, arguments)
         arguments.scalars += (*arguments.extents, *captured)
         return compiled, arguments
@@ -218,6 +221,10 @@ class Kernel:
 
         dialect = Dialect(defaults.fp, defaults.ip, settings.options.bounds, make_matrix, BUILTINS)
         return Compiled(translate(self._source, dialect, bind, self._history), templates, differentiated)
+
+
+if not TYPE_CHECKING:  # a method would only pass the arguments on, which would take a fifth of a small launch's time
+    Kernel.__call__ = Kernel._launch
 
 
 def _without_objects(key: Any) -> Hashable:

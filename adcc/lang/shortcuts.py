@@ -8,6 +8,7 @@ from typing import Any
 from numpy import ndarray
 
 from adcc.lang.compiled import Compiled
+from adcc.lang.express import Express, Install
 from adcc.lang.parameters import Arguments, Parameter, ScalarParameter
 from adcc.parse.memory import Memory
 from adcc.runtime.log import places_of
@@ -15,7 +16,7 @@ from adcc.runtime.monitors import monitors
 from adcc.runtime.native import address, keep_watching_interrupts
 from adcc.runtime.program import PackedArrays, SameArrays, fail, interposers, this_thread
 from adcc.runtime.reports import deferred
-from adcc.runtime.watchers import onlookers, watchers
+from adcc.runtime.watchers import onlookers
 
 _MOST_PLACES = 256  # a caller may pass new memory every time
 _first_byte: Callable[[Any], c_char] = c_char.from_buffer
@@ -43,15 +44,6 @@ def launch(*args, **kwargs):
                 if status or deferred:
                     fail(status, block)
                 return None
-            context, source, scalars = this_thread.context, program.plain_taped, ({scalars})
-            if context is None or source.left <= 0 or monitors or watchers or context.in_custom:
-                program.launch(scalars)
-            else:
-                source.left -= 1
-                extend = source.extend
-                extend((source, scalars))
-                context.launch(program, scalars, ())
-            return None
     known = by_id.get(({ids}))
     if known is None:
         if by_place and this_thread.context is None and not (monitors or onlookers or interposers):
@@ -80,6 +72,8 @@ def launch(*args, **kwargs):
                     and not (monitors or onlookers or interposers)
                 ):
                     numbers = program.launch(inputs, arrays)
+                    if (context := this_thread.context) is not None:
+                        express.consider(context, compiled, compilations, args)
                     return None if compiled.result is None else compiled.returned(numbers)
             elif (packed := arrays.get(compiled)) is None:
                 break
@@ -114,7 +108,9 @@ class Shortcuts:
     With no arrays, the `first` compilation is tried before all else.
     """
 
-    def __init__(self, parameters: Sequence[Parameter], checked: Callable[..., Any], first: Compiled) -> None:
+    def __init__(
+        self, parameters: Sequence[Parameter], checked: Callable[..., Any], first: Compiled, install: Install
+    ) -> None:
         scalars = {f"a{k}": part for k, part in enumerate(parameters) if isinstance(part, ScalarParameter)}
         self._others = {k: part.kind for k, part in enumerate(parameters) if not isinstance(part, ScalarParameter)}
         self._arity = len(parameters)
@@ -138,13 +134,17 @@ class Shortcuts:
         names: dict[str, Any] = {f"convert_{name}": part.convert for name, part in scalars.items()}
         names |= {"by_id": self._by_id, "by_place": self._by_place, "this_thread": this_thread}
         names |= {"deferred": deferred, "fail": fail}
-        names |= {"monitors": monitors, "onlookers": onlookers, "interposers": interposers, "watchers": watchers}
+        names |= {"monitors": monitors, "onlookers": onlookers, "interposers": interposers}
         names |= {"addressof": addressof, "first_byte": _first_byte, "ndarray": ndarray}
         names |= {"checked": checked, "keep_watching_interrupts": keep_watching_interrupts}
         names |= {"plain": self._plain, "only": _if_plain(first)}
         names["__name__"] = __name__  # so that messages pass over it to the caller
         exec(source, names)
-        self.launch: Callable[..., Any] = names.pop("launch")
+        self._express = names["express"] = Express(parameters, names.pop("launch"), install)
+
+    @property
+    def launch(self) -> Callable[..., Any]:
+        return self._express.launch
 
     def add(
         self, args: tuple[Any, ...], compilations: Sequence[Compiled], used: Compiled, arguments: Arguments

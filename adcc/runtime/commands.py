@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import cached_property, partial
@@ -58,7 +59,7 @@ class Commands:
         self.functions: list[int] = []
         self.blocks: list[bytes] = []
         self.subjects: list[Any] = []
-        self._for_python: list[int] = []  # positions
+        self.for_python: list[int] = []  # positions
         self.extend(commands)
 
     def __iter__(self) -> Iterator[Command]:
@@ -67,37 +68,45 @@ class Commands:
     def extend(self, commands: Iterable[Command]) -> None:
         for function, block, subject in commands:
             if not function:
-                self._for_python.append(len(self.functions))
+                self.for_python.append(len(self.functions))
             self.functions.append(function)
             self.blocks.append(block)
             self.subjects.append(subject)
 
     def add_work(self, work: object) -> None:
-        self._for_python.append(len(self.functions))
+        self.for_python.append(len(self.functions))
         self.functions.append(0)
         self.blocks.append(b"")
         self.subjects.append(work)
 
     def truncate(self, count: int) -> None:
         del self.functions[count:], self.blocks[count:], self.subjects[count:]
-        self._for_python = [position for position in self._for_python if position < count]
+        del self.for_python[bisect_left(self.for_python, count) :]
+
+    def drop_launches(self, start: int) -> None:
+        """Of the commands from this position on, keeps only those that put values back."""
+        columns = self.functions[start:], self.blocks[start:], self.subjects[start:]
+        self.truncate(start)
+        self.extend(c for c in map(Command, *columns) if type(c.subject) in (tuple, Restore))
 
     def reversed(self) -> Commands:
         other = Commands()
         other.functions, other.blocks, other.subjects = self.functions[::-1], self.blocks[::-1], self.subjects[::-1]
-        other._for_python = [len(self.functions) - 1 - position for position in reversed(self._for_python)]
+        other.for_python = [len(self.functions) - 1 - position for position in reversed(self.for_python)]
         return other
 
-    def expanded(self, expand: Callable[[Any], Iterable[Command]]) -> Commands:
-        """With other commands in place of each piece of work for Python."""
+    def expanded(self, expand: Callable[[Any, bytes], Iterable[Command]]) -> Commands:
+        """With other commands in place of each piece of work for Python, which `expand` is given with its block."""
+        if not self.for_python:
+            return self
         other, start = Commands(), 0
-        for stop in [*self._for_python, len(self.functions)]:
+        for stop in [*self.for_python, len(self.functions)]:
             if start < stop:
                 other.functions += self.functions[start:stop]
                 other.blocks += self.blocks[start:stop]
                 other.subjects += self.subjects[start:stop]
             if stop < len(self.functions):
-                other.extend(expand(self.subjects[stop]))
+                other.extend(expand(self.subjects[stop], self.blocks[stop]))
             start = stop + 1
         return other
 
@@ -117,7 +126,7 @@ class Commands:
     def running(self) -> Iterator[Any]:
         """Runs the commands, and yields the work for Python in its turn."""
         run_natively, start = self._run_timed if monitors else self._run, 0
-        for stop in self._for_python:
+        for stop in self.for_python:
             if start < stop:
                 run_natively(start, stop)
             yield self.subjects[stop]

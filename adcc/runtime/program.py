@@ -288,7 +288,7 @@ class Program:
         """The log notes it too, since `kernel.grad` must know what was overwritten."""
         source, scope = self._taped, this_thread.scope
         if source is None:
-            source = self._taped_source(arrays)
+            source = self.taped_source(arrays)
         scoped = None if scope is None else scope.launching(self, scalars, arrays)
         results = context.launch(self, scalars, arrays)
         if self.kernel.seed is not None:
@@ -303,7 +303,7 @@ class Program:
             log.add(source, inputs, arrays)
         return results
 
-    def _taped_source(self, arrays: Sequence[Storage]) -> Source:
+    def taped_source(self, arrays: Sequence[Storage]) -> Source:
         if type(arrays) is SameArrays:
             if arrays.taped_source[0] is not self:
                 arrays.taped_source = self, log.source(self, arrays, is_taped=True)
@@ -320,7 +320,7 @@ class Program:
 
     def _plain_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """A tape's floats keep the memory that they came from alive."""
-        return self._inputs_struct.unpack(self._inputs_struct.pack(*inputs))
+        return self.inputs_struct.unpack(self.inputs_struct.pack(*inputs))
 
     def launch_adjoint(self, inputs: Sequence[Any], arrays: Sequence[Storage], *, from_start: bool = False) -> None:
         """Adds to the gradients. `inputs` end with the launch's seed, if any. See `run_adjoint` for the values."""
@@ -504,7 +504,7 @@ class Program:
         return not (self.layout.cells or self.kernel.seed or self.sets_gradients)
 
     @cached_property
-    def _inputs_struct(self) -> struct.Struct:
+    def inputs_struct(self) -> struct.Struct:
         return struct.Struct("=" + "".join(slot_format(value.dtype) for value in self.kernel.inputs))
 
     @cached_property

@@ -18,7 +18,7 @@ from adcc.tape.schedule import Schedule
 from adcc.tape.snapshot import Saved
 from adcc.tape.speculation import Narrowing
 from adcc.tape.steps import Custom, HostWrite, Launch, Step
-from adcc.tape.watch import LEAST_BOX
+from adcc.tape.sweep import LEAST_BOX
 
 _State = dict[int, Saved]
 

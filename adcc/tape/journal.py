@@ -1,7 +1,7 @@
 """Keeps steps in order, hands each to a runner that can undo it, and runs the backward pass."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import cached_property
 from itertools import chain
 
@@ -16,8 +16,9 @@ from adcc.tape.directions import Directions
 from adcc.tape.host_graph import Reads
 from adcc.tape.inputs import NewInputs
 from adcc.tape.reverse import Runner, UndoLog, Work
+from adcc.tape.routes import Routes
 from adcc.tape.speculation import saved_in_hope
-from adcc.tape.steps import Custom, HostWrite, Launch, Step, launches
+from adcc.tape.steps import Custom, HostWrite, Launch, Step, Steps, launches
 
 _FIRST_REVIEW = 256 << 10  # of what is saved for undeclared memory
 
@@ -58,7 +59,8 @@ class Journal(Context):
         activity: Activity | None,
     ) -> None:
         super().__init__(tangents=tangents, on_first_use=on_first_use)
-        self.journal: list[Step] = []
+        self._routes = Routes()
+        self.journal = Steps(self._routes.step_of)
         self.written: dict[Storage, None] = {}
         self.reverses = reverses
         self.activity = activity or Activity(duals=self.duals, reverses=reverses)
@@ -71,6 +73,19 @@ class Journal(Context):
         self._meter = self._budget.meter
         self._undo = UndoLog(self.activity, self._meter)
         self._runner: Runner = self._undo if reverses else Runner(self.activity)
+
+    @contextmanager
+    def intercepting(self) -> Iterator[None]:
+        try:
+            with super().intercepting():
+                yield
+        finally:
+            self._routes.close()
+
+    @contextmanager
+    def detached(self) -> Iterator[None]:
+        with self._routes.shut(), super().detached():
+            yield
 
     @cached_property
     def inputs(self) -> NewInputs:
@@ -114,6 +129,7 @@ class Journal(Context):
             budget.review_at(1.5 * self._meter.bytes)
             return
         if self._cost_so_far().least_limit <= budget.limit:
+            self._routes.close()
             self._runner = Checkpoints(self._undo, self.journal, budget, self._cost, narrows=not is_full)
         budget.close()
 

@@ -11,10 +11,10 @@ from adcc.tape.steps import Launch
 
 
 class LateAdjoint(NamedTuple):
-    """Of the whole launch, or of one stage."""
+    """Of one stage of a launch that is like this `step`, but for its block."""
 
     step: Launch
-    stage: int | None
+    stage: int
 
 
 def useful_buffers(step: Launch, activity: Activity) -> frozenset[Buffer] | None:
@@ -30,7 +30,7 @@ class LateAdjoints:
         self._bindings: dict[object, Binding] = {}
         self._known: dict[object, tuple[Binding, bytes] | None] = {}
 
-    def commands(self, late: LateAdjoint) -> list[Command]:
+    def commands(self, late: LateAdjoint, block: bytes) -> list[Command]:
         step, stage = late
         key = (step.prepared, *step.arrays)
         if key not in self._known:
@@ -39,8 +39,8 @@ class LateAdjoints:
             return []
         bound, addresses = known
         adjoint, program = bound.executable, bound.program
-        function = adjoint.address if stage is None else adjoint.stage_address(program.build.stages - 1 - stage)
-        return [Command(function, addresses + step.block[len(addresses) :], program)]
+        function = adjoint.stage_address(program.build.stages - 1 - stage)
+        return [Command(function, addresses + block[len(addresses) :], program)]
 
     def _bind(self, step: Launch) -> tuple[Binding, bytes] | None:
         """With the start of a block, which also has the addresses of the gradients that did not exist before."""

@@ -1,5 +1,6 @@
 """Turns a thread's launches and custom gradients into steps."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -19,13 +20,14 @@ from adcc.tape.gradients import Gradients
 from adcc.tape.host import HostJournal
 from adcc.tape.lending import Lending
 from adcc.tape.observer import Observer
+from adcc.tape.routes import Call, Gate
 from adcc.tape.snapshot import RandomState, Saved
 from adcc.tape.steps import Custom, HostWrite, Launch, Prepared, launches
 from adcc.tape.taped_numbers import TapedArray, TapedFloat, stacked
 
 CallBackward = Callable[[Custom], object]
 
-_blank = object.__new__
+_blank, _serials = object.__new__, itertools.count(1)
 _through_arrays: WeakKeyDictionary[Program, dict[tuple[int, ...], Program]] = WeakKeyDictionary()
 
 
@@ -44,9 +46,10 @@ class Recorder(HostJournal):
         activity: Activity | None = None,
     ) -> None:
         super().__init__(observer, new_inputs, tangents, reverses, memory_limit, on_first_use, activity)
+        self.serial = next(_serials)
         self._usual: dict[object, Prepared] = {}  # by program, or by program, mode and arrays
         self._prepared: dict[object, Prepared] = {}
-        self.activity.on_growth.append(self._usual.clear)
+        self.activity.on_growth += self._usual.clear, self._routes.close
         self.on_first_custom: Callable[[], None] | None = None  # with this, forward mode also reverses from there on
         self._lending = Lending()
         self._numbers: dict[Program, list[Storage]] = {}  # the arrays that stand in for scalars and results
@@ -72,6 +75,15 @@ class Recorder(HostJournal):
         self.journal.append(step)
         self._runner.launch(step)
         return ()
+
+    def open_route(self, gate: Gate, key: object, program: Program, describe: Callable[[], Call | None]) -> None:
+        """Just after a launch of the program, on no foreign array: lets native code take others like it."""
+        is_plain = self.follows_host and self._runner is self._undo and not (self.observer or self.duals)
+        if not (is_plain and self._routes.has_room(gate, key) and isinstance(step := self.journal[-1], Launch)):
+            return
+        is_current = self._usual.get((program, False, True, *step.arrays)) is step.prepared
+        if is_current and not step.prepared.footprint.overwritten_cells and (call := describe()):
+            self._routes.open(gate, key, call, self, self.journal, self._undo, program.taped_source(step.arrays))
 
     def _launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
         inputs, origin, given = program.inputs(scalars), program, arrays
@@ -200,7 +212,8 @@ class Recorder(HostJournal):
             self.observer.before_custom(step)
         self.in_custom, self._before_custom = True, (kept := dict[Storage, np.ndarray | None]())
         try:
-            return forward()
+            with self._routes.shut():
+                return forward()
         except BaseException:
             step.backward = lambda: None  # it is not the derivative of the part that ran
             raise
@@ -243,7 +256,7 @@ class Recorder(HostJournal):
             with inner.intercepting(), step.random.resumed() if draws else nullcontext():
                 call(step)
         finally:
-            self.activity.on_growth.pop()
+            del self.activity.on_growth[-2:]
             gradients.adopt_after(step)
             # To a kernel, the `.grad` of a tensor is an array like any other.
             passed = {a for launch in launches(inner.journal) for a in launch.arrays if a.foreign and not a.is_gradient}

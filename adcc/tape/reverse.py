@@ -6,11 +6,12 @@
                 needed |= reads(adjoint of k)
 
 `compiler/stage_order.py` has the order within a launch. A save must come before its write, so each step is turned as
-it is taken.
+it is taken. `sweep.py` does that for a launch, and leaves the hard stages to `by_stages.py`.
 """
 
+import ctypes
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -29,11 +30,12 @@ from adcc.tape.context import write
 from adcc.tape.elements import ElementLogs
 from adcc.tape.host_graph import Reads
 from adcc.tape.late import LateAdjoint, LateAdjoints
-from adcc.tape.routines import Routine
+from adcc.tape.plans import BoundPlan
 from adcc.tape.snapshot import Saved
 from adcc.tape.spares import Loan
 from adcc.tape.steps import Custom, HostWrite, Launch, Prepared, Step
-from adcc.tape.watch import Meter, Watch, state_of
+from adcc.tape.sweep import Ledger
+from adcc.tape.watch import Meter, Watch, natives, state_of
 
 Work = Custom | Reads | Callable[[], object]  # what the backward pass needs Python for
 
@@ -97,11 +99,12 @@ class UndoLog(Runner):
         self.commands = Commands()
         self.watches: dict[Storage, Watch] = {}
         self._loan = Loan()
-        self._of_fields: dict[Prepared, tuple[list[Watch | None], list[Any]]] = {}
-        self._routines: dict[object, Routine] = {}  # by a launch's `prepared`, or the watch of what the host writes
-        self._latest_keys: dict[object, object] = {}
-        self._needs_everything = False
-        self._short: set[Watch] = set()  # those that may have come to need less since then
+        self.plans: dict[Prepared, BoundPlan] = {}
+        self._sweep, added = natives().sweep, self.commands
+        self._ledger = Ledger(
+            added.functions, added.blocks, added.subjects, added.for_python, natives().restore_address, deferred, []
+        )
+        self._ledger.gauge = ctypes.addressof(self.meter)
         self._spans: dict[Step, tuple[int, int]] = {}  # of the commands, for each step that may have saved something
 
     @contextmanager
@@ -135,16 +138,16 @@ class UndoLog(Runner):
                 self._spans.pop(step, None)
             self.need_everything()
 
-    def _add(self, step: Step, added: Iterable[Command]) -> None:
-        start = len(self.commands.functions)
-        self.commands.extend(added)
-        self._spans[step] = start, len(self.commands.functions)
+    def note_commands(self, step: Launch, start: int, stop: int) -> None:
+        """They matter only if there is more among them than the adjoints."""
+        if stop - start > len(step.prepared.stage_addresses) * step.prepared.reverses:
+            self._spans[step] = start, stop
 
-    def _settled(self, adjoints: LateAdjoints, work: Any) -> list[Command]:
+    def _settled(self, adjoints: LateAdjoints, work: Any, block: bytes) -> list[Command]:
         """In the order in which they run."""
         activity = self.activity
         if type(work) is LateAdjoint:
-            return adjoints.commands(work)
+            return adjoints.commands(work, block)
         if type(work) is Reads:
             return [commands.python(work)] if work.used else []
         if type(work) is Custom:
@@ -173,20 +176,12 @@ class UndoLog(Runner):
         return self.meter.bytes + sum(view.nbytes for watch in self.watches.values() for view in watch.disturbed())
 
     def write(self, step: HostWrite) -> None:
-        self._short.add(watch := self._watch(step.storage))
-        if (
-            step.index is None
-            and (routine := self._routines.get(watch))
-            and routine.fits((), self.meter)
-            and not monitors
-        ):
-            self._repeat(step, routine)
-        else:
-            routine = self._new_routine(watch, (), [watch]) if step.index is None and not self.duals else None
-            saved = watch.before_write([i for i in step.index or () for _ in "lh"] or watch.whole)
-            if saved or step.tangent:  # `forget` starts from a write with a tangent
-                self._add(step, added := restoring(saved))
-                self._keep_routine(watch, routine, added)
+        watch, start = self._watch(step.storage), len(self.commands.functions)
+        box = [i for i in step.index or () for _ in "lh"] or watch.whole
+        if monitors or not watch.saves_natively(box):
+            self.commands.extend(restoring(watch.before_write(box)))
+        if (stop := len(self.commands.functions)) > start or step.tangent:  # `forget` starts from a write with one
+            self._spans[step] = start, stop
         super().write(step)
         # A custom gradient replaces adjoints, but not tangents.
         if step.in_custom or (step.source is None and step.hides is None):
@@ -204,92 +199,66 @@ class UndoLog(Runner):
     def custom(self, step: Custom) -> None:
         self.commands.add_work(step)
         if step.arrays:
-            watches = map(self._watch, step.arrays)
-            self._add(step, [command for watch in watches for command in restoring(watch.save(watch.whole))])
+            start, watches = len(self.commands.functions), map(self._watch, step.arrays)
+            self.commands.extend(command for watch in watches for command in restoring(watch.save(watch.whole)))
+            self._spans[step] = start, len(self.commands.functions)
         self.need_everything()
 
     def need_everything(self) -> None:
-        for watch in self._short if self._needs_everything else self.watches.values():
-            watch.need(watch.whole)
-        self._needs_everything = True
-        self._short.clear()
+        ledger = self._ledger
+        for state, *_ in ledger.shortened if ledger.keeps_whole else [watch.subject for watch in self.watches.values()]:
+            natives().need_whole(ctypes.addressof(state))
+        ledger.keeps_whole = True
+        ledger.shortened.clear()
 
     def launch(self, step: Launch) -> None:
-        prepared, block = step.prepared, step.block
-        watches, needed = self._of_fields.get(prepared) or self._watch_fields(prepared)
-        needs_foreign = False
-        if step.arrays:
-            watches, needed = watches.copy(), needed.copy()
-            for number, array in zip(prepared.array_numbers, step.arrays, strict=True):
-                watch = watches[number] = self._watch(array)
-                needed[number] = watch.needed
-                needs_foreign |= array.foreign and number in prepared.footprint.all_needs
-        admit = prepared.admit
-        if needs_foreign or not admit(needed, step.inputs):
-            if self._needs_everything:
-                self._short.update(filter(None, watches))
-            return self._launch_saving(step, watches)
-        call = prepared.call
-        status = call(block)
-        if status or deferred:
-            raise_failure(status, block)
-        if prepared.adjoint:
-            added = self.commands
-            added.functions.append(prepared.adjoint.address)
-            added.blocks.append(block)
-            added.subjects.append(prepared.program)
-        elif prepared.reverses:
-            self.commands.add_work(LateAdjoint(step, None))
-        return None
-
-    def _launch_saving(self, step: Launch, watches: list[Watch | None]) -> None:
-        prepared, key = step.prepared, (step.inputs, step.arrays)
-        if (routine := self._routines.get(prepared)) and routine.fits(key, self.meter) and not monitors:
-            adjoint = prepared.adjoint
-            own = (
-                Command(adjoint.address, step.block, prepared.program)
-                if adjoint
-                else commands.python(LateAdjoint(step, None))
-            )
-            self._repeat(step, routine, [own] * prepared.reverses)
-            return super().launch(step)
-        is_simple = len(prepared.footprint.stages) == 1 and not (prepared.footprint.overwritten_cells or self.duals)
-        routine = self._new_routine(prepared, key, [watch for watch in watches if watch]) if is_simple else None
-        self._add(step, added := ByStages(step, watches, self._loan, self.logs).run())
-        return self._keep_routine(prepared, routine, added)
-
-    def _new_routine(self, owner: object, key: object, watches: list[Watch]) -> Routine | None:
-        """Only for a step like the last of its owner's, since learning takes time."""
-        is_repeat, self._latest_keys[owner] = self._latest_keys.get(owner) == key, key
-        return Routine(key, watches) if is_repeat and Routine.suits(watches) else None
-
-    def _keep_routine(self, owner: object, routine: Routine | None, added: list[Command]) -> None:
-        if routine and routine.learn(added) and not self.meter.is_over_limit:
-            self._routines[owner] = routine
-
-    def _repeat(self, step: Step, routine: Routine, own: Sequence[Command] = ()) -> None:
+        plan = self.plans.get(step.prepared)
+        if plan is None:
+            plan = self.plans[step.prepared] = self.own_plan(step)
+        elif step.arrays:
+            plan.take_arrays(step, [self._watch(array) for array in step.arrays])
         start = len(self.commands.functions)
-        routine.repeat(self.commands, self.meter, own)
-        self._spans[step] = start, len(self.commands.functions)
+        status = self._sweep(plan.address, step.block, plan.code, plan.needs_python or bool(monitors))
+        if status:
+            self.finish(step, plan, status, start)
+        elif (stop := len(self.commands.functions)) > start + 1 or not step.prepared.reverses:
+            self.note_commands(step, start, stop)
+
+    def own_plan(self, step: Launch) -> BoundPlan:
+        storages = step.storages
+        watches = [None if b.role is Role.SCRATCH else self._watch(storages[b]) for b in step.prepared.buffers]
+        return BoundPlan(step, self._ledger, watches)
+
+    def finish(self, step: Launch, plan: BoundPlan, status: int, start: int) -> None:
+        """A launch whose sweep gave this status, and whose commands `start` here. One that fails has no adjoint."""
+        try:
+            stages = ByStages(step, plan.watched, self._watch_cell, self.logs) if status < 0 else None
+            while stages and status < 0:
+                self.commands.extend(stages.take(-1 - status))
+                status = self._sweep(plan.address, step.block, plan.resume, plan.needs_python or bool(monitors))
+            if status:
+                raise_failure(status, step.block)
+        except BaseException:
+            self.commands.drop_launches(start)
+            raise
+        finally:
+            self._spans[step] = start, len(self.commands.functions)
+
+    def _watch_cell(self, arrays: Sequence[Any]) -> Watch:
+        return Watch(arrays, self._ledger, Meter(), self._loan)
 
     def _watch(self, storage: Storage) -> Watch:
         watch = self.watches.get(storage)
         if watch is None:
             arrays = state_of(self.activity.carrier(storage), self.duals)
-            watch = self.watches[storage] = Watch(arrays, self.meter, self._loan, foreign=storage.foreign)
+            watch = self.watches[storage] = Watch(arrays, self._ledger, self.meter, self._loan, foreign=storage.foreign)
             if storage.is_gradient:
                 watch.save_nothing()
-            elif self._needs_everything:
-                watch.need(watch.whole)
+            elif self._ledger.keeps_whole:
+                natives().need_whole(watch.address)
         elif self.duals and len(watch.arrays) == 1 and storage in self.activity.stand_ins:
             watch.add(self.activity.carrier(storage).channel(DUAL))
         return watch
-
-    def _watch_fields(self, prepared: Prepared) -> tuple[list[Watch | None], list[Any]]:
-        fields = prepared.program.fields
-        watches = [self._watch(fields[buffer]) if buffer.role is Role.FIELD else None for buffer in prepared.buffers]
-        self._of_fields[prepared] = watches, [watch and watch.needed for watch in watches]
-        return self._of_fields[prepared]
 
 
 class Weigher(UndoLog):

@@ -33,7 +33,11 @@ class Prepared:
         self.footprint = program.footprint(followed if reverses else None)
         self.buffers = program.build.interface.buffers  # footprints name them by their positions here
         self.array_numbers = [number for number, buffer in enumerate(self.buffers) if buffer.role is Role.ARRAY]
-        self.pack, self.call, self.admit = bound.pack_plain, bound.call, self.footprint.admit  # quicker to reach
+        self.pack = bound.pack_plain  # quicker to reach
+        stages = range(program.build.stages)
+        self.stage_addresses = [bound.executable.stage_address(stage) for stage in stages]
+        functions = map(self.adjoint.stage_address, reversed(stages)) if self.adjoint else ()
+        self.adjoint_commands: tuple[Any, ...] = tuple([part for function in functions for part in (function, program)])
         self.takes_floats = any(param.dtype.is_float for param in program.kernel.params)
 
 
@@ -142,6 +146,29 @@ class Custom:
 
 
 Step = Launch | HostWrite | Reads | Custom
+
+
+class Steps(Sequence[Step]):
+    """A journal. Native code appends just a launch's block to its `entries`, which `step_of` makes a step on demand."""
+
+    def __init__(self, step_of: Callable[[bytes], Launch]) -> None:
+        self.entries: list[Any] = []
+        self.append: Callable[[Step], None] = self.entries.append
+        self._step_of = step_of
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __iter__(self) -> Iterator[Step]:
+        return iter(self[:])
+
+    def __getitem__(self, where: Any) -> Any:
+        found = self.entries[where]
+        if type(found) is bytes:
+            found = self.entries[where] = self._step_of(found)
+        elif type(found) is list and bytes in map(type, found):
+            found = self.entries[where] = [self._step_of(entry) if type(entry) is bytes else entry for entry in found]
+        return found
 
 
 def launches(steps: Iterable[Step]) -> Iterator[Launch]:

@@ -1,21 +1,26 @@
 """The tape's knowledge of one piece of memory: what the backward pass will need, and saved copies of it."""
 
+import ctypes
 import functools
 import math
+from array import array as Words
 from collections.abc import Sequence
+from types import SimpleNamespace
 
-from adcc.compiler.boxes import Box, empty_box, intersection, is_empty, shared_size, slices, union, whole_box
+from adcc.compiler.boxes import Box, intersection, is_empty, shared_size, slices, union, whole_box
 from adcc.ir.nodes import DUAL, GRAD
-from adcc.runtime import memory
+from adcc.runtime import memory, native
 from adcc.runtime.commands import Restore
 from adcc.runtime.monitors import monitors
 from adcc.runtime.storage import Storage
+from adcc.tape import regions, sweep
 from adcc.tape.foreign import LatestCopies
 from adcc.tape.snapshot import Saved
 from adcc.tape.spares import Loan
+from adcc.tape.sweep import LEAST_BOX, Gauge, Ledger, Watched
 from adcc.tape.versions import Versions
 
-LEAST_BOX = 16 << 10  # bytes; a smaller one is copied sooner than its elements are told apart
+_VAST = 2**62
 
 
 def state_of(storage: Storage, duals: bool) -> list[memory.Array]:
@@ -24,17 +29,35 @@ def state_of(storage: Storage, duals: bool) -> list[memory.Array]:
     return [storage.values, *([storage.channel(DUAL)] if has_dual else ())]
 
 
-class Meter:
-    """Counts the bytes saved. It `is_high` past its mark; past its `limit` copies are counted but no longer made."""
+@functools.cache
+def natives() -> SimpleNamespace:
+    """The functions of `sweep.py` that Python calls, and the address of the one that puts a copy back."""
+    word, calls = (
+        ctypes.c_int64,
+        (sweep.need, sweep.need_whole, sweep.needed_part, sweep.release, sweep.save_before_write),
+    )
+    address = native.compiled(sweep.sweep, regions.restore, *calls).address
+    found = {f.__name__: ctypes.PYFUNCTYPE(word, *[word] * f.__code__.co_argcount)(address(f.__name__)) for f in calls}
+    found["sweep"] = ctypes.PYFUNCTYPE(word, word, ctypes.py_object, word, word)(address("sweep"))
+    return SimpleNamespace(**found, restore_address=address("restore"))
+
+
+class Meter(Gauge):
+    """Counts the bytes saved. It `is_high` past its mark; past its `limit` copies are counted but no longer made.
+
+    Under a negative limit, which is for weighing, native code still makes its small ones.
+    """
 
     def __init__(self, mark: float = math.inf, limit: float = math.inf) -> None:
-        self.bytes = 0
-        self.limit = limit
+        self.limit, self.ceiling = limit, int(limit) if 0 <= limit < _VAST else _VAST
         self.set_mark(mark)
 
     def set_mark(self, mark: float) -> None:
-        self._mark = mark
-        self.is_high = self.bytes > mark
+        self.mark = int(min(mark, _VAST))
+
+    @property
+    def is_high(self) -> bool:
+        return self.bytes > self.mark
 
     @property
     def is_over_limit(self) -> bool:
@@ -42,69 +65,79 @@ class Meter:
 
     def admit(self, size: int) -> bool:
         self.bytes += size
-        self.is_high = self.bytes > self._mark
         return self.bytes <= self.limit
 
 
-# A simulation that steps in place meets the same few boxes at every launch.
-
-
 @functools.lru_cache(maxsize=1024)
-def _with_need(needed: Box, box: Box) -> Box:
-    return needed if is_empty(box) else union(needed, box)
-
-
-@functools.lru_cache(maxsize=1024)
-def _after_write(needed: Box, box: Box) -> tuple[Box, Box | None]:
-    """What is still needed once the overlap has been saved, and that overlap."""
-    overlap = tuple(intersection(needed, box))
-    if is_empty(overlap):
-        return needed, None
-    return empty_box(len(box) // 2) if overlap == needed else needed, overlap
+def _first_words(shape: tuple[int, ...], strides: tuple[int, ...]) -> Words:
+    """A watch's whole box, the box of what it has saved, room for any other, its axes, and what is needed."""
+    axes = [word for stride, k in sorted(zip(strides, range(len(shape)), strict=True)) for word in (2 * k, stride)]
+    boxes = whole_box(shape) + [_VAST, -_VAST] * 2 * len(shape)
+    return Words("q", boxes + axes + [0] * regions.region_words(2 * len(shape)))
 
 
 class Watch:
-    """`needed` is only ever changed in place."""
+    """Its `state` is shared with native code. The commands that that makes have the `subject`, which keeps it alive."""
 
-    def __init__(self, arrays: Sequence[memory.Array], meter: Meter, loan: Loan, *, foreign: bool = False) -> None:
+    def __init__(
+        self, arrays: Sequence[memory.Array], ledger: Ledger, meter: Meter, loan: Loan, *, foreign: bool = False
+    ) -> None:
         self.arrays = [array if array.ndim else array[None] for array in arrays]
-        self.foreign, self.is_on_host = foreign, not memory.on_device(arrays[0])
-        self.whole = tuple(whole_box(self.arrays[0].shape))
-        self.nbytes = self.arrays[0].nbytes
-        self.needed = empty_box(self.arrays[0].ndim)
-        self.saved_bytes = 0
-        self._saved = empty_box(self.arrays[0].ndim)
-        self._meter, self._loan = meter, loan
+        values = self.arrays[0]
+        self.foreign, self.is_on_host, self.nbytes = foreign, not memory.on_device(values), values.nbytes
+        self._words = words = _first_words(values.shape, values.strides)[:]
+        self._ends = ends = 2 * values.ndim
+        self.whole: Box = tuple(words[:ends])
+        start, step = words.buffer_info()[0], 8 * ends
+        self.state = state = Watched(ends, start, 0, values.itemsize, start + 3 * step, start + 4 * step)
+        self.subject = state, words, values
+        state.saved, state.is_foreign, state.subject = start + step, foreign, id(self.subject)
+        if self.is_on_host and not foreign and len(arrays) == 1 and values.flags.writeable:
+            state.base, state.can_copy = native.address(values), True
+        self.address, self._box = ctypes.addressof(state), start + 2 * step
+        self._ledger, self._meter, self._loan = ledger, meter, loan
         self._last_box: Box = ()
         self._last_views: list[memory.Array] = []
         self._latest = LatestCopies()
         self._versions: dict[Box, Versions] = {}
 
+    @property
+    def saved_bytes(self) -> int:
+        return self.state.saved_bytes
+
     def add(self, array: memory.Array) -> None:
         """Saves it along with the others from now on."""
         self.arrays.append(array if array.ndim else array[None])
-        self._last_box = ()
+        self._last_box, self.state.can_copy = (), False
         self._versions.clear()
 
     def save_nothing(self) -> None:
-        self.whole = tuple(empty_box(self.arrays[0].ndim))
+        self.whole = (0, -1) * (self._ends // 2)
+        self._words[: self._ends] = Words("q", self.whole)
 
     def need(self, box: Box) -> None:
-        self.needed[:] = _with_need(tuple(self.needed), tuple(box))
+        if self._pass(box):
+            natives().need(self.address, self._box)
 
     def before_write(self, box: Box) -> Saved | Restore | None:
         """Saves what a write within the box could destroy."""
-        if box[0] > self.needed[1] or box[1] < self.needed[0]:
+        if not self.needs_any(box):
             return None
-        self.needed[:], overlap = _after_write(tuple(self.needed), tuple(box))
-        return None if overlap is None else self.save(overlap)
+        natives().release(ctypes.addressof(self._ledger), self.address, self._box)
+        return self.save(tuple(self._words[2 * self._ends : 3 * self._ends]))
+
+    def saves_natively(self, box: Box) -> bool:
+        """Tries what `before_write` does, and lists the commands. It fails for all but small copies."""
+        return not self._pass(box) or natives().save_before_write(
+            ctypes.addressof(self._ledger), self.address, self._box
+        )
 
     def save(self, box: Box) -> Saved | Restore | None:
         if box != self._last_box:
             clipped = intersection(box, self.whole)
             if is_empty(clipped):
                 return None
-            self._saved = union(self._saved, clipped)
+            self._note_saved(clipped)
             self._last_box, self._last_views = tuple(box), self._views(clipped)
             self._latest.clear()
         if not self.foreign:
@@ -121,29 +154,46 @@ class Watch:
         return shared_size(self.whole, box) * self.arrays[0].itemsize
 
     def needs_any(self, box: Box) -> bool:
-        return shared_size(self.needed, box) > 0
+        """Leaves the box around that part for native code."""
+        return bool(self._words[4 * self._ends] and self._pass(box) and natives().needed_part(self.address, self._box))
 
     def admit_elements(self, box: Box, size: int) -> bool:
         """Counts bytes that another is about to save from within the box, and returns whether it should."""
-        self._saved = union(self._saved, intersection(box, self.whole))
+        self._note_saved(intersection(box, self.whole))
         return self._admit(size)
 
+    def disturbed(self) -> list[memory.Array]:
+        """All that restoring could change."""
+        return self._views(self._words[self._ends : 2 * self._ends]) if self._words[self._ends] < _VAST else []
+
+    def _pass(self, box: Box) -> bool:
+        """Puts the box where native code finds it, unless none of it lies in the array."""
+        clipped = _clipped(tuple(box), self.whole)
+        if clipped:
+            self._words[2 * self._ends : 3 * self._ends] = clipped
+        return bool(clipped)
+
+    def _note_saved(self, box: Box) -> None:
+        saved = slice(self._ends, 2 * self._ends)
+        self._words[saved] = Words("q", union(self._words[saved], box))
+
     def _admit(self, size: int) -> bool:
-        self.saved_bytes += size
+        self.state.saved_bytes += size
         if is_admitted := self._meter.admit(size):
             for monitor in monitors[-1:]:
                 monitor.holding(self._loan, size)
         return is_admitted
 
-    def disturbed(self) -> list[memory.Array]:
-        """All that restoring could change."""
-        return [] if is_empty(self._saved) else self._views(self._saved)
-
     def _copy(self) -> Saved:
         views = self._last_views
-        self.saved_bytes += (size := views[0].nbytes * len(views))
+        self.state.saved_bytes += (size := views[0].nbytes * len(views))
         return Saved(views if self._meter.admit(size) else (), self._loan)
 
     def _views(self, box: Box) -> list[memory.Array]:
         where = slices(box)
         return [array[where] for array in self.arrays]
+
+
+@functools.lru_cache(maxsize=1024)  # a simulation that steps in place meets the same few boxes at every launch
+def _clipped(box: Box, whole: Box) -> Words | None:
+    return None if is_empty(clipped := intersection(box, whole)) else Words("q", clipped)

@@ -6,6 +6,7 @@ import random
 import re
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from adcc.compiler.passes import Variant
 from adcc.ir.diagnostics import AdccWarning, KernelError
 from adcc.ir.nodes import GRAD, Role
 from adcc.ir.verify import verify
+from adcc.lang import express
 from adcc.runtime import native
 from adcc.runtime.config import settings
 from adcc.tape.context import Context
@@ -24,6 +26,7 @@ from tests.fuzz.generate import generate
 from tests.fuzz.loops import generate_loops
 from tests.fuzz.machines import cpu_level, cpu_levels, guard_pages
 from tests.fuzz.oracle import BadIndex, MayFail, Oracle, TooClose, extended_precision
+from tests.fuzz.steps import generate_steps
 from tests.fuzz.sweeps import generate_sweeps
 from tests.fuzz.tapes import generate_tape
 from tests.interpreter import interpret
@@ -34,6 +37,7 @@ CI_SEEDS = {
     "tapes": range(3, 300, 5),
     "flows": range(60),
     "chains": range(40),
+    "steps": range(25),
 }
 # The first two compile their kernels, which takes four times as long.
 _SHARES = {"control flow": 2, "loops": 3, "tapes": 2, "flows": 9, "chains": 4}
@@ -89,6 +93,9 @@ def trial_for(seed, family=None):
         choices = random.Random(f"flows {seed}")
         modes = {"second_order": choices.random() < 0.3, "limited_repeats": 3 * (choices.random() < 0.5)}
         return Trial(generate_flows(seed), seed, **modes, **cached)
+    if family == "steps":
+        modes = {"forward_mode": False, "second_order": is_thorough, "limited_repeats": 2 * (choices.random() < 0.3)}
+        return Trial(generate_steps(seed), seed, steps=(), family=family, **modes)
     if family == "chains":
         choices = random.Random(f"chains {seed}")
         chain = {"chain": choices.choice([PUTS_BACK[0], *PUTS_BACK]), "forward_mode": False}
@@ -305,10 +312,11 @@ def _compare(program, oracle, trial):
         return {"a bad index"}
     direction, weights, first_bits = found
     native.set_threads(3)
-    again = chain_gradients(program, weights, trial.chain) if trial.chain else program.gradients(weights)
+    with mock.patch.multiple(express, OFTEN=0, REPEATS=1):  # so that native code takes all the launches that it can
+        again = chain_gradients(program, weights, trial.chain) if trial.chain else program.gradients(weights)
     compiled = program.values()
     if trial.deterministic:
-        assert bits(again, compiled) == first_bits, "the bits depend on the number of threads"
+        assert bits(again, compiled) == first_bits, "the bits depend on the threads, or on who takes launches"
     reached, modes = set(), ["forward mode"] * trial.forward_mode
     for step in trial.steps:
         if step == "parse" and (oracle.has_read_outside or trial.bounds == "warn"):  # nothing drops those yet

@@ -50,6 +50,7 @@ OF_FAMILY = {
     "control flow": {f"generated {name}" for name in _GENERATED},
     "loops": {f"generated {name}" for name in _GENERATED},
     "tapes": set(),
+    "steps": set(),
     "flows": {*_IN_FLOWS, *_FOLLOWED, "undeclared NumPy arrays", *(f"flows in {mode}" for mode in _MODES)},
     "chains": {*_IN_CHAINS, "chains of generated kernels", *(f"chains that put back {what}" for what in PUTS_BACK)},
 }

@@ -33,24 +33,24 @@ class Rollouts:
         self.ages.fill(0)
 
     def counter(self):
-        x, now = self.x, self.now
+        x, now, zeros = self.x, self.now, self.ages
 
         @ti.kernel
         def step(t: ti.i32):
             for i in range(WIDTH):
-                x[now[None] + 1, i] = ti.sin(x[now[None], i])
+                x[now[None] + 1 + zeros[i], i] = ti.sin(x[now[None] + zeros[i], i])
             now[None] += 1
 
         return step
 
     def counter_read_before_the_loop(self):
-        x, now = self.x, self.now
+        x, now, zeros = self.x, self.now, self.ages
 
         @ti.kernel
         def step(t: ti.i32):
             later = ti.atomic_add(now[None], 1) + 1
             for i in range(WIDTH):
-                x[later, i] = ti.sin(x[later - 1, i])
+                x[later + zeros[i], i] = ti.sin(x[later - 1 + zeros[i], i])
             for i in range(WIDTH):
                 x[later, i] *= x[later - 1, i]
 

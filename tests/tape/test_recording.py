@@ -9,6 +9,7 @@ import pytest
 
 import adcc as ti
 from adcc.ir.nodes import DUAL, GRAD
+from adcc.runtime.commands import Commands
 from adcc.runtime.program import Program
 from adcc.tape.recorder import Recorder
 from adcc.tape.replay import replay
@@ -100,12 +101,14 @@ def test_the_commands_of_a_step_in_place():
     x, loss = field(noise(4)), field(0.0)
     commands = list(recorded(lambda: (bend(x), add_up(x, loss), x.fill(0)))._undo.commands.reversed())
     assert all(command.function for command in commands)
-    cleared, (_, after), of_add_up, (_, before), of_bend = (command.subject for command in commands)
+    cleared, _, of_add_up, _, of_bend = (command.subject for command in commands)
     assert cleared.__array_interface__ == x._storage.channel(GRAD).__array_interface__
     assert isinstance(of_bend, Program)
     assert [of_add_up.kernel.name, of_bend.kernel.name] == ["add_up", "bend"]
-    close(before, noise(4))
-    close(after, noise(4) + RATE * np.sin(noise(4)))
+    Commands(commands[1:2]).run()
+    close(x, noise(4) + RATE * np.sin(noise(4)))
+    Commands(commands[3:4]).run()
+    close(x, noise(4))
 
 
 def test_a_snapshot_restores_values_and_derivatives_and_drops_new_channels():
@@ -194,7 +197,7 @@ def test_a_long_backward_pass_runs_no_more_python_than_a_short_one(kind):
         return (values**2).sum()
 
     long = 1000 if kind == "large field" else 5000
-    lines_run(2)
+    lines_run(200)
     assert 0 < lines_run(50) >= lines_run(long)
     close(x.grad.to_numpy()[:4], complex_step(oracle, start[:4]))
 

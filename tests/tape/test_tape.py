@@ -6,20 +6,19 @@ import numpy as np
 import pytest
 
 import adcc as ti
-from adcc.tape import watch
+from adcc.tape.recorder import Recorder
 from tests.support import close, complex_step, field, noise
 
 
 @pytest.fixture
 def saved_bytes(monkeypatch):
-    sizes, original = [], watch.Watch.save
+    sizes, original = [], Recorder.backward
 
-    def save(self, box):
-        saved = original(self, box)
-        sizes.append(sum(copy.nbytes for _, copy in saved.pairs) if saved else 0)
-        return saved
+    def backward(self):
+        sizes.append(self._meter.bytes)
+        original(self)
 
-    monkeypatch.setattr(watch.Watch, "save", save)
+    monkeypatch.setattr(Recorder, "backward", backward)
     return sizes
 
 
@@ -48,7 +47,7 @@ def test_a_time_axis_needs_nothing_saved(saved_bytes, time_first):
         for t in range(5):
             step(t)
         sum_of_squares(x, loss)()
-    assert sum(saved_bytes) == 0
+    assert saved_bytes == [0]
     assert x.grad[0, 0] != 0
 
 

@@ -7,10 +7,11 @@ Kernels may import:
     @adcc_interrupted = external global i32             nonzero from Ctrl-C until Python has seen it
 """
 
-from adcc.runtime.native.calls import INTERRUPTED, Replay, entry, ieee_floats
-from adcc.runtime.native.library import set_reporter, set_threads, support, threads, use_disk_cache
+from adcc.runtime.linker import keep_for_ever
+from adcc.runtime.native.calls import INTERRUPTED, Replay, contents_address, entry, ieee_floats
+from adcc.runtime.native.library import compiled, set_reporter, set_threads, support, threads, use_disk_cache
 from adcc.runtime.native.signals import acknowledge_interrupt, keep_watching_interrupts, watch_interrupts
-from adcc.runtime.native.views import address, around_source, copy, copy_call, zero, zero_call
+from adcc.runtime.native.views import address, copy, copy_call, zero, zero_call
 
 
 def kernel_imports() -> dict[str, int]:

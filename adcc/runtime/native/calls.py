@@ -3,17 +3,13 @@
 import ctypes
 import functools
 import struct
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from adcc.runtime.native.cpython import CONTENTS, ITEMS
 from adcc.runtime.native.library import support
 
 INTERRUPTED = 2
-
-# From a bytes object's id to its contents. Asking ctypes for each address takes several times as long as the call.
-_CONTENTS_OFFSET = bytes.__basicsize__ - 1
-_ITEMS_OFFSET = tuple.__basicsize__  # a tuple is already a table of its items' ids
 
 
 class _Entry(ctypes._CFuncPtr):  # type: ignore[name-defined]
@@ -28,19 +24,23 @@ def entry(address: int) -> Callable[[bytes], int]:
     return _Entry(address)
 
 
+def contents_address(block: bytes) -> int:
+    return id(block) + CONTENTS
+
+
 class Replay:
     """A sequence of calls, `functions[k](blocks[k])`. The caller keeps alive all that they point to."""
 
     def __init__(self, functions: Sequence[int], blocks: Sequence[bytes]) -> None:
         if len(functions) != len(blocks):
             raise ValueError(f"{len(functions)} functions were given {len(blocks)} argument blocks")
-        self._functions, self._blocks = array("Q", functions), tuple(blocks)
-        self._addresses = self._functions.buffer_info()[0], id(self._blocks) + _ITEMS_OFFSET
+        self._functions, self._blocks = struct.pack(f"{len(functions)}n", *functions), tuple(blocks)
+        self._addresses = contents_address(self._functions), id(self._blocks) + ITEMS  # a table of ids
 
     def run(self, start: int = 0, stop: int | None = None) -> tuple[int, int]:
         """Make the calls in order until one fails. Returns its status and index, or 0 and where it stopped."""
         count, (functions, blocks) = (len(self._blocks) if stop is None else stop) - start, self._addresses
-        args = struct.pack("4Q", count, functions + 8 * start, blocks + 8 * start, _CONTENTS_OFFSET)
+        args = struct.pack("4Q", count, functions + 8 * start, blocks + 8 * start, CONTENTS)
         index, status = divmod(_native_replay()(args), 1 << 32)
         return status, start + index
 

@@ -6,11 +6,13 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from adcc.compiler.toolchain import host_object_code
 from adcc.emit.llvm.target import Target, host_target
 from adcc.runtime.linker import Library, keep_for_ever
 from adcc.runtime.native.limits import available_cores
+from adcc.runtime.native.words import module_text
 
 _FOLDER = Path(__file__).parent
 
@@ -51,6 +53,17 @@ def support() -> Library:
 def view_support() -> Library:
     """The code that copies and zeroes arrays, which many programs never need."""
     return _once("views", _load_views)
+
+
+def compiled(*entries: Callable[..., Any]) -> Library:
+    """These functions, which are written as `words.py` wants. They may call libc and the interpreter."""
+
+    def load() -> Library:
+        text, foreign = module_text(entries)
+        functions = {name: getattr(ctypes.pythonapi, name) for name in foreign if name.startswith("Py")}
+        return Library(host_object_code(text, cache=_state.disk_cache), _addresses(functions))
+
+    return _once(entries[0].__module__, load)
 
 
 def source(target: Target) -> str:
@@ -112,13 +125,18 @@ def _load_views() -> Library:
 def _load_support() -> Library:
     callback = ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_size_t)(report)
     functions = {name: getattr(ctypes.pythonapi, name) for name in _PYTHON_FUNCTIONS} | {"python_report": callback}
-    imports = {name: ctypes.cast(function, ctypes.c_void_p).value or 0 for name, function in functions.items()}
     # This code spends its time on atomics and calls, which optimising does not speed up.
-    library = Library(host_object_code(source(host_target()), cache=_state.disk_cache, quick=True), imports)
+    library = Library(
+        host_object_code(source(host_target()), cache=_state.disk_cache, quick=True), _addresses(functions)
+    )
     keep_for_ever(callback)
     _size_pool(library)
     os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library.address("adcc_forget_workers")))
     return library
+
+
+def _addresses(functions: dict[str, Any]) -> dict[str, int]:
+    return {name: ctypes.cast(function, ctypes.c_void_p).value or 0 for name, function in functions.items()}
 
 
 def _size_pool(library: Library) -> None:

@@ -42,11 +42,6 @@ def copy_call(dst: np.ndarray, src: np.ndarray) -> tuple[int, bytes]:
     return function, counts + _ADDRESSES.pack(address(dst), address(src)) + layout
 
 
-def around_source(block: bytes) -> tuple[bytes, bytes]:
-    """The parts of a copy's block before and after its source's address."""
-    return block[:24], block[32:]
-
-
 def zero_call(dst: np.ndarray) -> tuple[int, bytes]:
     """The function and argument block that zero `dst`, which the caller must keep alive."""
     _check(dst, dst)

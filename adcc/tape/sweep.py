@@ -14,7 +14,7 @@ from adcc.runtime.native import cpython as py
 from adcc.runtime.native.cpython import CONTENTS, ITEMS, append, drop, length
 from adcc.runtime.native.words import Object, Word, call, inline, memcpy, native, record, stack
 from adcc.tape import regions
-from adcc.tape.regions import MOST_ENDS, Grid, assign, contains, intersect, overlap, volume, widen
+from adcc.tape.regions import MOST_ENDS, assign, contains, intersect, overlap, volume, widen
 
 LEAST_BOX = 16 << 10  # bytes; a smaller one is copied sooner than its elements are told apart
 RAISED = 256  # a status: Python has an exception to raise
@@ -44,7 +44,7 @@ class Watched(Structure):
 
 @record
 class Gauge(Structure):
-    """The native part of a `Meter`. Native code saves nothing past the `ceiling`."""
+    """The native part of a `Meter`. Its `ceiling` is the limit."""
 
     bytes: Word
     mark: Word
@@ -219,25 +219,18 @@ def _plan_saves(watch: Watched, registers: Word, write: Word, first: Word) -> Wo
 
 @native
 def _save(ledger: Ledger, first: Word, stop: Word) -> Word:
-    """Copies the pieces. Returns False if they would pass the ceiling, or memory runs out."""
+    """Copies the pieces or, past the ceiling, only counts them. Returns False if memory runs out."""
     gauge: Gauge = ledger.gauge
     piece: _Piece = first
-    total = 0
     while piece < stop:
         watch: Watched = piece.watch
-        total += volume(piece + _PIECE, watch.ends) * watch.itemsize
-        piece += _PIECE + 8 * watch.ends
-    if gauge.bytes + total > gauge.ceiling:
-        return False
-    gauge.bytes += total
-    piece = first
-    while piece < stop:
-        watch, box = piece.watch, piece + _PIECE
-        grid: Grid = watch
-        piece.copy = regions.saved_copy(grid, box)
-        if not piece.copy:
+        box = piece + _PIECE
+        size = volume(box, watch.ends) * watch.itemsize
+        gauge.bytes += size
+        watch.saved_bytes += size
+        piece.copy = regions.saved_copy(piece.watch, box) if gauge.bytes <= gauge.ceiling else 0
+        if py.pending_error():
             return False
-        watch.saved_bytes += volume(box, watch.ends) * watch.itemsize
         widen(watch.saved, box, watch.ends)
         if piece.when != _ALWAYS:
             release(ledger, watch, box)
@@ -251,7 +244,7 @@ def _list_restores(ledger: Ledger, first: Word, stop: Word, when: Word) -> None:
     piece: _Piece = first
     while piece < stop:
         watch: Watched = piece.watch
-        if piece.when & when:
+        if piece.copy and piece.when & when:
             _add_command(ledger, ledger.restore, piece.copy, watch.subject)
         if when == BEFORE_ADJOINT:
             drop(piece.copy)

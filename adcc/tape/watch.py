@@ -43,13 +43,10 @@ def natives() -> SimpleNamespace:
 
 
 class Meter(Gauge):
-    """Counts the bytes saved. It `is_high` past its mark; past its `limit` copies are counted but no longer made.
-
-    Under a negative limit, which is for weighing, native code still makes its small ones.
-    """
+    """Counts the bytes saved. It `is_high` past its mark; past its `limit` copies are counted but no longer made."""
 
     def __init__(self, mark: float = math.inf, limit: float = math.inf) -> None:
-        self.limit, self.ceiling = limit, int(limit) if 0 <= limit < _VAST else _VAST
+        self.limit, self.ceiling = limit, int(min(limit, _VAST))
         self.set_mark(mark)
 
     def set_mark(self, mark: float) -> None:

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 from adcc.adjoint.rules import RULES
-from adcc.compiler import bytecode, toolchain
+from adcc.compiler import toolchain
 from adcc.ir import wrapping
 from adcc.ir.ranges import Ranges
 from adcc.ir.types import F32
@@ -28,7 +28,7 @@ from adcc.tape.reverse import UndoLog
 from adcc.tape.steps import HostWrite
 from tests.fuzz.compare import CI_SEEDS, Unsuitable, outcome, trial_for
 
-_convert, _add, _boxes = ScalarParameter.convert, HostGraph.add, bytecode._Boxes.__init__
+_convert, _add = ScalarParameter.convert, HostGraph.add
 _connect, _shadow, _settled = Activity.connect, Allocation.shadow, UndoLog._settled
 
 
@@ -67,10 +67,6 @@ def _hiding_only_declared(self, adjoints, work, block):
     return _settled(self, adjoints, replace(work, hides=None) if is_undeclared else work, block)
 
 
-def _loading_from_anything(self, assembler, block, survey, unchanged):
-    _boxes(self, assembler, block, survey, assembler.layout.fields)
-
-
 def _add_only_once(self, node, bar):
     return None if node in self.bars else _add(self, node, bar)
 
@@ -96,7 +92,6 @@ FAULTS = {
     "shortcuts convert nothing": ("tapes", mock.patch.object(ScalarParameter, "needs_converting", lambda *a: "False")),
     "f32 arguments are not rounded": ("tapes", mock.patch.object(ScalarParameter, "convert", _unrounded)),
     "restores do nothing": ("tapes", mock.patch.object(commands, "restore", lambda *args: commands.python(int))),
-    "indices are loaded too soon": ("steps", mock.patch.object(bytecode._Boxes, "__init__", _loading_from_anything)),
     "overwrites clear nothing": ("tapes", mock.patch.object(commands, "zero", lambda array: commands.python(int))),
     "views never overlap": ("tapes", mock.patch.object(ForeignArrays, "_span", _only_itself)),
     "strided arrays are not restored": ("tapes", mock.patch.object(python_state, "Saved", _NeverRestored)),

@@ -59,7 +59,8 @@ class _Kernel:
     def serial(self):
         name = f"m{len(self.lines)}"
         self.lines += [f"{name} = {self.fixed()}", self.update([])]
-        self.lines += [f"table[{self.fixed()}] = {self.fixed()}"] * (self.rng.random() < 0.5)
+        if self.rng.random() < 0.5:
+            self.lines += [f"table[{self.rng.choice(['k', self.fixed()])}] = {self.fixed()}", self.update([])]
         self.scalars.append(name)
 
     def loop(self):
@@ -71,6 +72,7 @@ class _Kernel:
         if self.rng.random() < 0.25:
             self.lines.append(f"{indent}if {self.rng.choice([self.number(), 'i'])} {self.rng.choice(['>', '!='])} 2:")
             indent += "    "
+        self.lines += [f"{indent}table[i] = (table[i] + 1) % N"] * (self.rng.random() < 0.15)
         self.lines += [indent + self.update(counters) for _ in range(self.rng.choice([1, 1, 2]))]
 
     def source(self, name):

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import adcc as ti
+from adcc.tape.context import Context
 from adcc.tape.recorder import Recorder
+from tests.fuzz.compare import Loaded
+from tests.fuzz.steps import generate_steps
 from tests.support import close, field, noise
 
 
@@ -98,3 +101,28 @@ def test_boxes_of_any_layout_are_put_back(dtype, shape):
     assert (x.to_numpy() != start).any()
     recorder._undo.commands.restore_only(0, len(recorder._undo.commands.functions))
     np.testing.assert_array_equal(x.to_numpy(), start)
+
+
+class Undoing(Context):
+    """Takes each launch on a tape that needs everything, undoes it, and then takes it for good."""
+
+    launches = 0
+
+    def launch(self, program, scalars, arrays):
+        storages, recorder = program.storages(arrays).values(), Recorder()
+        before = [storage.values.tobytes() for storage in storages]
+        recorder._undo.need_everything()
+        recorder.launch(program, scalars, arrays)
+        recorder._undo.commands.restore_only(0, len(recorder._undo.commands.functions))
+        assert [storage.values.tobytes() for storage in storages] == before
+        self.launches += 1
+        return super().launch(program, scalars, arrays)
+
+
+@pytest.mark.parametrize("seed", range(100, 110))
+def test_the_boxes_of_random_kernels_cover_what_they_write(seed):
+    ti.init(default_fp=ti.f64)
+    program = Loaded(generate_steps(seed), seed)
+    with (context := Undoing()).opened():
+        program.run()
+    assert context.launches >= 7

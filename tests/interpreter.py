@@ -71,7 +71,12 @@ class _Interpreter:
         return array, indices
 
     def watch(self, stmt: Stmt, indices: tuple[int, ...], chunk: int) -> None:
-        """Chunks may share an element only if all load it, all use atomics, or all store one constant."""
+        """Chunks may share an element only if all load it, all use atomics, or all store one constant.
+
+        In a test for races, any of the chunks that claim an entry may win it.
+        """
+        if stmt.op == "store" and stmt.target.role is Role.TEMPORARY and stmt.target.name.endswith(".owner"):
+            return
         is_constant = stmt.op == "store" and isinstance(stmt.args[-1], Const)
         kind = stmt.args[-1] if is_constant else stmt.op
         by_kind = self.touched.setdefault((stmt.target, indices), {})

@@ -17,11 +17,11 @@ from adcc.ir.sequentialise import sequentialise
 
 
 def expand_atomics(stage: Block, has_derivative: Callable[[Buffer], bool]) -> Block:
-    """Afterwards every accumulation that has a derivative is a plain sum, and none returns a value."""
+    """Afterwards every accumulation that has a derivative is a plain sum that returns nothing."""
 
     def must_expand(stmt: Stmt) -> bool:
-        return stmt.op == "accumulate" and (
-            bool(stmt.results) or (stmt.operator != "add" and has_derivative(stmt.target))
+        return (
+            stmt.op == "accumulate" and has_derivative(stmt.target) and (bool(stmt.results) or stmt.operator != "add")
         )
 
     expanded = substitute(stage, must_expand, _expand)

@@ -68,11 +68,11 @@ class Winners:
         """The tasks that fill the tables."""
         return [*map(self._cleared, self.tables.values()), prune(_Elector(self).run(self.view))]
 
-    def as_stores(self, has_gradient: Callable[[Buffer], bool]) -> Block:
+    def as_stores(self, has_gradient: Callable[[Buffer], bool], counters: Collection[Buffer] = ()) -> Block:
         """What to sweep in place of the stage. Its loads are tagged."""
         others = (stmt.target for stmt in self.stage.walk() if stmt.op in WRITES and stmt.buffer not in self.tables)
         is_small = sum(table.static_size or _MOST_POLLED + 1 for table in self.tables.values()) <= _MOST_POLLED
-        return _Claimant(self, skips_losers=is_small and not any(map(has_gradient, others))).run(self.stage)
+        return _Claimant(self, counters, skips_losers=is_small and not any(map(has_gradient, others))).run(self.stage)
 
     def _cleared(self, table: Buffer) -> Block:
         b = Builder()
@@ -86,8 +86,8 @@ class Winners:
 
 
 class _Contestant(LoadTagger):
-    def __init__(self, winners: Winners) -> None:
-        super().__init__()
+    def __init__(self, winners: Winners, counters: Collection[Buffer] = ()) -> None:
+        super().__init__(counters)
         self.winners = winners
 
     def own_rank(self) -> Value:
@@ -106,6 +106,8 @@ class _Elector(_Contestant):
     def stmt(self, stmt: Stmt) -> None:
         if stmt.buffer in self.winners.tables:
             self.if_equal(stmt, lambda: self.b.accumulate(*self.entry(stmt), self.own_rank(), "max"))
+        elif stmt.op == "accumulate" and stmt.results:
+            self.bind(stmt.results, [self.element(stmt)])
         elif stmt.op not in OBSERVABLE:
             super().stmt(stmt)
 
@@ -113,8 +115,8 @@ class _Elector(_Contestant):
 class _Claimant(_Contestant):
     """With `skips_losers`, an iteration that won nothing does nothing."""
 
-    def __init__(self, winners: Winners, *, skips_losers: bool) -> None:
-        super().__init__(winners)
+    def __init__(self, winners: Winners, counters: Collection[Buffer], *, skips_losers: bool) -> None:
+        super().__init__(winners, counters)
         self.skips_losers = skips_losers
 
     def block(self, block: Block) -> None:

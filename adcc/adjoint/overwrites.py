@@ -8,7 +8,7 @@
 Only loads that the adjoint repeats count. A replay may repeat more of them, so the decision is iterated.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from adcc.adjoint.atomics import expand_atomics
@@ -17,6 +17,7 @@ from adcc.adjoint.origins import LoadTagger, repeated_loads
 from adcc.adjoint.reverse import reverse_stage, with_gradients
 from adcc.ir.dependence import Dependence
 from adcc.ir.effects import WRITES
+from adcc.ir.iterations import in_parallel
 from adcc.ir.nodes import Apart, Block, Buffer, Kernel
 from adcc.ir.simplify import simplify
 from adcc.ir.stages import parallel_loop
@@ -26,7 +27,7 @@ from adcc.ir.survey import Site, Survey
 @dataclass(frozen=True)
 class StageAdjoint:
     """The `tasks` run in turn, and may share temporaries. `needed` are the accesses of `primal`, as sites in its
-    `survey`, whose elements they load: loads, and updates of the `extremes`, whose results they read.
+    `survey`, whose elements they load: loads, and the updates whose `winners` they elect.
 
     `before` are the buffers that they must find as they were before the stage; `replayed` are among them.
     """
@@ -37,12 +38,30 @@ class StageAdjoint:
     needed: tuple[Site, ...]
     before: frozenset[Buffer]
     replayed: frozenset[Buffer]
-    extremes: frozenset[Buffer]
+    winners: Winners | None
 
     def narrowed(self, followed: Collection[Buffer]) -> "StageAdjoint":
         """Follows fewer buffers, and expects memory in the same state."""
-        tasks = _tasks(self.primal, self.replayed, followed, set(filter(with_gradients(followed), self.extremes)))
-        return replace(self, tasks=tuple(map(simplify, tasks)))
+        winners = _winners(self.primal, filter(with_gradients(followed), self.winners.tables if self.winners else ()))
+        tasks = _tasks(self.primal, self.replayed, followed, winners)
+        return replace(self, tasks=tuple(map(simplify, tasks)), winners=winners)
+
+    def by_iterations(self, followed: Collection[Buffer]) -> Block | None:
+        """If the last task replays a whole ordered loop: a parallel one, each of whose iterations replays itself.
+
+        That does the same if its iterations do not race, and get from counters what index order gives.
+        """
+        if not (self.replayed and (view := in_parallel(self.primal))):
+            return None
+        dependence = Dependence(survey := Survey(view))
+        lasting = {
+            site.stmt
+            for buffer in self.replayed
+            for site in survey.accesses[buffer]
+            if not any(overwrites(write, site, dependence) for write in writes_to(buffer, survey))
+        }
+        swept = in_parallel(_swept(self.primal, followed, self.winners, self.replayed))
+        return swept and simplify(reverse_stage(swept, self.replayed, followed, lasting))
 
 
 def differentiate(stage: Block, followed: Collection[Buffer] = (), *, restorable: bool = True) -> StageAdjoint:
@@ -64,15 +83,16 @@ def _differentiate(
     survey = Survey(stage)
     dependence = Dependence(survey)
     replayed: frozenset[Buffer] = frozenset()
+    winners = _winners(stage, extremes)
     while True:
-        tasks = _tasks(stage, replayed, followed, extremes)
+        tasks = _tasks(stage, replayed, followed, winners)
         needed = repeated_loads(Block(stmts=[stmt for task in tasks for stmt in task.stmts]), survey)
-        loads = [site for site in needed if site.stmt.op == "load"]
+        loads = [site for site in needed if site.stmt.results]
         writes = {buffer: writes_to(buffer, survey) for buffer in {load.stmt.target for load in loads}}
         before, mixed = set(replayed), set(replayed)
         for load in loads:
             buffer = load.stmt.target
-            if buffer not in before and any(dependence.may_precede(load, write) for write in writes[buffer]):
+            if buffer not in before and any(overwrites(write, load, dependence) for write in writes[buffer]):
                 before.add(buffer)
         for load in loads:
             buffer = load.stmt.target
@@ -80,20 +100,32 @@ def _differentiate(
                 mixed.add(buffer)
         if mixed == replayed or not restorable:
             simplified = tuple(map(simplify, tasks))
-            return StageAdjoint(simplified, stage, survey, needed, frozenset(before), replayed, extremes)
+            return StageAdjoint(simplified, stage, survey, needed, frozenset(before), replayed, winners)
         replayed = frozenset(mixed)
 
 
+def _winners(stage: Block, extremes: Iterable[Buffer]) -> Winners | None:
+    return Winners(stage, buffers) if (buffers := set(extremes)) else None
+
+
+def _swept(
+    stage: Block, followed: Collection[Buffer], winners: Winners | None, counters: Collection[Buffer] = ()
+) -> Block:
+    return winners.as_stores(with_gradients(followed), counters) if winners else LoadTagger(counters).run(stage)
+
+
 def _tasks(
-    stage: Block, replayed: Collection[Buffer], followed: Collection[Buffer], extremes: Collection[Buffer]
+    stage: Block, replayed: Collection[Buffer], followed: Collection[Buffer], winners: Winners | None
 ) -> list[Block]:
-    if not extremes:
-        return [reverse_stage(LoadTagger().run(stage), replayed, followed)]
-    winners = Winners(stage, extremes)
-    sweep = reverse_stage(winners.as_stores(with_gradients(followed)), replayed, followed)
-    if loop := parallel_loop(sweep):
+    sweep = reverse_stage(_swept(stage, followed, winners), replayed, followed)
+    if winners and (loop := parallel_loop(sweep)):
         loop.attr = Apart(tuple(buffer.grad for buffer in winners.tables))
-    return [*winners.election(), sweep]
+    return [*(winners.election() if winners else ()), sweep]
+
+
+def overwrites(write: Site, read: Site, dependence: Dependence) -> bool:
+    """Whether the write may destroy what the adjoint needs of the read. Of an extreme, it needs only the result."""
+    return bool(read.stmt.results) and (read.stmt is write.stmt or dependence.may_precede(read, write))
 
 
 def adjoint_kernel(kernel: Kernel, stages: Sequence[Sequence[Block]]) -> Kernel:

@@ -12,25 +12,28 @@ from collections.abc import Collection
 
 from adcc.ir.builder import Builder, Variable
 from adcc.ir.effects import REPORTS, WRITES
-from adcc.ir.nodes import Block, Buffer, Role, Stmt, Value, const
+from adcc.ir.nodes import Block, Buffer, Origin, Role, Stmt, Value, const
 from adcc.ir.rewrite import Rewriter
 from adcc.ir.types import I64
 
 Logged = dict[Stmt, tuple[Buffer, Value]]
 
 
-def with_log_positions(body: Block, buffers: Collection[Buffer]) -> tuple[Block, Logged]:
-    """A copy of the body that also computes, for each load from `buffers`, where its value is logged."""
-    numberer = _Numberer(buffers)
+def with_log_positions(body: Block, buffers: Collection[Buffer], lasting: Collection[Stmt]) -> tuple[Block, Logged]:
+    """A copy of the body that also computes, for each load from `buffers`, where its value is logged.
+
+    A load whose origin is among the `lasting` needs no log, since the replay leaves its value in memory.
+    """
+    numberer = _Numberer(buffers, lasting)
     copy = numberer.run(body)
     copy.params = body.params
     return copy, numberer.logged
 
 
 class _Numberer(Rewriter):
-    def __init__(self, buffers: Collection[Buffer]) -> None:
+    def __init__(self, buffers: Collection[Buffer], lasting: Collection[Stmt]) -> None:
         super().__init__()
-        self.buffers = buffers
+        self.buffers, self.lasting = buffers, lasting
         self.logged: Logged = {}
         self.logs: dict[Buffer, tuple[Buffer, Variable]] = {}
         self.loops = 0
@@ -41,10 +44,11 @@ class _Numberer(Rewriter):
         self.loops -= 1
 
     def stmt(self, stmt: Stmt) -> None:
-        if stmt.op != "load" or stmt.buffer not in self.buffers:
+        is_lasting = isinstance(stmt.attr, Origin) and stmt.attr.load in self.lasting
+        if not stmt.results or stmt.buffer not in self.buffers or is_lasting:
             return super().stmt(stmt)
         place = self.next_place(stmt.target)
-        copy = self.b.emit("load", self.all(stmt.args), [stmt.result.dtype], buffer=stmt.buffer, attr=stmt.attr)
+        copy = self.b.emit(stmt.op, self.all(stmt.args), [stmt.result.dtype], buffer=stmt.buffer, attr=stmt.attr)
         self.logged[copy] = place
         return self.bind(stmt.results, copy.results)
 

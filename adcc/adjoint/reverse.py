@@ -43,14 +43,16 @@ def with_gradients(followed: Collection[Buffer]) -> Callable[[Buffer], bool]:
     return lambda buffer: buffer.needs_grad or buffer in followed
 
 
-def reverse_stage(stage: Block, replayed: Collection[Buffer] = (), followed: Collection[Buffer] = ()) -> Block:
+def reverse_stage(
+    stage: Block, replayed: Collection[Buffer] = (), followed: Collection[Buffer] = (), lasting: Collection[Stmt] = ()
+) -> Block:
     """The stage's adjoint. It repeats the writes to `replayed` buffers; a recomputed load keeps its `Origin`."""
     b, copies, has_gradient = Builder(), dict[Value, Value](), with_gradients(followed)
     stage = add_turns(stage)
     loop = parallel_loop(stage)
     body, logged = loop.body if loop else stage, Logged()
     if replayed:
-        body, logged = with_log_positions(body, replayed)
+        body, logged = with_log_positions(body, replayed, lasting)
     flow = ActivityGraph(body)
     sweeper = _Sweeper(b, copies, flow.varied(has_gradient) & flow.useful(has_gradient), logged, followed)
 

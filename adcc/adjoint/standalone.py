@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from adcc.adjoint.origins import LoadTagger, repeated_loads
-from adcc.adjoint.overwrites import StageAdjoint, adjoint_kernel, differentiate, writes_to
+from adcc.adjoint.overwrites import StageAdjoint, adjoint_kernel, differentiate, overwrites, writes_to
 from adcc.ir.dependence import Dependence
 from adcc.ir.effects import REPORTS, WRITES
 from adcc.ir.nodes import Block, Buffer, Kernel, Role, Stmt
@@ -85,7 +85,7 @@ def _hazards(loads: Sequence[Site], survey: Survey, later: Sequence[Survey]) -> 
     dependence = Dependence(survey)
     for load in loads:
         for write in writes_to(load.stmt.target, survey):
-            if load.stmt.op == "load" and dependence.may_precede(load, write):
+            if overwrites(write, load, dependence):
                 yield Hazard(load, survey, write, survey)
         for other in later:
             for write in writes_to(load.stmt.target, other):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -25,6 +25,8 @@ from adcc.offload.cuda.tasks import DeviceKernel
 from adcc.offload.distribute import map_to_threads
 from adcc.offload.gather import scatter_to_gather
 from adcc.offload.hoist import hoist_invariants
+from adcc.offload.inspection.sums import inspect_sums
+from adcc.offload.inspection.versions import Policy, inspect_at_launch
 from adcc.offload.lower import count_from_constants, decide_branches, drop_derivative_marks
 from adcc.offload.sink import sink_accumulations
 from adcc.offload.tuning import Tuning
@@ -57,11 +59,15 @@ class Context(NamedTuple):
 
 @dataclass(frozen=True)
 class Unit:
-    """What one pass hands to the next. A stage may be split into several `tasks`, which the tape runs as one."""
+    """What one pass hands to the next. A stage may be split into several `tasks`, which the tape runs as one.
+
+    `alike` has, by stage, what `StageAdjoint.by_iterations` gave. It only goes along until `test-at-launch`.
+    """
 
     kernel: Kernel
     tasks: Sequence[Sequence[Block]] = ()
     device: DeviceKernel | None = None
+    alike: Mapping[int, Block] = field(default_factory=dict)
 
     @property
     def stages(self) -> Sequence[Sequence[Block]]:
@@ -70,10 +76,14 @@ class Unit:
     def split(self, transform: Callable[[Block], Iterable[Block]]) -> Unit:
         """Replaces each task with any number."""
         tasks = [[part for task in stage for part in transform(task)] for stage in self.stages]
+        return replace(self.with_tasks(tasks), alike=self.alike)
+
+    def with_tasks(self, tasks: Sequence[Sequence[Block]]) -> Unit:
         return Unit(replace(self.kernel, stages=tuple(task for stage in tasks for task in stage)), tasks)
 
     def map(self, transform: Callable[[Block], Block]) -> Unit:
-        return self.split(lambda task: [transform(task)])
+        alike = {number: transform(task) for number, task in self.alike.items()}
+        return replace(self.split(lambda task: [transform(task)]), alike=alike)
 
     def adjoints(self, followed: frozenset[Buffer]) -> list[StageAdjoint]:
         if followed not in self._adjoints:
@@ -128,7 +138,8 @@ def _adjoint(unit: Unit, context: Context) -> Unit:
         return Unit(unit.standalone.kernel, unit.standalone.tasks) if direction == "standalone" else unit
     stages = [stage if followed == saved_for else stage.narrowed(followed) for stage in unit.adjoints(saved_for)]
     tasks = [stage.tasks for stage in reversed(stages)]
-    return Unit(adjoint_kernel(unit.kernel, tasks), tasks)
+    alike = {k: task for k, stage in enumerate(reversed(stages)) if (task := stage.by_iterations(followed))}
+    return Unit(adjoint_kernel(unit.kernel, tasks), tasks, alike=alike)
 
 
 def _tangent(unit: Unit, context: Context) -> Unit:
@@ -140,6 +151,21 @@ def _tangent(unit: Unit, context: Context) -> Unit:
 
     unit = unit.map(lambda task: tangent(task, has_dual))
     return replace(unit, kernel=replace(unit.kernel, name=f"{unit.kernel.name}.tangent"))
+
+
+def _insert_checks(unit: Unit, context: Context) -> Unit:
+    return unit.map(lambda task: insert_checks(task, indices=context.options.bounds == "error"))
+
+
+def _test_at_launch(unit: Unit, context: Context) -> Unit:
+    options = context.options
+    policy = Policy.for_gpu(context.tolerated) if options.arch == "cuda" else Policy.for_cpu(options.chunk_work)
+    return unit.with_tasks(
+        [
+            [*stage[:-1], *inspect_at_launch(stage[-1], policy, unit.alike.get(number))]
+            for number, stage in enumerate(unit.stages)
+        ]
+    )
 
 
 def _map_to_threads(unit: Unit, context: Context) -> Unit:
@@ -167,8 +193,9 @@ _SHARED: dict[str, Pass] = {
     "tangent": _tangent,
     "drop-derivative-marks": _each(drop_derivative_marks),
     "unroll-powers": _each(unroll_powers),
-    "insert-checks": _splitting(lambda task, context: [insert_checks(task, indices=context.options.bounds == "error")]),
+    "insert-checks": _insert_checks,
     "sequentialise": _SEQUENTIALISE,
+    "test-at-launch": _test_at_launch,
     "scatter-to-gather": _regrouping(scatter_to_gather),
     "arrange-axes": _regrouping(lambda task: [arrange_axes(task)]),
     "sink-accumulations": _each(sink_accumulations),
@@ -178,6 +205,7 @@ _SHARED: dict[str, Pass] = {
 PASSES: dict[str, dict[str, Pass]] = {
     "cpu": {
         **_SHARED,
+        "test-sums-at-launch": _splitting(lambda task, context: inspect_sums(task, context.options.chunk_work)),
         "count-from-constants": _each(count_from_constants),
         "hoist-invariants": _each(hoist_invariants),
         "split-chosen-indices": _each(split_chosen_indices),

@@ -87,6 +87,7 @@ class Role(enum.Enum):
     SCRATCH = "scratch"  # a scalar that lives for one launch
     STACK = "stack"  # private to an iteration; see `save` and `fetch`
     TEMPORARY = "temporary"  # made by `allocate`, or shared by the tasks of a stage
+    MEMO = "memo"  # starts at zero, and lasts as long as the compiled code
     PER_LANE = "per_lane"  # made by `allocate`; each lane accumulates in its own copy, and a load combines them
 
 

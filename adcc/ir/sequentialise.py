@@ -31,6 +31,10 @@ def sequentialise(stage: Block, tolerated: Tolerance | None = None) -> Block:
     return in_order(stage, *conflicts) if conflicts else stage
 
 
+def contested(loop: Stmt, dependence: Dependence, tolerated: Tolerance | None) -> list[Buffer]:
+    return [buffer for buffer in dependence.survey.accesses if any(_conflicts(dependence, loop, buffer, tolerated))]
+
+
 def in_order(stage: Block, *conflicts: Conflict) -> Block:
     """The stage, with its parallel loop made serial."""
     copier = Rewriter()

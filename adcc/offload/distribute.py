@@ -12,11 +12,11 @@ from functools import cached_property
 
 from adcc.ir.builder import Builder
 from adcc.ir.dependence import Dependence
-from adcc.ir.effects import SPECULATABLE, WRITES
+from adcc.ir.effects import REPORTS, SPECULATABLE, WRITES
 from adcc.ir.messages import DIVISION_BY_ZERO
 from adcc.ir.nodes import Block, Buffer, Order, Role, Stmt, Value, const
 from adcc.ir.prune import prune
-from adcc.ir.rewrite import Rewriter, loop_initials
+from adcc.ir.rewrite import Rewriter, loop_initials, pure_ancestors
 from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Survey
 from adcc.ir.types import I64
@@ -35,14 +35,36 @@ _MOST_HELD_BYTES = 512 << 10
 def map_to_threads(tasks: Sequence[Block], tuning: Tuning) -> Block:
     """One stage that runs the tasks in turn. Their serial loops must start at constants."""
     b = Builder()
-    for temporary in _unallocated(tasks):
+    temporaries = _unallocated(tasks)
+    for temporary in temporaries:
         b.emit("allocate", temporary.shape, buffer=temporary)
     for task in tasks:
         if parallel_loop(task):
-            partition(b, task, tuning)
+            _partition_if_it_runs(b, task, tuning)
         else:
             _Distributor(b, task, tuning).block(task)
-    return prune(b.finish())
+    # Their extents were computed outside any task, and the buffers name those very values.
+    extents = (extent for temporary in temporaries for extent in temporary.shape)
+    sizing = dict.fromkeys(stmt for extent in extents for stmt in pure_ancestors(extent, lambda _: False))
+    return prune(Block(stmts=[*sizing, *b.finish().stmts]))
+
+
+def _partition_if_it_runs(b: Builder, task: Block, tuning: Tuning) -> None:
+    """A version of a loop that this launch does not take costs nothing."""
+    *prelude, loop = task.stmts
+    guard = loop.body.stmts[0] if len(loop.body.stmts) == 1 else loop
+    if guard.op != "if" or guard.blocks[1].stmts or guard.args[0].stmt not in prelude:
+        return partition(b, task, tuning)
+    inner = Stmt(
+        "parallel", loop.args, (), (Block(loop.body.params, guard.body.stmts),), attr=loop.attr, span=loop.span
+    )
+    inner.note = loop.note
+    copier = Rewriter(b)
+    copier.prelude(task)
+    quiet = [
+        stmt for stmt in prelude if not any(part.op in REPORTS for part in Block(stmts=[stmt]).walk()) or stmt.results
+    ]
+    return b.branch(copier[guard.args[0]], lambda: _partition_if_it_runs(b, Block(stmts=[*quiet, inner]), tuning))
 
 
 def _unallocated(tasks: Sequence[Block]) -> list[Buffer]:

@@ -13,7 +13,6 @@ from adcc.ir.types import I64
 from adcc.offload.compaction import find_compaction
 from adcc.offload.cost import trip_count, work
 from adcc.offload.privatise import Window
-from adcc.offload.segments import Segments
 from adcc.offload.sharing import Shared, shared_accumulations
 from adcc.offload.spaces import Space
 from adcc.offload.touched import Inspector, Lookahead, Touched
@@ -35,7 +34,6 @@ _LONG_CHUNK = 8  # times the usual work, which chunks have beyond the many
 class Strategy(enum.Enum):
     DIRECT = "plain updates, since no two chunks share an element"
     BANDS = "nearby iterations share elements, so even and odd chunks take turns"
-    SEGMENTS = "plain updates, in one chunk unless the iterations' segments turn out to ascend"
     PARTIALS = "each chunk has partial results of its own, combined in order"
     TOUCHED = "each chunk has partial results for the box that it touches, combined in order"
     ATOMIC = "the index depends on data, so atomics are used, in no fixed order"
@@ -66,13 +64,10 @@ class Schedule:
         self.axis = self._axis_to_cut()
         found = [] if self.is_tiny or shares_nothing else shared_accumulations(loop, self.space.dependence)
         self.windows = {shared: Window(shared, fixed) for shared in found}
-        self.segments = Segments(loop, self.survey)
         self.scatters: dict[Shared, Touched] = {}
         self.strategies = {shared: self._strategy(shared) for shared in self.windows}
         self.granule = self._granule()
         self.granules = b.op("floordiv", b.op("add", self.trips[self.axis], self.granule - 1), self.granule)
-        for shared in self.using(Strategy.SEGMENTS):
-            self.chunks = b.op("select", self.segments.ascend(shared, fixed), self.chunks, 1)
         # What would do if the scatters touched little, and what will do if they touch all that they may.
         self.most_chunks = self._settle_chunks(self.using(Strategy.PARTIALS))
         self.chunks = self._settle_chunks([*self.using(Strategy.PARTIALS), *self.scatters])
@@ -114,8 +109,6 @@ class Schedule:
         trips = static_trips(*self.bounds[self.axis])
         if reach <= _WIDEST_BAND and (trips is None or trips >= _FEWEST_BANDS * reach):
             return Strategy.BANDS
-        if self.segments.cover(shared) and not _is_small(self.windows[shared]):
-            return Strategy.SEGMENTS
         may_race = shared.data_dependent and shared.operator == "add" and not self.tuning.deterministic
         if may_race:
             return Strategy.ATOMIC

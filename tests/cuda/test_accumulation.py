@@ -138,7 +138,7 @@ def test_stores_through_an_index_pass_each_gradient_on_once(gpu, deterministic):
 
     close(ti.ad.vjp(square, y, x, np.ones(400)), 2 * noise(400) * np.isin(np.arange(400), chosen))
     for direction in ("forward", "adjoint"):
-        assert ("parallel for" in notes(square, direction)) is not deterministic
+        assert ("serial:" in notes(square, direction)) is deterministic
 
 
 def test_a_long_loop_on_one_thread_draws_one_warning(gpu):

@@ -1,4 +1,4 @@
-"""python -m tests.cuda_host.fuzz COUNT [FIRST_SEED]: holds that many random programs on CUDA to the oracle."""
+"""python -m tests.cuda_host.fuzz COUNT [FIRST_SEED [FAMILY]]: holds that many random programs on CUDA to the oracle."""
 
 import itertools
 import random
@@ -16,13 +16,13 @@ from tests.fuzz.compare import Loaded, Unsuitable, bits, compare_first_order, ge
 from tests.fuzz.oracle import MayFail, Oracle, TooClose
 
 
-def compare(seed, reorder=lambda order: None):
+def compare(seed, reorder=lambda order: None, family=None):
     """Values, reverse mode and forward mode. Returns the strategies that it reached.
 
     `reorder` changes the order in which blocks and threads run.
     """
-    choices, may_race, programs = random.Random(seed), seed % 2 == 1, []
-    source = generated(seed, "loops" if may_race else "control flow")
+    choices, may_race, programs = random.Random(seed), seed % 2 == 1 or bool(family), []
+    source = generated(seed, family or ("loops" if may_race else "control flow"))
     # Only `deterministic` makes stores that race through data run in index order.
     deterministic, bounds = choices.random() < 0.5 or may_race, choices.choice(["error"] * 9 + ["warn"])
     ti.init(ti.cuda, default_fp=ti.f64, offline_cache=False, deterministic=deterministic, bounds=bounds)
@@ -44,13 +44,13 @@ def compare(seed, reorder=lambda order: None):
     return {name for kernel in kernels for name in strategies.reached(kernel.flattened, on_cuda=True)}
 
 
-def main(count, first_seed=0):
+def main(count, first_seed=0, family=None):
     install()
     compared = failed = 0
     reached = Counter(dict.fromkeys(sorted(strategies.ON_CUDA), 0))
     for seed in itertools.count(first_seed):
         try:
-            reached.update(compare(seed, lambda order: setattr(host_driver(), "order_of_threads", order)))
+            reached.update(compare(seed, lambda order: setattr(host_driver(), "order_of_threads", order), family))
         except Unsuitable:
             continue
         except Exception as error:
@@ -66,4 +66,4 @@ def main(count, first_seed=0):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*map(int, sys.argv[1:3]), *sys.argv[3:]))

@@ -23,8 +23,10 @@ from tests.fuzz import features, strategies
 from tests.fuzz.chains import PUTS_BACK, chain_gradients, generate_chain, is_ambiguous
 from tests.fuzz.flows import generate_flows
 from tests.fuzz.generate import generate
+from tests.fuzz.lookups import generate_lookups
 from tests.fuzz.loops import generate_loops
 from tests.fuzz.machines import cpu_level, cpu_levels, guard_pages
+from tests.fuzz.nests import generate_nests
 from tests.fuzz.oracle import BadIndex, MayFail, Oracle, TooClose, extended_precision
 from tests.fuzz.steps import generate_steps
 from tests.fuzz.sweeps import generate_sweeps
@@ -74,6 +76,10 @@ def family_of(seed):
 
 def generated(seed, family, *, may_be_undeclared=True):
     undeclared = random.Random(f"undeclared {seed}").choice([0, 0, 0, 0.3, 0.7]) * may_be_undeclared
+    if family == "lookups":
+        return generate_lookups(seed)
+    if family == "nests":
+        return generate_nests(seed)
     if family == "sweeps":
         return generate_sweeps(seed)
     if family == "loops":
@@ -104,6 +110,7 @@ def trial_for(seed, family=None):
         source = generated(seed, choices.choice(["loops", "control flow"]), may_be_undeclared=False)
         return Trial(source, seed, steps=(), family=family, **chain)
     chunk_work = choices.choice([8, 60, 200, 60_000])  # small chunks reach every strategy
+    chunk_work = min(chunk_work, {"lookups": 30, "nests": 60}.get(family, chunk_work))  # theirs need long loops
     return Trial(
         generated(seed, family),
         seed,

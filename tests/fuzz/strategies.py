@@ -1,7 +1,9 @@
 """Which of the compiler's strategies a program reached, read off its offloaded IR."""
 
 from adcc.ir.nodes import Cause, Role
+from adcc.offload import choices, compaction, nests, packing, products, tiles, zeros
 from adcc.offload.cuda import accumulations
+from adcc.offload.inspection import sums, versions
 from adcc.offload.schedule import Strategy
 
 _CAUSES = {Cause.DEPENDENCE: "in order", Cause.SLICES: "tested slices", Cause.WRAPPING: "tested wrapping"}
@@ -15,19 +17,31 @@ _CPU_NOTES = {
     "scalar": "scalar: it does little but follow indices",
 }
 _CUDA_NOTES = {**_SHARED, **{strategy.name.lower(): strategy.value for strategy in accumulations.Strategy}}
+_TESTS = {"tested races": versions.NOTE, "tested sums": sums.NOTE}
+_TABLES = {"winners": ".winner", "counters": ".slots"}
 
-_ON_BOTH = {"running total", "wrapped", "winners"}
-ON_CPU = {*_CAUSES.values(), *_CPU_NOTES, *_ON_BOTH, "per lane", "whole vectors", "masked vectors"}
-ON_CUDA = {*_CUDA_CAUSES.values(), *_CUDA_NOTES, *_ON_BOTH}
+ON_CPU = {*_CAUSES.values(), *_CPU_NOTES, "running total", "wrapped", "per lane", "whole vectors", "masked vectors"}
+ON_CUDA = {*_CUDA_CAUSES.values(), *_CUDA_NOTES, "running total", "wrapped"}
+# Families of their own reach these.
+IN_LOOKUPS = {*_TESTS, *_TABLES}
+IN_NESTS = {
+    "products": products.NOTE,
+    "collapsed": nests.COLLAPSED,
+    "packed": packing.NOTE,
+    "tiles": tiles.NOTE,
+    "zeros": zeros.NOTE,
+    "compaction": compaction.NOTE,
+    "choices": choices.NOTE,
+}
 
 
 def reached(kernel, *, on_cuda=False):
-    found = set()
+    found, notes = set(), _TESTS | (_CUDA_NOTES if on_cuda else _CPU_NOTES | IN_NESTS)
     for stmt in kernel.walk():
-        found.update(name for name, text in (_CUDA_NOTES if on_cuda else _CPU_NOTES).items() if text in stmt.note)
+        found.update(name for name, text in notes.items() if text in stmt.note)
         found.update(_CUDA_CAUSES[one.cause] for one in stmt.order.conflicts if one.cause in _CUDA_CAUSES)
-        if stmt.buffer and stmt.buffer.name.endswith(".winner"):
-            found.add("winners")
+        if stmt.buffer and stmt.buffer.role is Role.TEMPORARY:
+            found.update(name for name, suffix in _TABLES.items() if stmt.buffer.name.endswith(suffix))
         if stmt.op == "wrapped":
             found.add("wrapped")
         elif stmt.op in ("for", "while") and any(param.name.endswith(".total") for param in stmt.body.params):

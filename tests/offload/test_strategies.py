@@ -48,7 +48,7 @@ LOOPS = {
     "segments": (
         "for i in range(15):\n  first = at[i, 0] // N + 3 * i\n  for k, j in ti.ndrange(3, M):\n"
         "   y[i, j] += x[first + k, j] ** 2",
-        "segments turn out to ascend",
+        "no two iterations update one element",
     ),
     "stores by data": (
         "for i, j in y: y[at[i, j], j] = ti.sin(x[i, j]) * ti.exp(x[i, 0])",
@@ -138,7 +138,7 @@ def test_segments_that_are_looked_up(kind):
     fields = {"start": field(np.int32(starts)), "length": field(np.int32(lengths)), "y": field(np.zeros(4 * rows))}
     body = "for i in start:\n  for k in range(start[i], start[i] + length[i]): y[k] += 1"
     kernel = define(f"def kernel():\n {body}", **fields)
-    assert "segments turn out to ascend" in dump("offload", kernel)
+    assert "no two iterations update one element" in dump("offload", kernel)
     native.set_threads(5)
     for _ in range(20):
         kernel()

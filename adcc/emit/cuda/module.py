@@ -72,6 +72,9 @@ class _Writer:
         self.struct = f"{symbol}_Args"
         self.sums = {buffer for task in device_kernel.tasks() for buffer in task.sums}
         self.temporaries = max((len(task.temporaries) for task in device_kernel.tasks()), default=0)
+        stmts = device_kernel.flattened.walk()
+        memos = dict.fromkeys(stmt.target for stmt in stmts if stmt.buffer and stmt.buffer.role is Role.MEMO)
+        self.memos = {memo: f"{symbol}_memo{number}" for number, memo in enumerate(memos)}
         self.members = Names()
         self.sites: list[ReportSite] = []
         self.lines: list[str] = []
@@ -90,6 +93,8 @@ class _Writer:
                 out.plain(f"void* temporary[{self.temporaries}];")
         size = LAUNCH.size + struct.calcsize(layout.format) + SLOT * self.temporaries
         out.plain(f'static_assert(sizeof({self.struct}) == {size}, "the host packs this many bytes");')
+        for memo, symbol in self.memos.items():
+            out.plain(f"__device__ {type_name(memo.dtype)} {symbol}[{memo.static_size}];")
         self.lines += out.lines
 
     def function(self, task: Task, symbol: str) -> None:
@@ -113,7 +118,7 @@ class _Writer:
             pointer = f"{'const ' * (buffer not in written)}{element}*"
             if address := self.address(buffer, task, pointer):
                 out.plain(f"{pointer} __restrict__ {names[buffer]} = {address};")
-        extents = [extent for buffer in buffers if buffer.role is Role.ARRAY for extent in buffer.shape[1:]]
+        extents = [extent for buffer in buffers for extent in buffer.shape[1:]]
         used = {*free_values(task.body), *extents}
         for value in self.layout.inputs:
             if value in used:
@@ -126,4 +131,4 @@ class _Writer:
             return f"({pointer})(args.scratch + {self.layout.offset(buffer) // SLOT})"
         if buffer.role is Role.TEMPORARY:
             return f"({pointer})args.temporary[{task.temporaries.index(buffer)}]"
-        return None
+        return self.memos.get(buffer)

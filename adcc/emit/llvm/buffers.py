@@ -35,6 +35,9 @@ class Buffers:
         self._stacks: dict[tuple[Buffer, int], tuple[str, str]] = {}  # where the memory and the capacity are
 
     def base(self, buffer: Buffer) -> str:
+        if buffer.role is Role.MEMO and buffer not in self.pointers:
+            memory = f"[{buffer.static_size} x {type_name(memory_type(buffer.dtype))}]"
+            self.pointers[buffer] = self.f.module.add_global("memo", f"internal global {memory} zeroinitializer")
         if buffer not in self.pointers:
             entry, layout = self.f.at_entry, self.v.layout
             in_scratch = buffer.role is Role.SCRATCH

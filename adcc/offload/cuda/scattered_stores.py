@@ -33,7 +33,8 @@ def claim_gradients(stage: Block) -> Block:
     if loop is None or not zeroed:
         return stage
     dependence = Dependence(Survey(stage))
-    contested = {buffer for buffer in {load.target for load in zeroed} if any(dependence.conflicts(loop, buffer))}
+    buffers = {load.target for load in zeroed if not loop.apart.covers(load.target)}
+    contested = {buffer for buffer in buffers if any(dependence.conflicts(loop, buffer))}
     claims = {load: store for load, store in zeroed.items() if load.buffer in contested}
 
     class Claimer(Rewriter):

@@ -4,7 +4,7 @@ A task's body is serial code for one thread, or a few statements that every thre
 These statements have a meaning of their own in it:
 
     allocate, of a PER_LANE buffer    each thread has a copy, which starts at the operator's identity
-    atomic                            on a TEMPORARY, a sum that does not depend on the order
+    atomic                            on one of the task's `sums`, a sum that does not depend on the order
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from adcc.ir.builder import Builder
-from adcc.ir.nodes import Block, Buffer, Const, Kernel, Role, Stmt, Value, const
+from adcc.ir.messages import literal
+from adcc.ir.nodes import Block, Buffer, Const, Kernel, Message, Role, Stmt, Value, const
 from adcc.ir.ops import OPS
 from adcc.ir.rewrite import Recomputer, loop_bounds
 from adcc.ir.survey import Survey
@@ -20,7 +21,9 @@ from adcc.ir.types import I64
 from adcc.offload.cost import trip_count
 
 WARP, BLOCK = 32, 256
+LONG_FOR_ONE_THREAD = 10_000
 _BLOCKS_FOR_UNKNOWN_SIZE = 256
+_ONE_THREAD = "one-thread"
 
 
 class Reduction(NamedTuple):
@@ -106,7 +109,16 @@ def serial_task(stage: Block) -> Task:
         condition = effects[0].args[0]
         blocks = b.cast(Recomputer(b)[condition], I64) if survey.host_knows(condition) else blocks
     loop = next((stmt for stmt in stage.walk() if stmt.order.conflicts), None)
+    if any(stmt.op == "check" and stmt.message.code == _ONE_THREAD for stmt in stage.walk()):
+        loop = None  # only the device knows whether it runs, and warns then
     return Task(stage, blocks, 1, serial_loop=loop, serial_trips=_nested_trips(b, loop, survey) if loop else None)
+
+
+def on_one_thread(loop: Stmt) -> Message:
+    remedy = "write the results to a field that the loop does not read, or run this program on the CPU"
+    return Message(
+        "warning", _ONE_THREAD, literal(f"this loop runs on one GPU thread: {loop.order.conflicts[0]}"), remedy
+    )
 
 
 def _nested_trips(b: Builder, loop: Stmt, survey: Survey) -> Value | None:

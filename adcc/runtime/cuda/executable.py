@@ -13,20 +13,18 @@ from weakref import WeakValueDictionary
 from adcc.emit.abi import CHANNELS, FAILED, SLOT, Layout, slot_format
 from adcc.emit.cuda.module import emit_cuda, sum_bytes
 from adcc.emit.cuda.names import identifier
-from adcc.ir.diagnostics import Diagnostic, warn
 from adcc.ir.effects import WRITES
-from adcc.ir.messages import LOOSE_AT_A_TIE
+from adcc.ir.messages import LOOSE_AT_A_TIE, deliver
 from adcc.ir.nodes import Const, Role, Value
 from adcc.ir.ops import evaluate
 from adcc.ir.rewrite import pure_ancestors
-from adcc.offload.cuda.tasks import DeviceKernel, Task
+from adcc.offload.cuda.tasks import LONG_FOR_ONE_THREAD, DeviceKernel, Task, on_one_thread
 from adcc.runtime import memory
 from adcc.runtime.config import settings
 from adcc.runtime.cuda.device import Device
 from adcc.runtime.reports import deferred, is_silenced
 
 _ON_THE_HOST = 1 << 63
-_LONG_FOR_ONE_THREAD = 10_000
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 
 _module_numbers = itertools.count()
@@ -157,7 +155,7 @@ class _Stage:
     def _work_out(self, *slots: bytes) -> tuple[list[int], dict[Any, int]]:
         number = self._evaluate(slots)
         for task, _, _ in self.tasks:
-            if task.serial_trips and number(task.blocks) and number(task.serial_trips) >= _LONG_FOR_ONE_THREAD:
+            if task.serial_trips and number(task.blocks) and number(task.serial_trips) >= LONG_FOR_ONE_THREAD:
                 _warn_of_one_thread(task)
         sizes = {}
         for buffer in self._temporaries:
@@ -189,6 +187,4 @@ def _warn_of_one_thread(task: Task) -> None:
     loop = task.serial_loop
     if loop is not None and ("one-thread", loop.span) not in settings.warned:
         settings.warned.add(("one-thread", loop.span))
-        message = f"this loop runs on one GPU thread: {loop.order.conflicts[0]}"
-        remedy = "write the results to a field that the loop does not read, or run this program on the CPU"
-        warn(Diagnostic("one-thread", message, loop.span, remedy, "warning"))
+        deliver(on_one_thread(loop), loop.span, ())

@@ -24,7 +24,7 @@ from adcc.runtime.storage import Storage
 from adcc.tape.context import current
 from adcc.tape.routes import Witnesses
 
-_LONG_RUN = 1 << 24  # statements
+_LONG_RUN, _BRIEF_RUN = 1 << 24, 1 << 15  # statements
 
 
 class Compiled:
@@ -41,7 +41,8 @@ class Compiled:
         self.guard, self._captures = compile_guard(captures), captures
         self.captured = [ScalarParameter(read.name, dtype).convert(read.value) for read, dtype in captures.params]
         self.result = translation.result
-        self.may_run_long = _most_statements(kernel.stages[0]) > _LONG_RUN
+        statements = _most_statements(kernel.stages[0])
+        self.may_run_long, self.is_brief = statements > _LONG_RUN, statements < _BRIEF_RUN and not self.program.prints
         self.arrays = self.program.arrays
         self.written = [position for position, buffer in enumerate(self.arrays) if buffer in self.program.writes]
         self.taped_launches = 0

@@ -28,6 +28,7 @@ class Express:
         self._others = [k for k in range(len(parameters)) if k not in rules]
         self._is_possible = IS_SUPPORTED and all(rules.values())
         self._counts: dict[object, int] = {}  # on the latest tape
+        self._earlier: dict[object, int] = {}  # on the one before, whose routes this one is likely to need
         self._tape = 0
 
     def consider(
@@ -42,9 +43,10 @@ class Express:
             compiled.taped_launches = -(2**62)
             return
         if self._tape != context.serial or len(self._counts) > _MOST_COUNTED:
-            self._tape, self._counts = context.serial, {}
+            self._tape, self._counts, self._earlier = context.serial, {}, self._counts
         count = self._counts[key] = self._counts.get(key, 0) + 1
-        if count % REPEATS == 0:
+        if count % REPEATS == 0 or (count == 1 and self._earlier.get(key, 0) >= REPEATS):
+            self._counts[key] = max(count, REPEATS)
             context.open_route(self._gate, key, program, partial(self._describe, compiled, compilations, args))
 
     def _describe(self, compiled: Compiled, compilations: Sequence[Compiled], args: Sequence[Any]) -> Call | None:
@@ -54,7 +56,7 @@ class Express:
             return None
         earlier = tuple([other.guard for other in compilations[: compilations.index(compiled)]])
         before = keep_watching_interrupts if compiled.may_run_long else None
-        return Call(args, self._rules, late, compiled.guard, earlier, compiled.witnesses, before)
+        return Call(args, self._rules, late, compiled.guard, earlier, compiled.witnesses, before, compiled.is_brief)
 
     @cached_property
     def _gate(self) -> Gate:

@@ -197,6 +197,8 @@ def _places(others: tuple[Any, ...]) -> Any:
 def _stays_the_same(kind: str, value: Any) -> bool:
     if kind == "array":
         return type(value) is ndarray or isinstance(value, Memory)
+    if value is None or (type(value) in (bool, int) and -5 <= value <= 256):  # there is one of each, for ever
+        return kind == "template"
     # Only a template that is equal to nothing but itself is the very one that its compilation keeps alive.
     return kind == "template" and type(value).__eq__ is object.__eq__ and type(value).__hash__ is object.__hash__
 

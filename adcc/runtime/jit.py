@@ -8,6 +8,8 @@ from adcc.emit.llvm.module import stage_symbol
 from adcc.runtime import native
 from adcc.runtime.linker import Library
 
+_ON_ONE_THREAD = {"adcc_report", "adcc_interrupted"}
+
 
 def load_object(code: bytes, *, cache: bool) -> Library:
     """For code made for this machine. Without `cache`, the disk is neither read nor written."""
@@ -26,6 +28,7 @@ class Executable:
         # Whether a warning has been given is kept in the loaded code, so code that can warn is loaded afresh.
         self._library = (load_object if can_warn(code) else _load_once)(code, cache=cache)
         self._stages = stages
+        self.uses_threads = any(name.encode() in code for name in native.kernel_imports().keys() - _ON_ONE_THREAD)
         self.address = self._library.address(SYMBOL)
         self.call = native.entry(self.address)
 

@@ -134,6 +134,7 @@ class Binding:
         self.pack = struct.Struct(layout.format).pack
         self._with_duals = variant.duals or frozenset()
         self.header = self._addresses(layout.fields, [program.fields[buffer] for buffer in layout.fields])
+        self.moves = Storage.moves
         self.pack_plain = partial(self.pack, self.header)
         self.is_plain = not (layout.arrays or layout.cells or program.kernel.seed or program.sets_gradients)
 
@@ -145,6 +146,7 @@ class Binding:
                 storage.channel(channel)
                 if buffer in self._with_duals:
                     storage.channel(channel | DUAL)
+            storage.is_bound = True
             is_here = storage.on_device is backend.on_device
             addresses += storage.addresses if is_here else backend.addresses_from_elsewhere(storage)
         return struct.pack(f"={len(addresses)}Q", *addresses)
@@ -190,6 +192,7 @@ class Program:
         self._taped: Source | None = None
         self._takes_taped = False
         self.origin = Origin()
+        self.for_tapes: dict[object, Any] = {}  # what one tape prepares for the next
         self._footprints: dict[frozenset[Buffer] | None, Footprint] = {}
         self.captures: Captures | None = None  # how the front end got the kernel's values from Python
         self.conditions: Sequence[Condition] = ()

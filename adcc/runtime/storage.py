@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -55,6 +55,8 @@ class Storage:
     The arrays of a storage `on_device` only stand in for NumPy's; see `memory.py`.
     """
 
+    moves = 0  # how often any storage has changed its addresses after a block of arguments was given them
+
     def __init__(self, values: np.ndarray, grad: np.ndarray | None = None, *, foreign: bool = False) -> None:
         self.name = ""
         self.values = values
@@ -67,9 +69,11 @@ class Storage:
         self.stops_gradient = False  # it was made with `needs_grad=False`
         self.tensor: Tensor | None = None
         self.claimant: threading.Thread | None = None  # see `claims.py`
+        self.spare_watches: list[Any] = []  # what one tape leaves for the next
         self.on_device = memory.on_device(values)
         self.channels: list[np.ndarray | None] = [None] * 4
         self.addresses = [0] * 4
+        self.is_bound = False
         self.attach(0, values)
         if grad is not None:
             self.attach(GRAD, grad)
@@ -107,6 +111,7 @@ class Storage:
     def attach(self, channel: int, array: np.ndarray | None) -> None:
         """`array` must have the layout of `values`."""
         self.channels[channel] = array
+        Storage.moves += self.is_bound
         self.addresses[channel] = 0 if array is None else memory.address(array)
 
     def channel(self, channel: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What a thread's launches and host accesses go through while a tape or forward mode is open."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, cast
 
 import numpy as np
@@ -42,12 +42,12 @@ class Context:
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
-        outer, this_thread.context = this_thread.context, self
-        try:
-            with no_shortcuts():  # so that the quickest launches need not ask whether their thread has a context
-                yield
-        finally:
-            this_thread.context = outer
+        with in_context(self), no_shortcuts():  # so that the quickest launches need not ask whether there is one
+            yield
+
+    def suspended(self) -> AbstractContextManager[None]:
+        """Around launches that it must not take in its usual way."""
+        return nullcontext()
 
     def opened(self) -> AbstractContextManager[None]:
         return self.intercepting()
@@ -57,7 +57,8 @@ class Context:
         """Whatever is written meanwhile counts as a constant."""
         outer, self.is_detached = self.is_detached, True
         try:
-            yield
+            with self.suspended():
+                yield
         finally:
             self.is_detached = outer
 
@@ -148,6 +149,23 @@ class Context:
 
 def current() -> Context | None:
     return cast(Context | None, this_thread.context)
+
+
+class in_context:
+    """Gives this thread another context, or none, for the block."""
+
+    def __init__(self, context: Context | None) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        self._outer = outer = current()
+        self._suspension = outer.suspended() if outer else nullcontext()
+        self._suspension.__enter__()
+        this_thread.context = self._context
+
+    def __exit__(self, *details: object) -> None:
+        this_thread.context = self._outer
+        self._suspension.__exit__(None, None, None)
 
 
 def read(storage: Storage, channel: int, index: tuple[int, ...] | None) -> Any:

@@ -32,8 +32,6 @@ class Entrance(Structure):
 
     routes: Object
     otherwise: Object
-    this_thread: Object
-    context: Object
     monitors: Object
     watchers: Object
     entries: Object
@@ -51,7 +49,7 @@ class Route(Structure):
     is a tuple of the launch's, with the arrays' extents in place; it is None if the arguments are just those.
     """
 
-    recorder: Object
+    thread: Word
     is_shut: Word
     arity: Word
     late: Word
@@ -129,7 +127,7 @@ def _pack(entrance: Entrance, rules: Word, values: Object, slots: Word) -> Word:
         if rule[0] == INTEGER:
             overflow[0] = 0
             number = py.int_value(value, overflow)
-            if overflow[0] or number < rule[1] or number > rule[2]:
+            if (number == -1 and overflow[0]) or number < rule[1] or number > rule[2]:
                 return False
             slots[0] = number & rule[3]
         else:
@@ -226,22 +224,21 @@ def _take(entrance: Entrance, route: Route, block: Object) -> Object:
 @inline
 def _find(entrance: Entrance, args: Object) -> Object:
     """This thread's route for these arguments, borrowed, or 0."""
-    context = py.attribute(entrance.this_thread, entrance.context)
-    drop(context)
+    thread = py.this_thread()
     for k in range(length(entrance.routes)):
         found = py.list_item(entrance.routes, k)
         route: Route = py.fields_of(found)
-        if route.recorder == context and _may_fit(route, args):
+        if route.thread == thread and not route.is_shut[0] and _may_fit(route, args):
             return found
     return 0
 
 
 @inline
-def _is_open(route: Route) -> Word:
+def _has_room(route: Route) -> Word:
     plan: Plan = route.plan
     ledger: Ledger = plan.ledger
     gauge: Gauge = ledger.gauge
-    return not route.is_shut[0] and gauge.bytes <= gauge.mark
+    return gauge.bytes <= gauge.mark
 
 
 @native
@@ -252,7 +249,7 @@ def launch(owner: Object, args: Object, kwargs: Object) -> Object:
     if found:
         keep(found)
         route: Route = py.fields_of(found)
-        if _is_open(route):
+        if _has_room(route):
             is_witnessed = _is_witnessed(route)
             captured = 0 if is_witnessed else _captured(entrance, route)
             if is_witnessed or (captured and captured != entrance.none):

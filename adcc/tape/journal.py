@@ -1,7 +1,7 @@
 """Keeps steps in order, hands each to a runner that can undo it, and runs the backward pass."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import cached_property
 from itertools import chain
 
@@ -82,10 +82,8 @@ class Journal(Context):
         finally:
             self._routes.close()
 
-    @contextmanager
-    def detached(self) -> Iterator[None]:
-        with self._routes.shut(), super().detached():
-            yield
+    def suspended(self) -> AbstractContextManager[None]:
+        return self._routes.shut()
 
     @cached_property
     def inputs(self) -> NewInputs:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from adcc.tape.late import LateAdjoint
 from adcc.tape.steps import Launch
-from adcc.tape.sweep import Ledger, Plan, Watched
+from adcc.tape.sweep import Plan, Watched
 from adcc.tape.watch import Watch
 
 _NOTHING = Words("q", [0, -1])  # an empty box, and an empty region
@@ -14,11 +14,11 @@ _UNWATCHED = Watched(2, _NOTHING.buffer_info()[0], needed=_NOTHING.buffer_info()
 
 
 class BoundPlan(Plan):
-    """Starts with the `watches` of a launch, which has none for its scratch cells."""
+    """Starts with the `watches` of a launch, which has none for its scratch cells. Its owner sets the `ledger`."""
 
-    def __init__(self, step: Launch, ledger: Ledger, watches: Sequence[Watch | None]) -> None:
+    def __init__(self, step: Launch, watches: Sequence[Watch | None]) -> None:
         prepared, footprint = step.prepared, step.prepared.footprint
-        self.watched, self._ledger = list(watches), ledger
+        self.watched = list(watches)
         self._words = Words("q", [watch.address if watch else ctypes.addressof(_UNWATCHED) for watch in watches])
         self._words.extend(prepared.stage_addresses)
         self._words += footprint.registers
@@ -26,7 +26,7 @@ class BoundPlan(Plan):
         self.stages = self.watches + 8 * len(watches)
         self.registers = self.stages + 8 * len(prepared.stage_addresses)
         self.pieces = self.watches + 8 * (len(self._words) - footprint.room)
-        self.ledger, self.code = ctypes.addressof(ledger), footprint.code.buffer_info()[0]
+        self.code = footprint.code.buffer_info()[0]
         self.is_late = prepared.reverses and prepared.adjoint is None
         self.address = ctypes.addressof(self)
         self.needs_python = False

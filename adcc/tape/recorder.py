@@ -83,7 +83,7 @@ class Recorder(HostJournal):
             return
         is_current = self._usual.get((program, False, True, *step.arrays)) is step.prepared
         if is_current and not step.prepared.footprint.overwritten_cells and (call := describe()):
-            self._routes.open(gate, key, call, self, self.journal, self._undo, program.taped_source(step.arrays))
+            self._routes.open(gate, key, call, self.journal, self._undo, program.taped_source(step.arrays))
 
     def _launch(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
         inputs, origin, given = program.inputs(scalars), program, arrays
@@ -188,9 +188,12 @@ class Recorder(HostJournal):
         followed = self.activity.follow_launch(program, arrays) if self.duals or not in_custom else frozenset()
         shared = (program, in_custom, is_curved, followed)
         if shared not in self._prepared:
-            launched = program.curved if is_curved and self.duals and self.reverses else program
-            bound, reverses = self.binding(launched, "forward", followed), self.reverses and not in_custom
-            self._prepared[shared] = Prepared(bound, followed, reverses=reverses, in_custom=in_custom)
+            reverses = self.reverses and not in_custom
+            if self.duals:
+                bound = self.binding(program.curved if is_curved and self.reverses else program, "forward", followed)
+                self._prepared[shared] = Prepared(bound, followed, reverses=reverses, in_custom=in_custom)
+            else:
+                self._prepared[shared] = Prepared.of(program, followed, reverses=reverses, in_custom=in_custom)
         return self._usual.setdefault(key, self._prepared[shared])
 
     # Custom gradients
@@ -212,7 +215,7 @@ class Recorder(HostJournal):
             self.observer.before_custom(step)
         self.in_custom, self._before_custom = True, (kept := dict[Storage, np.ndarray | None]())
         try:
-            with self._routes.shut():
+            with self.suspended():
                 return forward()
         except BaseException:
             step.backward = lambda: None  # it is not the derivative of the part that ran

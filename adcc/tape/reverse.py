@@ -35,7 +35,7 @@ from adcc.tape.snapshot import Saved
 from adcc.tape.spares import Loan
 from adcc.tape.steps import Custom, HostWrite, Launch, Prepared, Step
 from adcc.tape.sweep import Ledger
-from adcc.tape.watch import Meter, Watch, natives, state_of
+from adcc.tape.watch import Account, Meter, Watch, natives, state_of
 
 Work = Custom | Reads | Callable[[], object]  # what the backward pass needs Python for
 
@@ -98,13 +98,14 @@ class UndoLog(Runner):
         self.logs = logs or ElementLogs()
         self.commands = Commands()
         self.watches: dict[Storage, Watch] = {}
-        self._loan = Loan()
         self.plans: dict[Prepared, BoundPlan] = {}
+        self._loan = Loan()
         self._sweep, added = natives().sweep, self.commands
         self._ledger = Ledger(
             added.functions, added.blocks, added.subjects, added.for_python, natives().restore_address, deferred, []
         )
         self._ledger.gauge = ctypes.addressof(self.meter)
+        self._account = Account(self._ledger, self.meter, self._loan)
         self._spans: dict[Step, tuple[int, int]] = {}  # of the commands, for each step that may have saved something
 
     @contextmanager
@@ -227,7 +228,22 @@ class UndoLog(Runner):
     def own_plan(self, step: Launch) -> BoundPlan:
         storages = step.storages
         watches = [None if b.role is Role.SCRATCH else self._watch(storages[b]) for b in step.prepared.buffers]
-        return BoundPlan(step, self._ledger, watches)
+        plan = _taken(step.prepared.spare_plans)
+        if plan is None or plan.watched != watches:
+            plan = BoundPlan(step, watches)
+        plan.ledger = ctypes.addressof(self._ledger)
+        return plan
+
+    def __del__(self) -> None:
+        """Leaves its watches and plans for the next undo log, since making them takes time."""
+        for storage, watch in self.watches.items():
+            if watch.state.can_copy and not storage.is_gradient:
+                watch.reset()
+                storage.spare_watches[:] = [watch]
+        for prepared, plan in self.plans.items():
+            is_reusable = all([watch.state.can_copy for watch in plan.watched if watch])  # noqa: C419
+            if is_reusable and not (prepared.array_numbers or plan.is_late):
+                prepared.spare_plans[:] = [plan]
 
     def finish(self, step: Launch, plan: BoundPlan, status: int, start: int) -> None:
         """A launch whose sweep gave this status, and whose commands `start` here. One that fails has no adjoint."""
@@ -245,13 +261,17 @@ class UndoLog(Runner):
             self._spans[step] = start, len(self.commands.functions)
 
     def _watch_cell(self, arrays: Sequence[Any]) -> Watch:
-        return Watch(arrays, self._ledger, Meter(), self._loan)
+        watch = Watch(arrays)
+        watch.account = self._account._replace(meter=Meter())
+        return watch
 
     def _watch(self, storage: Storage) -> Watch:
         watch = self.watches.get(storage)
         if watch is None:
-            arrays = state_of(self.activity.carrier(storage), self.duals)
-            watch = self.watches[storage] = Watch(arrays, self._ledger, self.meter, self._loan, foreign=storage.foreign)
+            watch = _taken(storage.spare_watches)
+            if watch is None or self.duals or watch.state.base != storage.addresses[0]:
+                watch = Watch(state_of(self.activity.carrier(storage), self.duals), foreign=storage.foreign)
+            self.watches[storage], watch.account = watch, self._account
             if storage.is_gradient:
                 watch.save_nothing()
             elif self._ledger.keeps_whole:
@@ -282,6 +302,13 @@ class Weigher(UndoLog):
         if 2 * self.meter.bytes < bound:
             del self._heavy[step.prepared]
         return min(self.meter.bytes, bound)
+
+
+def _taken(spares: list[Any]) -> Any:
+    try:
+        return spares.pop()
+    except IndexError:  # another thread may have come first
+        return None
 
 
 def _hide(storage: Storage, channel: int, where: Any) -> None:

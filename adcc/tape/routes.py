@@ -6,6 +6,7 @@ import ctypes
 import functools
 import struct
 import sysconfig
+import threading
 import weakref
 from array import array as Words
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,6 @@ from adcc.runtime import native
 from adcc.runtime.log import Writer, log
 from adcc.runtime.monitors import monitors
 from adcc.runtime.native.cpython import builtin
-from adcc.runtime.program import this_thread
 from adcc.runtime.watchers import watchers
 from adcc.tape import express
 from adcc.tape.express import DOUBLE, INTEGER, SAME, SINGLE, TAIL, Entrance, Route
@@ -52,6 +52,7 @@ class Call(NamedTuple):
     earlier_guards: tuple[Callable[[], Any], ...]
     witnesses: Witnesses | None
     before: Callable[[], None] | None
+    is_brief: bool
 
 
 class Witnesses:
@@ -73,7 +74,7 @@ class Gate:
     def __init__(self, otherwise: Callable[..., Any], tell: Callable[[], None]) -> None:
         self.routes: list[Route] = []
         self.tell = tell
-        shared = this_thread, "context", monitors, watchers, log.entries, Writer().extend, int, float, None
+        shared = monitors, watchers, log.entries, Writer().extend, int, float, None
         self.launch = _binder()(Entrance(self.routes, otherwise, *shared))
 
 
@@ -88,9 +89,7 @@ class Routes:
     def has_room(self, gate: Gate, key: object) -> bool:
         return key not in self._open and len(gate.routes) < _MOST_ROUTES
 
-    def open(
-        self, gate: Gate, key: object, call: Call, recorder: object, journal: Steps, undo: UndoLog, source: Writer
-    ) -> None:
+    def open(self, gate: Gate, key: object, call: Call, journal: Steps, undo: UndoLog, source: Writer) -> None:
         """For launches like the journal's last."""
         step = journal[-1]
         assert isinstance(step, Launch)
@@ -100,7 +99,7 @@ class Routes:
         words = Words("q", [word for rule in (*rules, *call.late_rules) for word in rule])
         are_inputs = len(step.inputs) == len(rules) and all(rule[0] in (INTEGER, DOUBLE) for rule in rules)
         route = Route(
-            recorder=recorder,
+            thread=threading.get_ident(),
             is_shut=ctypes.addressof(self._is_shut),
             arity=len(rules),
             late=len(call.late_rules),
@@ -118,6 +117,7 @@ class Routes:
             plan=plan.address,
             finish=functools.partial(_finish, journal, undo, plan),
         )
+        plan.keeps_lock = call.is_brief and not step.prepared.bound.executable.uses_threads
         if call.witnesses and not call.earlier_guards:
             route.witnesses, route.witnessed = call.witnesses.words.buffer_info()[0], len(call.witnesses.objects)
         vars(route)["kept"] = words, call, self._is_shut

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from adcc.compiler.passes import Variant
 from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import Buffer, Role
 from adcc.runtime.program import Binding, Program
@@ -20,7 +21,7 @@ from adcc.tape.snapshot import RandomState, Saved
 
 
 class Prepared:
-    """What one recorder's launches of a program share. In a custom gradient or forward mode, none `reverses`.
+    """What launches of a program share. In a custom gradient or forward mode, none `reverses`.
 
     If gradients may pass through `followed` buffers, which declare none, the `adjoint` is chosen only at the end.
     """
@@ -33,12 +34,22 @@ class Prepared:
         self.footprint = program.footprint(followed if reverses else None)
         self.buffers = program.build.interface.buffers  # footprints name them by their positions here
         self.array_numbers = [number for number, buffer in enumerate(self.buffers) if buffer.role is Role.ARRAY]
+        self.spare_plans: list[Any] = []  # what one tape leaves for the next
         self.pack = bound.pack_plain  # quicker to reach
         stages = range(program.build.stages)
         self.stage_addresses = [bound.executable.stage_address(stage) for stage in stages]
         functions = map(self.adjoint.stage_address, reversed(stages)) if self.adjoint else ()
         self.adjoint_commands: tuple[Any, ...] = tuple([part for function in functions for part in (function, program)])
         self.takes_floats = any(param.dtype.is_float for param in program.kernel.params)
+
+    @classmethod
+    def of(cls, program: Program, followed: frozenset[Buffer], *, reverses: bool, in_custom: bool) -> Prepared:
+        """With no tangents. An earlier tape's serves for as long as no memory has moved."""
+        known = program.for_tapes.get(key := (followed, reverses, in_custom))
+        if known is None or known.bound.moves != Storage.moves:
+            bound = Binding(program, Variant())
+            known = program.for_tapes[key] = cls(bound, followed, reverses=reverses, in_custom=in_custom)
+        return known
 
 
 @dataclass(eq=False, slots=True)

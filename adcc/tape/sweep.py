@@ -74,7 +74,8 @@ class Plan(Structure):
     """How an undo log takes one program. It has a word in `watches` for each buffer, and in `stages` for each stage.
 
     `adjoints` has, for each stage, the function and the subject of its command, or is empty. If it `is_late`, those
-    commands are work for Python. A sweep that leaves a stage to Python can `resume` after it.
+    commands are work for Python. A sweep that leaves a stage to Python can `resume` after it. A kernel that
+    is brief, and wakes no thread that might need the interpreter's lock, `keeps_lock`.
     """
 
     ledger: Word
@@ -85,6 +86,7 @@ class Plan(Structure):
     stages: Word
     adjoints: Object
     is_late: Word
+    keeps_lock: Word
     resume: Word
 
 
@@ -257,9 +259,10 @@ def _run(plan: Plan, block: Object, stage: Word, stop: Word) -> Word:
     ledger: Ledger = plan.ledger
     if stop != plan.pieces:
         _list_restores(ledger, plan.pieces, stop, AFTER_ADJOINT)
-    thread = py.release_lock()
+    thread = 0 if plan.keeps_lock else py.release_lock()
     status = call(plan.stages[stage], block + CONTENTS)
-    py.take_lock(thread)
+    if thread:
+        py.take_lock(thread)
     if not status and length(ledger.deferred):
         status = RAISED
     if not status and length(plan.adjoints):

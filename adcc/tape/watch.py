@@ -6,6 +6,7 @@ import math
 from array import array as Words
 from collections.abc import Sequence
 from types import SimpleNamespace
+from typing import NamedTuple
 
 from adcc.compiler.boxes import Box, intersection, is_empty, shared_size, slices, union, whole_box
 from adcc.ir.nodes import DUAL, GRAD
@@ -65,6 +66,14 @@ class Meter(Gauge):
         return self.bytes <= self.limit
 
 
+class Account(NamedTuple):
+    """Where a watch's copies are listed, counted and kept."""
+
+    ledger: Ledger
+    meter: Meter
+    loan: Loan
+
+
 @functools.lru_cache(maxsize=1024)
 def _first_words(shape: tuple[int, ...], strides: tuple[int, ...]) -> Words:
     """A watch's whole box, the box of what it has saved, room for any other, its axes, and what is needed."""
@@ -76,13 +85,14 @@ def _first_words(shape: tuple[int, ...], strides: tuple[int, ...]) -> Words:
 class Watch:
     """Its `state` is shared with native code. The commands that that makes have the `subject`, which keeps it alive."""
 
-    def __init__(
-        self, arrays: Sequence[memory.Array], ledger: Ledger, meter: Meter, loan: Loan, *, foreign: bool = False
-    ) -> None:
+    account: Account
+
+    def __init__(self, arrays: Sequence[memory.Array], *, foreign: bool = False) -> None:
         self.arrays = [array if array.ndim else array[None] for array in arrays]
         values = self.arrays[0]
         self.foreign, self.is_on_host, self.nbytes = foreign, not memory.on_device(values), values.nbytes
-        self._words = words = _first_words(values.shape, values.strides)[:]
+        self._first_words = _first_words(values.shape, values.strides)
+        self._words = words = self._first_words[:]
         self._ends = ends = 2 * values.ndim
         self.whole: Box = tuple(words[:ends])
         start, step = words.buffer_info()[0], 8 * ends
@@ -92,11 +102,15 @@ class Watch:
         if self.is_on_host and not foreign and len(arrays) == 1 and values.flags.writeable:
             state.base, state.can_copy = native.address(values), True
         self.address, self._box = ctypes.addressof(state), start + 2 * step
-        self._ledger, self._meter, self._loan = ledger, meter, loan
         self._last_box: Box = ()
         self._last_views: list[memory.Array] = []
         self._latest = LatestCopies()
         self._versions: dict[Box, Versions] = {}
+
+    def reset(self) -> None:
+        """For another undo log."""
+        self._words[:], self._last_box, self.state.is_whole, self.state.saved_bytes = self._first_words, (), False, 0
+        del self.account
 
     @property
     def saved_bytes(self) -> int:
@@ -120,13 +134,13 @@ class Watch:
         """Saves what a write within the box could destroy."""
         if not self.needs_any(box):
             return None
-        natives().release(ctypes.addressof(self._ledger), self.address, self._box)
+        natives().release(ctypes.addressof(self.account.ledger), self.address, self._box)
         return self.save(tuple(self._words[2 * self._ends : 3 * self._ends]))
 
     def saves_natively(self, box: Box) -> bool:
         """Tries what `before_write` does, and lists the commands. It fails for all but small copies."""
         return not self._pass(box) or natives().save_before_write(
-            ctypes.addressof(self._ledger), self.address, self._box
+            ctypes.addressof(self.account.ledger), self.address, self._box
         )
 
     def save(self, box: Box) -> Saved | Restore | None:
@@ -176,15 +190,15 @@ class Watch:
 
     def _admit(self, size: int) -> bool:
         self.state.saved_bytes += size
-        if is_admitted := self._meter.admit(size):
+        if is_admitted := self.account.meter.admit(size):
             for monitor in monitors[-1:]:
-                monitor.holding(self._loan, size)
+                monitor.holding(self.account.loan, size)
         return is_admitted
 
     def _copy(self) -> Saved:
         views = self._last_views
         self.state.saved_bytes += (size := views[0].nbytes * len(views))
-        return Saved(views if self._meter.admit(size) else (), self._loan)
+        return Saved(views if self.account.meter.admit(size) else (), self.account.loan)
 
     def _views(self, box: Box) -> list[memory.Array]:
         where = slices(box)

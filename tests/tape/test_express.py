@@ -227,6 +227,39 @@ def test_threads_share_a_kernel_and_keep_their_own_tapes():
         close(x.grad, complex_step(lambda u: (bent(u, [1e-3] * 600) ** 2).sum(), noise(3, seed=k)))
 
 
+def test_a_tape_finds_gradients_that_have_moved_since_the_last():
+    x, loss = ti.ndarray(ti.f64, 5, needs_grad=True), field(0.0)
+
+    def run():
+        for _ in range(10):
+            bend_arrays(x, x, 0.25)
+        add_up_array(x, loss)
+
+    expected = complex_step(lambda u: (bent(u, [0.25] * 10) ** 2).sum(), noise(5))
+    for _ in range(2):
+        x.from_numpy(noise(5))
+        close(ti.ad.vjp(run, loss, x, 1.0), expected)
+        x.grad.fill(0)
+        with ti.ad.Tape(loss):
+            run()
+        close(x.grad, expected)
+
+
+def test_booleans_and_small_integers_as_templates_keep_their_own_code():
+    x, loss = field(noise(5)), field(0.0)
+
+    @ti.kernel
+    def step(times: ti.template()):
+        for i in x:
+            x[i] += ti.static(1e-3 if isinstance(times, bool) else 2e-3) * times * ti.sin(x[i])
+
+    with ti.ad.Tape(loss):
+        for times in [True, 1, 2, False, 257] * 6:
+            step(times)
+        add_up(x, loss)
+    close(x.grad, complex_step(lambda u: (bent(u, [1e-3, 2e-3, 4e-3, 0, 0.514] * 6) ** 2).sum(), noise(5)))
+
+
 def test_a_limit_on_memory_is_kept_and_changes_no_bits():
     x, loss = field(noise(100)), field(0.0)
 

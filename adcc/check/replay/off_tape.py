@@ -1,14 +1,14 @@
 """The context at the end of a redirection whose launches must happen as they would with no tape."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from adcc.chains.calls import reverse
-from adcc.runtime.program import Program, this_thread
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.access import host_read, host_write
-from adcc.tape.context import Context
+from adcc.tape.context import Context, in_context
 
 
 class OffTape(Context):
@@ -31,10 +31,5 @@ class OffTape(Context):
             host_write(storage, channel, index, value)
 
 
-@contextmanager
-def no_context() -> Iterator[None]:
-    outer, this_thread.context = this_thread.context, None
-    try:
-        yield
-    finally:
-        this_thread.context = outer
+def no_context() -> AbstractContextManager[None]:
+    return in_context(None)

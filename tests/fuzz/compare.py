@@ -25,7 +25,7 @@ from tests.fuzz.flows import generate_flows
 from tests.fuzz.generate import generate
 from tests.fuzz.lookups import generate_lookups
 from tests.fuzz.loops import generate_loops
-from tests.fuzz.machines import cpu_level, cpu_levels, guard_pages
+from tests.fuzz.machines import cpu_level, cpu_levels, guard_pages, short_functions
 from tests.fuzz.nests import generate_nests
 from tests.fuzz.oracle import BadIndex, MayFail, Oracle, TooClose, extended_precision
 from tests.fuzz.steps import generate_steps
@@ -234,8 +234,9 @@ def compare(trial):
     """Raises AssertionError on a disagreement. Returns the strategies and features that it was seen to reach."""
     settings.overrides["chunk_work"] = trial.chunk_work
     options = {"offline_cache": trial.cache, "bounds": trial.bounds, "deterministic": trial.deterministic}
+    is_cut = not trial.cache and trial.seed % 7 == 0
     try:
-        with cpu_level(trial.cpu), guard_pages(at_end=trial.seed % 3 > 0), strict_warnings():
+        with cpu_level(trial.cpu), guard_pages(at_end=trial.seed % 3 > 0), short_functions(is_cut), strict_warnings():
             ti.init(default_fp=ti.f64, cpu_max_num_threads=1, **options)
             oracle = Oracle(trial.source, lenient=trial.bounds == "warn", is_off_tape=bool(trial.chain))
             return _compare(Loaded(trial.source, trial.seed), oracle, trial)

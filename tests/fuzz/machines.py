@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from adcc.compiler import build
-from adcc.emit.llvm import target
+from adcc.emit.llvm import outline, target
 from adcc.runtime import memory
 
 _LEVELS = {"x86-64": "sse2", "x86-64-v2": "sse4.2", "x86-64-v3": "avx2", "x86-64-v4": "avx512vl"}
@@ -47,6 +47,11 @@ def cpu_level(name):
         elif name != "native":
             undo.enter_context(mock.patch.dict(os.environ, ADCC_CPU=name))
         yield
+
+
+def short_functions(really=True):
+    """Meanwhile all but the shortest functions are cut into parts. The disk cache must be off."""
+    return mock.patch.object(outline, "LIMITS", outline.Limits(12, 9, 1, 1) if really else outline.LIMITS)
 
 
 def guard_pages(*, at_end):

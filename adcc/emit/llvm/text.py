@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from adcc.emit.llvm.flow import RETURN, blocks_of
+from adcc.emit.llvm.outline import outline, without_excess_inlining
 from adcc.ir.types import BOOL, DType
 
 _FLOATS = {16: "half", 32: "float", 64: "double"}
@@ -61,6 +63,9 @@ class Module:
         if symbol not in self.definitions:
             self.definitions[symbol] = f"declare {result} @{symbol}({', '.join(params)})"
 
+    def is_inlined(self, symbol: str) -> bool:
+        return "alwaysinline" in self.definitions[symbol].partition("\n")[0]
+
     def add_global(self, hint: str, definition: str) -> str:
         symbol = f"{hint}.{len(self.definitions)}"
         self.definitions[symbol] = f"@{symbol} = {definition}"
@@ -81,10 +86,10 @@ class Function:
         self.module = module
         self.symbol = symbol
         self.label = "start"
+        self._params = params
         self._head = f"define {'internal ' * internal}i32 @{symbol}({params}) nounwind {{"
         self._entry: list[str] = []
         self._body = ["start:"]
-        self._exits: list[str] = []
         self._heap: list[str] = []
         self._numbers = itertools.count()
         self._known: dict[str, str] = {}
@@ -93,12 +98,17 @@ class Function:
 
     def close(self) -> None:
         self.leave("0")
-        frees = [
-            f"  %free{k} = load ptr, ptr {slot}\n  call void @free(ptr %free{k})" for k, slot in enumerate(self._heap)
-        ]
-        exit_block = ["exit:", f"  %status = phi i32 {', '.join(self._exits)}", *frees, "  ret i32 %status", "}"]
-        lines = [self._head, *self._entry, "  br label %start", *self._body, *exit_block]
-        self.module.definitions[self.symbol] = "\n".join(lines)
+        body = without_excess_inlining(self._body, self.module.is_inlined)
+        entry, body, parts = outline(self.symbol, self._params, self._entry, body)
+        lines, exits = [self._head, *entry, "  br label %start"], []
+        for line, block in zip(body, blocks_of(body), strict=True):
+            if leaves := line.startswith(RETURN):
+                exits.append(f"[{line.removeprefix(RETURN)}, %{block}]")
+            lines.append("  br label %exit" if leaves else line)
+        lines += ["exit:", f"  %status = phi i32 {', '.join(exits)}"]
+        for k, slot in enumerate(self._heap):
+            lines += [f"  %free{k} = load ptr, ptr {slot}", f"  call void @free(ptr %free{k})"]
+        self.module.definitions |= {**parts, self.symbol: "\n".join([*lines, "  ret i32 %status", "}"])}
 
     # Instructions
 
@@ -161,16 +171,15 @@ class Function:
         self.label = label
 
     def leave(self, status: str) -> None:
-        self._exits.append(f"[{status}, %{self.label}]")
-        self.do("br label %exit")
+        self._body.append(f"{RETURN}{status}")
 
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Around code that does not dominate what follows it."""
-        outer = self._known
-        self._known = dict(outer)
+        count = len(self._known)
         yield
-        self._known = outer
+        while len(self._known) > count:
+            self._known.popitem()
 
     def leave_if(self, condition: str, status: str, before: Callable[[], object] = lambda: None) -> None:
         cold, onward = self.new_label("fail"), self.new_label("ok")
@@ -215,15 +224,15 @@ class Function:
         self.do(f"br label %{head}")
         self.begin(head)
         phis = len(self._body)
-        self._body.append("")
+        self._body += [""] * len(state)
         self.do(f"br i1 {test(state)}, label %{inside}, label %{after}")
         self.begin(inside)
         with self.scope():
             updated = body(state)
         self.do(f"br label %{head}")
-        self._body[phis] = "\n".join(
+        self._body[phis : phis + len(state)] = [
             f"  {own.name} = phi {own.type} [{first.name}, %{before}], [{again.name}, %{self.label}]"
             for own, first, again in zip(state, initial, updated, strict=True)
-        )
+        ]
         self.begin(after)
         return state

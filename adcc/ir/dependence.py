@@ -7,10 +7,12 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
 from adcc.ir.affine import Affine
 from adcc.ir.digits import congruences, residue
+from adcc.ir.nearby import Nearby, Query
 from adcc.ir.nodes import MAX_EXTENT, Buffer, Const, Stmt, Value
 from adcc.ir.parity import Parities
 from adcc.ir.ranges import Interval, Ranges
@@ -18,8 +20,11 @@ from adcc.ir.rewrite import loop_bounds
 from adcc.ir.survey import Site, Survey, integer_comparisons
 
 Distances = list[Interval]
+# Picks accesses. It may tell them apart only by their operation, their operator, and what they commute with.
+Pick = Callable[[Stmt], bool]
 _ANY: Interval = (-math.inf, math.inf)
 _MOST_STEPS_TRIED = 64
+_FEWEST_ALIKE = 4
 
 
 class Dependence:
@@ -27,6 +32,8 @@ class Dependence:
         self.survey = survey
         self.ranges = Ranges(survey)
         self._parities = Parities(survey)
+        self._nearby: dict[tuple[Buffer, Stmt | None], list[tuple[Stmt | None, Nearby]]] = {}
+        self._alike: dict[int, bool] = {}  # by the identity of a group, which its index keeps alive
         self._relative: dict[tuple[int, tuple[Affine, ...]], Ranges] = {}
 
     def distances(self, a: Site, b: Site, depth: int) -> Distances | None:
@@ -37,7 +44,7 @@ class Dependence:
         """
         survey = self.survey
         loop = a.loops[depth - 1] if depth <= len(common_loops(a, b)) else None
-        indices = [] if loop is None or loop.op == "while" else [index for index, _, _ in loop_bounds(loop)]
+        indices = _counters(loop)
         pairs = list(zip(a.stmt.indices, b.stmt.indices, strict=True))
         if any(x is not y and isinstance(x, Const) and isinstance(y, Const) and x.value != y.value for x, y in pairs):
             return None
@@ -60,6 +67,19 @@ class Dependence:
             return None
         return [_ANY] if loop is not None and not indices else list(gaps.values())
 
+    def spread(self, sites: Sequence[Site], depth: int) -> Distances:
+        """Bounds that hold for the `distances` of every pair of these, found without comparing them."""
+        survey, indices = self.survey, _counters(sites[0].loops[depth - 1])
+        gaps = dict.fromkeys(indices, _ANY)
+        for axis in range(len(sites[0].stmt.indices)):
+            forms = [survey.form(site.stmt.indices[axis]) for site in sites]
+            steps = self._steps(forms[0], indices)
+            if steps.terms and all(self._steps(form, indices) == steps for form in forms):
+                shared = steps + forms[0].only(lambda atom: survey.level(atom) < depth)
+                lows, highs = zip(*(self.ranges.interval(form - shared) for form in forms), strict=True)
+                _narrow(gaps, steps.terms, (min(lows) - max(highs), max(highs) - min(lows)))
+        return list(gaps.values())
+
     def may_precede(self, a: Site, b: Site) -> bool:
         """Whether `a` may touch an element before `b` does, within one iteration of any parallel loop."""
         loops = common_loops(a, b)
@@ -78,21 +98,84 @@ class Dependence:
 
         An accumulation that iterations share may be put off, so its own iteration must not use the element later.
         """
-        inside = [site for site in self.survey.accesses[buffer] if site.loops[:1] == (loop,)]
-        if len({_kind(site.stmt) for site in inside}) == 1 and commute(inside[0].stmt, inside[0].stmt):
-            return
-        is_shared = functools.cache(functools.partial(self._is_shared_accumulation, inside))
-        for a, b in itertools.combinations_with_replacement(inside, 2):
-            if commute(a.stmt, b.stmt) or (distances := self.distances(a, b, 1)) is None:
-                continue
-            is_put_off = (is_shared(first) and self.may_precede(first, then) for first, then in ((a, b), (b, a)))
-            if crosses_iterations(distances) or any(is_put_off):
-                yield a, b
+        for a in self._inside(buffer, loop):
+            rivals = functools.partial(is_rival, a.stmt)
+            found = {b.order: b for b in self._candidates(a, 1, rivals, loop, crossing=True) if b.order >= a.order}
+            yield from ((a, b) for _, b in sorted(found.items()) if crosses_iterations(self.distances(a, b, 1)))
+        for a in self._inside(buffer, loop):
+            if a.stmt.op == "accumulate":
+                yield from self._put_off(a)
 
-    def _is_shared_accumulation(self, among: Sequence[Site], site: Site) -> bool:
-        return site.stmt.op == "accumulate" and any(
-            other.stmt.op == "accumulate" and crosses_iterations(self.distances(site, other, 1)) for other in among
-        )
+    def _put_off(self, update: Site) -> Iterator[tuple[Site, Site]]:
+        is_shared = functools.cache(lambda: any(self.crossing(update, 1, lambda other: other.op == "accumulate")))
+        for other in self.following(update, functools.partial(is_rival, update.stmt)):
+            if not is_shared():
+                return
+            if other.loops[:1] == update.loops[:1] and not crosses_iterations(self.distances(update, other, 1)):
+                yield (update, other) if update.order < other.order else (other, update)
+
+    # These look only at accesses to the same buffer that lie near enough, so they cost about what they find.
+
+    def meeting(self, site: Site, depth: int, picks: Pick) -> Iterator[Site]:
+        """The accesses in the site's loop at `depth` that may touch its element, in one trip of the loops around."""
+        found = self._candidates(site, depth, picks, site.loops[depth - 1])
+        return (other for other in found if self.distances(site, other, depth) is not None)
+
+    def crossing(self, site: Site, depth: int, picks: Pick) -> Iterator[Site]:
+        """Those of them that may do so in another trip of that loop."""
+        found = self._candidates(site, depth, picks, site.loops[depth - 1], crossing=True)
+        return (other for other in found if crosses_iterations(self.distances(site, other, depth)))
+
+    def preceding(self, site: Site, picks: Pick) -> Iterator[Site]:
+        """The accesses, anywhere in the stage, that `may_precede` the site."""
+        return (other for other in self._to_one_side(site, picks, -1) if self.may_precede(other, site))
+
+    def following(self, site: Site, picks: Pick) -> Iterator[Site]:
+        return (other for other in self._to_one_side(site, picks, 1) if self.may_precede(site, other))
+
+    def _to_one_side(self, site: Site, picks: Pick, sign: int) -> Iterator[Site]:
+        repeats = any(loop.op != "parallel" for loop in site.loops)
+        query = Query([*map(self.survey.form, site.stmt.indices)])
+        for like, nearby in self._indexed(site.stmt.target, None):
+            if (like is None or picks(like)) and (repeats or (nearby.sites[-(sign > 0)].order - site.order) * sign > 0):
+                for other in itertools.chain.from_iterable(nearby.groups(query)):
+                    if (repeats or (other.order - site.order) * sign > 0) and picks(other.stmt):
+                        yield other
+
+    def _candidates(self, site: Site, depth: int, picks: Pick, loop: Stmt, *, crossing: bool = False) -> Iterator[Site]:
+        forms = [*map(self.survey.form, site.stmt.indices)]
+        query = Query(forms, frozenset(_counters(loop)) if crossing and _counters(loop) else None)
+        for like, nearby in self._indexed(site.stmt.target, loop):
+            for group in nearby.groups(query) if like is None or picks(like) else ():
+                if not (crossing and self._keep_to_one_trip(site, group, depth)):
+                    yield from (other for other in group if picks(other.stmt))
+
+    def _keep_to_one_trip(self, site: Site, group: Sequence[Site], depth: int) -> bool:
+        """One test serves for many accesses with the same indices, under any conditions."""
+        if len(group) <= _FEWEST_ALIKE:
+            return False
+        first = group[0]
+        if id(group) not in self._alike:
+            self._alike[id(group)] = all(other.stmt.indices == first.stmt.indices for other in group)
+        return self._alike[id(group)] and not crosses_iterations(self.distances(site, first._replace(guards=()), depth))
+
+    def _inside(self, buffer: Buffer, loop: Stmt | None) -> list[Site]:
+        return self.survey.accesses[buffer] if loop is None else self.survey.within(loop).get(buffer, [])
+
+    def _indexed(self, buffer: Buffer, loop: Stmt | None) -> list[tuple[Stmt | None, Nearby]]:
+        """An index for each kind of access, with one of that kind. Stores of rare constants share one, with None."""
+        if (buffer, loop) not in self._nearby:
+            sites, depth = self._inside(buffer, loop), len(self.survey.sites[loop].loops) + 1 if loop else 1
+            keys = [
+                (site.stmt.op, site.stmt.attr if site.stmt.op != "load" else None, _kind(site.stmt)) for site in sites
+            ]
+            counts, by_kind = Counter(keys), defaultdict(list)
+            for key, site in zip(keys, sites, strict=True):
+                by_kind[None if isinstance(key[2], Const) and counts[key] <= _FEWEST_ALIKE else key].append(site)
+            self._nearby[buffer, loop] = [
+                (key and alike[0].stmt, Nearby(self.ranges, depth, alike)) for key, alike in by_kind.items()
+            ]
+        return self._nearby[buffer, loop]
 
     def _implied_by_digits(self, a: Site, b: Site, depth: int) -> list[tuple[Value, Value]]:
         """Values that are equal at the two sites whenever their indices are."""
@@ -247,6 +330,18 @@ def commute(a: Stmt, b: Stmt) -> bool:
     """Whether two accesses to one element may happen in either order, rounding aside."""
     kind = _kind(a)
     return kind is not None and kind == _kind(b)
+
+
+def is_rival(a: Stmt, b: Stmt) -> bool:
+    return not commute(a, b)
+
+
+def is_write(access: Stmt) -> bool:
+    return access.op != "load"
+
+
+def _counters(loop: Stmt | None) -> list[Value]:
+    return [] if loop is None or loop.op == "while" else [index for index, _, _ in loop_bounds(loop)]
 
 
 def _kind(access: Stmt) -> object:

@@ -2,13 +2,12 @@
 
 from collections import Counter
 
-from adcc.ir.affine import Forms
+from adcc.ir.contents import Contents
 from adcc.ir.effects import LOOPS, SPECULATABLE, WRITES
 from adcc.ir.nodes import Block, Buffer, Stmt, Value
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter
 
-_Contents = dict[Buffer, dict[tuple[Value, ...], Value]]
 _MOST_SPECULATED = 4
 
 
@@ -19,16 +18,15 @@ def simplify(stage: Block) -> Block:
 class _Simplifier(Rewriter):
     def __init__(self) -> None:
         super().__init__()
-        self.form = Forms()
-        self.contents: _Contents = {}
+        self.contents = Contents()
         self.loads_ahead: Counter[tuple[Buffer | None, tuple[Value, ...]]] = Counter()
 
     def block(self, block: Block) -> None:
-        outer_contents, outer_loads = self.contents, self.loads_ahead
-        self.contents = {buffer: dict(known) for buffer, known in outer_contents.items()}
+        outer_loads = self.loads_ahead
         self.loads_ahead = Counter((stmt.buffer, stmt.args) for stmt in block.stmts if stmt.op == "load")
-        super().block(block)
-        self.contents, self.loads_ahead = outer_contents, outer_loads
+        with self.contents.block():
+            super().block(block)
+        self.loads_ahead = outer_loads
 
     def stmt(self, stmt: Stmt) -> None:
         if stmt.op == "load":
@@ -42,10 +40,11 @@ class _Simplifier(Rewriter):
             super().stmt(stmt)
 
     def load(self, buffer: Buffer, indices: tuple[Value, ...]) -> Value:
-        known = self.contents.setdefault(buffer, {})
-        if indices not in known:
-            known[indices] = self.b.load(buffer, indices)
-        return known[indices]
+        value = self.contents.get(buffer, indices)
+        if value is None:
+            value = self.b.load(buffer, indices)
+            self.contents.note(buffer, indices, value)
+        return value
 
     def write(self, stmt: Stmt) -> None:
         buffer, indices, value = stmt.target, self.all(stmt.indices), self[stmt.args[-1]]
@@ -59,18 +58,9 @@ class _Simplifier(Rewriter):
             self.b.store(buffer, indices, value)
         else:
             super().stmt(stmt)
-        known = {at: held for at, held in self.contents.get(buffer, {}).items() if self.differ(at, indices)}
+        self.contents.overwrite(buffer, indices)
         if read_back or (transparent and stmt.op == "store"):
-            known[indices] = value
-        self.contents[buffer] = known
-
-    def differ(self, a: tuple[Value, ...], b: tuple[Value, ...]) -> bool:
-        for x, y in zip(a, b, strict=True):
-            if x is not y:
-                here, there = self.form(x), self.form(y)
-                if (here.constant - there.constant) % 2**32 and here.terms == there.terms:
-                    return True
-        return False
+            self.contents.note(buffer, indices, value)
 
     def compound(self, stmt: Stmt) -> None:
         if stmt.op == "if" and all(map(_can_speculate, stmt.blocks)):
@@ -79,13 +69,14 @@ class _Simplifier(Rewriter):
                 stmt.results, [self.b.op("select", self[stmt.args[0]], *pair) for pair in zip(*sides, strict=True)]
             )
             return
-        written = {inner.buffer for block in stmt.blocks for inner in block.walk() if inner.op in WRITES}
-        kept = {buffer: known for buffer, known in self.contents.items() if buffer not in written}
-        if stmt.op in LOOPS:
+        written = {inner.target for block in stmt.blocks for inner in block.walk() if inner.op in WRITES}
+        if stmt.op == "parallel":
             # A value from before a parallel loop would have to travel through scratch memory: reloading is simpler.
-            self.contents = {} if stmt.op == "parallel" else kept
+            self.contents.forget_all()
+        elif stmt.op in LOOPS:
+            self.contents.forget(written)
         super().stmt(stmt)
-        self.contents = {} if stmt.op == "parallel" else kept
+        self.contents.forget(written)
 
 
 def _can_speculate(block: Block) -> bool:

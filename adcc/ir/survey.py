@@ -35,12 +35,22 @@ class Survey:
         self.counters: dict[Value, tuple[Value, Value]] = {}
         self._levels: dict[Value, int] = {}
         self._known: dict[Value, _Known] = {}
+        self._within: dict[Stmt, dict[Buffer, list[Site]]] = {}
         self._written: dict[Stmt, set[Buffer | None]] = {}
         self._visit(stage, (), (), is_top=True)
 
     def level(self, value: Value) -> int:
         """The depth of the innermost loop in which the value changes from trip to trip; 0 if there is none."""
         return self._levels.get(value, 0)
+
+    def within(self, loop: Stmt) -> dict[Buffer, list[Site]]:
+        """The accesses inside a loop, in program order."""
+        if loop not in self._within:
+            found = self._within[loop] = {}
+            for stmt in loop.body.walk():
+                if stmt.op in ACCESSES:
+                    found.setdefault(stmt.target, []).append(self.sites[stmt])
+        return self._within[loop]
 
     def host_knows(self, value: Value) -> bool:
         """Whether Python can compute the value, to the bit, from the kernel's parameters."""

@@ -87,16 +87,21 @@ class _Skipper(Prover):
 class _Checker(Prover):
     def __init__(self, stage: Block, indices: bool) -> None:
         super().__init__(stage)
-        self.sites = [site for sites in self.survey.accesses.values() for site in sites] if indices else []
-        self.doubtful = {site.stmt: self.doubtful_axes(site) for site in self.sites}
-        self.top_level = [result for stmt in stage.stmts for result in stmt.results]
-        self.checked: set[tuple[Value, Value | None]] = set()
+        sites = [site for sites in self.survey.accesses.values() for site in sites] if indices else []
+        self.doubtful = {site.stmt: self.doubtful_axes(site) for site in sites}
+        self.top_level: dict[Value, Value] = {}  # the copies of what the stage's own statements have given so far
+        self.stage = stage
+        self.checked: dict[tuple[Value, Value | None], None] = {}
 
     def block(self, block: Block) -> None:
-        outer = self.checked
-        self.checked = set(outer)
-        super().block(block)
-        self.checked = outer
+        count = len(self.checked)
+        for stmt in block.stmts:
+            self.b.span = stmt.span
+            self.stmt(stmt)
+            if block is self.stage:
+                self.top_level.update(zip(stmt.results, self.all(stmt.results), strict=True))
+        while len(self.checked) > count:
+            self.checked.popitem()
 
     def stmt(self, stmt: Stmt) -> None:
         if stmt.op in LOOPS and not self.survey.sites[stmt].loops:
@@ -111,14 +116,12 @@ class _Checker(Prover):
 
     def is_new(self, value: Value, limit: Value | None) -> bool:
         known = (value, limit) in self.checked
-        self.checked.add((value, limit))
+        self.checked[value, limit] = None
         return not known
 
     def hoist(self, outermost: Stmt) -> None:
         by_place: dict[tuple[object, ...], list[tuple[Site, int]]] = {}
-        for site in sorted(self.sites, key=lambda site: site.order):
-            if site.loops[:1] != (outermost,):
-                continue
+        for site in (self.survey.sites[stmt] for stmt in outermost.body.walk() if self.doubtful.get(stmt)):
             for axis in list(self.doubtful[site.stmt]):
                 if self.ranges.is_exact(self.survey.form(site.stmt.indices[axis]), site):
                     self.doubtful[site.stmt].remove(axis)
@@ -128,8 +131,7 @@ class _Checker(Prover):
 
     def check_extremes(self, axes: Sequence[tuple[Site, int]]) -> None:
         """For accesses that all lie in the same loops and branches."""
-        visible = {value: self.copies[value] for value in self.top_level if value in self.copies}
-        b, fixed, (place, _) = self.b, Speculator(self.b, visible), axes[0]
+        b, fixed, (place, _) = self.b, Speculator(self.b, self.top_level), axes[0]
         bounds = {
             index: (fixed[start], fixed[stop]) for loop in place.loops for index, start, stop in loop_bounds(loop)
         }

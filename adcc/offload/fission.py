@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from adcc.ir.dependence import Dependence, crosses_iterations
+from adcc.ir.dependence import Dependence, is_write
 from adcc.ir.effects import ACCESSES, SPECULATABLE, STACK_ACCESSES, WRITES
 from adcc.ir.nodes import Block, Buffer, Stmt, Value
 from adcc.ir.rewrite import free_values
@@ -53,12 +53,9 @@ def _whole(stmt: Stmt) -> Block:
 def _contested(loop: Stmt, dependence: Dependence) -> Iterator[Stmt]:
     """The accesses that may meet another trip's, where one of the two writes."""
     depth = len(dependence.survey.sites[loop].loops) + 1
-    for everywhere in dependence.survey.accesses.values():
-        sites = [site for site in everywhere if loop in site.loops]
-        writes = [site for site in sites if site.stmt.op in WRITES]
+    for sites in dependence.survey.within(loop).values():
         for site in sites:
-            others = [site, *sites] if site.stmt.op in WRITES else writes
-            if any(crosses_iterations(dependence.distances(site, other, depth)) for other in others):
+            if any(dependence.crossing(site, depth, bool if site.stmt.op in WRITES else is_write)):
                 yield site.stmt
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from adcc.ir.boxes import AxisRange, hull
-from adcc.ir.dependence import Dependence, crosses_iterations
+from adcc.ir.dependence import Dependence, Distances
 from adcc.ir.nodes import Buffer, Operator, Role, Stmt
 from adcc.ir.ranges import Ranges
 from adcc.ir.survey import Site
+
+_MOST_PARTNERS = 4  # for each site, on average; with more, one bound serves for all
 
 
 @dataclass(eq=False)
@@ -44,24 +47,25 @@ def shared_accumulations(loop: Stmt, dependence: Dependence) -> Iterator[Shared]
 
 
 def _meetings(candidates: Sequence[Site], dependence: Dependence, axes: int) -> tuple[list[Site], list[float]]:
-    met: set[Stmt] = set()
-    reach = [0.0] * axes
+    operator = candidates[0].stmt.operator
 
-    def compare(a: Site, b: Site) -> None:
-        distances = dependence.distances(a, b, 1)
-        if distances is not None and crosses_iterations(distances):
-            met.update((a.stmt, b.stmt))
-            reach[:] = [max(known, -low, high) for known, (low, high) in zip(reach, distances, strict=True)]
+    def partners(site: Site) -> Iterator[Site]:
+        return dependence.crossing(site, 1, lambda other: other.op == "accumulate" and other.operator is operator)
 
-    for site in candidates:
-        compare(site, site)
-    # Large unrolled scatters meet themselves anywhere, so comparing their pairs would add nothing.
-    anywhere = met.copy() if all(_is_far(known) for known in reach) else set()
-    for k, a in enumerate(candidates):
-        for b in candidates[:k]:
-            if not (a.stmt in anywhere and b.stmt in anywhere):
-                compare(a, b)
-    return [site for site in candidates if site.stmt in met], [math.inf if anywhere else known for known in reach]
+    met, reach = [site for site in candidates if any(partners(site))], [0.0] * axes
+    found: Iterable[Distances | None] = [dependence.distances(site, site, 1) for site in met]
+    if all(_is_far(known) for known in _farthest(found, reach)):
+        return met, [math.inf] * axes
+    budget = _MOST_PARTNERS * len(met)
+    pairs = list(itertools.islice(((a, b) for a in met for b in partners(a)), budget + 1))
+    found = [dependence.spread(met, 1)] if len(pairs) > budget else (dependence.distances(*pair, 1) for pair in pairs)
+    return met, _farthest(found, reach)
+
+
+def _farthest(found: Iterable[Distances | None], reach: list[float]) -> list[float]:
+    for distances in filter(None, found):
+        reach = [max(known, -low, high) for known, (low, high) in zip(reach, distances, strict=True)]
+    return reach
 
 
 def _is_far(distance: float) -> bool:

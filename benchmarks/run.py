@@ -10,8 +10,9 @@ from pathlib import Path
 import race
 
 HERE = Path(__file__).resolve().parent
-WITH_TWINS = sorted(path.stem for path in (HERE / "jax_twins").glob("*.py"))
-OTHERS = sorted(path.stem for path in (HERE / "programs").glob("*.py") if path.stem not in WITH_TWINS)
+WORKLOADS = sorted(path.stem for path in (HERE / "programs").glob("*.py"))
+ENGINES = ["adcc", "taichi", "jax", "c"]
+SCALED = ["jacobi", "mixture", "mpm2d", "nbody", "scatter_gather", "springs"]
 
 
 def output_of(script, *args, **env):
@@ -22,24 +23,30 @@ def output_of(script, *args, **env):
 
 
 def gradients():
-    for workloads, engines in ((WITH_TWINS, ["adcc", "taichi", "jax", "c"]), (OTHERS, ["adcc", "taichi"])):
-        races = race.table(HERE, workloads, engines, rounds=3).values()
-        ratios = [rows["taichi"]["compile"] / rows["adcc"]["compile"] for rows in races if "taichi" in rows]
-        print(f"adcc compiles {race.geomean(ratios):.1f}x as fast as taichi (geometric mean of {len(ratios)})\n")
+    races = race.table(HERE, WORKLOADS, ENGINES, rounds=3).values()
+    ratios = [rows["taichi"]["compile"] / rows["adcc"]["compile"] for rows in races if "taichi" in rows]
+    print(f"adcc compiles {race.geomean(ratios):.1f}x as fast as taichi (geometric mean of {len(ratios)})")
 
 
 def threads():
-    for workload in WITH_TWINS + OTHERS:
-        results = [race.run(HERE, workload, "adcc", threads=count)["result"] for count in (1, 2, 5)]
-        distinct = {b"".join(array.tobytes() for array in result.values()) for result in results}
+    for workload in WORKLOADS:
+        distinct = {race.run(HERE, workload, "adcc", threads=count)["digest"] for count in (1, 2, 5)}
         print(f"{workload:16}{'the same bits' if len(distinct) == 1 else 'DIFFERENT BITS'} on 1, 2 and 5 threads")
 
 
 def scaling():
-    for workload in WITH_TWINS:
+    for workload in SCALED:
         small, large = (race.race(HERE, workload, ["adcc"], 2, scale)["adcc"] for scale in (1, 10))
         growth = {key: large[key] / small[key] for key in ("gradient", "rss")}
         print(f"{workload:16}10x the work takes {growth['gradient']:.1f}x the time and {growth['rss']:.1f}x the memory")
+
+
+def cores():
+    for workload in WORKLOADS:
+        for scale in ("1", "10"):
+            work, span, serial, loops, gains = output_of("work_and_span.py", workload, scale).values()
+            times = f"work {work:7.1f} ms  span {span:6.2f}  serial {serial:6.2f}  {loops:5} loops"
+            print(f"{workload:16}x{scale:3}{times}", *(f"{gain:5.1f}x on {count}" for count, gain in gains.items()))
 
 
 def launches():
@@ -70,7 +77,7 @@ def tapes():
         subprocess.run([sys.executable, HERE / script], check=True)
 
 
-SECTIONS = {section.__name__: section for section in (gradients, threads, scaling, launches, tapes, cache, checkpoints)}
+SECTIONS = {one.__name__: one for one in (gradients, threads, scaling, cores, launches, tapes, cache, checkpoints)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or SECTIONS:

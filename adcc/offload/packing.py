@@ -21,6 +21,7 @@ from adcc.ir.rewrite import Rewriter, Speculator, substitute
 from adcc.ir.survey import Site
 from adcc.offload.bounds import in_bounds
 from adcc.offload.cost import trip_count
+from adcc.offload.lower import decide_branches
 from adcc.offload.privatise import is_touched
 from adcc.offload.spaces import Ends, Space, allocate_temporary, rebuild_loop
 from adcc.offload.tuning import Tuning
@@ -111,7 +112,7 @@ class _Pack:
     def stage(self, body: Callable[..., None]) -> Block:
         stage = rebuild_loop(self.space.loop, self.bounds, [counter.name for counter in self.counters], body)
         stage.stmts[-1].note = f"{self.access.target.name}: {NOTE}"
-        return stage
+        return decide_branches(stage)
 
     def _element(self, b: Builder, counters: Sequence[Value]) -> list[Value]:
         """It may lie outside the buffer, where the loops' conditions kept the access from being made."""

@@ -16,6 +16,7 @@ from adcc.ir.rewrite import Recomputer, nest_loops
 from adcc.ir.survey import Site, Survey
 from adcc.ir.types import I64
 from adcc.offload.bounds import in_bounds
+from adcc.offload.lower import decide_branches
 from adcc.offload.sharing import Shared
 from adcc.offload.spaces import Space, allocate_temporary
 from adcc.offload.vectorise import element_strides
@@ -126,7 +127,7 @@ class PerChunk:
         """A stage that adds the copies to the buffer, in chunk order."""
         b, operator = Builder(), self.window.shared.operator
         self.window.merge(b, lambda at: combine_rows(b, self.buffer, lambda: self.chunks, at, operator, "chunk"))
-        return b.finish()
+        return decide_branches(b.finish())
 
 
 def row_box(survey: Survey, sites: Sequence[Site], outer: Collection[Value]) -> list[AxisRange] | None:

@@ -12,15 +12,17 @@ The adjoint of a matrix product keeps the forward order, so it would update memo
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from adcc.ir.builder import Builder, Variable
+from adcc.ir.builder import Builder
 from adcc.ir.nodes import TRUE, Block, Buffer, Stmt, Value, const
 from adcc.ir.ops import OPS
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Recomputer, Rewriter, nest_loops, pure_ancestors
+from adcc.ir.simplify import simplify
 from adcc.ir.survey import Site
 from adcc.offload.bounds import in_bounds
 from adcc.offload.cost import statement_cost, trip_count
@@ -30,7 +32,8 @@ from adcc.offload.spaces import Ends, Space, allocate_temporary, rebuild_loop
 from adcc.offload.tuning import Tuning
 
 NOTE = "a sum of products, in a loop nest of its own"
-_MOST_SUMS = 8
+_MOST_NESTS = 8
+_MOST_SUMS_IN_A_NEST = 12
 _COSTLIEST_TERM = 16
 _FEWEST_TERMS = 8
 _MOST_HELD = 1 << 22
@@ -51,18 +54,30 @@ def separate_products(b: Builder, space: Space, tuning: Tuning) -> list[Block]:
     """The stage without such sums, and then each of them. Their memory is allocated in `b`."""
     if any(stmt.op == "check" for stmt in space.loop.body.walk()):
         return [space.stage]
-    finder = _Finder(space, tuning)
+    finder = _Finder(space)
     sums = [found for sites in space.survey.accesses.values() for site in sites if (found := finder.sum_at(site))]
-    if not 0 < len(sums) <= _MOST_SUMS:
+    alike: dict[object, list[_Sum]] = defaultdict(list)
+    for one in sums:
+        alike[one.site.loops, tuple(one.free)].append(one)
+    step = _MOST_SUMS_IN_A_NEST
+    large = [
+        group
+        for group in alike.values()
+        if len(group) * space.volume(group[0].free) * _FEWEST_TERMS >= tuning.large_loop
+    ]
+    nests = [group[k : k + step] for group in large for k in range(0, len(group), step)]
+    if not 0 < len(nests) <= _MOST_NESTS:
         return [space.stage]
-    held = {value: _Held(b, space, value, finder.around[value]) for one in sums for value in one.held}
+    sums = [one for group in nests for one in group]
+    wanted = dict.fromkeys(value for one in sums for value in one.held)
+    held = {value: _Held(b, space, value, finder.around[value]) for value in wanted}
     rest = prune(_Remainder({one.site.stmt for one in sums}, held).run(space.stage))
-    return [rest, *(hoist_invariants(_Nest(space, one, held).build(b)) for one in sums)]
+    return [rest, *(hoist_invariants(simplify(_nest(b, space, group, held))) for group in nests)]
 
 
 class _Finder:
-    def __init__(self, space: Space, tuning: Tuning) -> None:
-        self.space, self.tuning = space, tuning
+    def __init__(self, space: Space) -> None:
+        self.space = space
         self.around: dict[Value, tuple[Value, ...]] = {}  # the counters around each value that the loop computes
         self._note(space.loop.body, space.axes)
 
@@ -83,7 +98,7 @@ class _Finder:
         free, summed = ([k for k in counters if (k in leaves) is wanted] for wanted in (True, False))
         if len(free) < max(len(leaves), 2) or not all(map(space.is_rectangular, counters)):
             return None
-        if space.volume(free) < self.tuning.large_loop / _FEWEST_TERMS or space.volume(summed) < _FEWEST_TERMS:
+        if space.volume(summed) < _FEWEST_TERMS:
             return None
         found = _Sum(site, free, summed, set(), [])
         return found if self._slice(found, counters) and space.is_isolated(site) else None
@@ -180,44 +195,52 @@ class _Remainder(Rewriter):
             self.b.store(self.held[value].buffer, self.held[value].at(self), self[value])
 
 
-class _Nest:
-    def __init__(self, space: Space, found: _Sum, held: dict[Value, _Held]) -> None:
-        self.space, self.found, self.held = space, found, held
+def _nest(outer: Builder, space: Space, sums: list[_Sum], held: dict[Value, _Held]) -> Block:
+    """For sums that lie in the same loops, and whose elements the same counters name."""
+    free, summed = sums[0].free, sorted(sums[0].summed, key=space.trips)
+    bounds, runs = _ends(outer, space, free + summed)
+    bounds[0] = bounds[0][0], outer.op("select", runs, bounds[0][1], bounds[0][0])  # only then were indices checked
+
+    def element(b: Builder, *indices: Value) -> None:
+        totals, known = [_Total(b, space, one, held) for one in sums], dict(zip(free, indices, strict=True))
+
+        def add_terms(*rest: Value) -> None:
+            for total in totals:
+                total.add_term(Recomputer(b, known | dict(zip(summed, rest, strict=True))), space.loop.body)
+
+        nest_loops(b, bounds[len(free) :], [k.name for k in summed], add_terms)
+        for total in totals:
+            total.apply(Recomputer(b, known))
+
+    stage = rebuild_loop(space.loop, bounds[: len(free)], [k.name for k in free], element)
+    stage.stmts[-1].note = f"{', '.join(dict.fromkeys(one.site.stmt.target.name for one in sums))}: {NOTE}"
+    return stage
+
+
+class _Total:
+    def __init__(self, b: Builder, space: Space, found: _Sum, held: dict[Value, _Held]) -> None:
+        self.found, self.held = found, held
         self.path = dict(_path(space.loop.body, found.site.stmt))
+        self.total = b.variable(const(0, found.site.stmt.target.dtype), "total")
 
-    def build(self, outer: Builder) -> Block:
-        free, summed = self.found.free, sorted(self.found.summed, key=self.space.trips)
-        bounds, runs = _ends(outer, self.space, free + summed)
-        # Indices were checked only if the term is ever reached.
-        bounds[0] = bounds[0][0], outer.op("select", runs, bounds[0][1], bounds[0][0])
-        update = self.found.site.stmt
+    def apply(self, copier: Rewriter) -> None:
+        b, update = copier.b, self.found.site.stmt
+        b.span, at, total = update.span, [copier[index] for index in update.indices], b.read(self.total)
+        is_safe = (
+            b.op("and", in_bounds(b, update.target, at), is_touched(b, total, "add"))
+            if self.found.site.guards
+            else TRUE
+        )
+        b.branch(is_safe, lambda: b.accumulate(update.target, at, total))
 
-        def element(b: Builder, *indices: Value) -> None:
-            total, known = b.variable(const(0, update.target.dtype), "total"), dict(zip(free, indices, strict=True))
-
-            def term(*rest: Value) -> None:
-                self._term(Recomputer(b, known | dict(zip(summed, rest, strict=True))), self.space.loop.body, total)
-
-            nest_loops(b, bounds[len(free) :], [k.name for k in summed], term)
-            b.span = update.span
-            at = [Recomputer(b, known)[index] for index in update.indices]
-            is_safe: Value = TRUE
-            if self.found.site.guards:
-                is_safe = b.op("and", in_bounds(b, update.target, at), is_touched(b, b.read(total), "add"))
-            b.branch(is_safe, lambda: b.accumulate(update.target, at, b.read(total)))
-
-        stage = rebuild_loop(self.space.loop, bounds[: len(free)], [k.name for k in free], element)
-        stage.stmts[-1].note = f"{update.target.name}: {NOTE}"
-        return prune(stage)
-
-    def _term(self, copier: Rewriter, block: Block, total: Variable) -> None:
+    def add_term(self, copier: Rewriter, block: Block) -> None:
         b, found = copier.b, self.found
         for stmt in block.stmts:
             b.span = stmt.span
             if stmt is found.site.stmt:
-                b.write(total, b.op("add", b.read(total), copier[stmt.args[-1]]))
+                b.write(self.total, b.op("add", b.read(self.total), copier[stmt.args[-1]]))
             elif stmt in self.path:
-                inner = partial(self._term, copier, self.path[stmt], total)
+                inner = partial(self.add_term, copier, self.path[stmt])
                 if stmt.op == "if":
                     sides = [inner if side is self.path[stmt] else lambda: None for side in stmt.blocks]
                     b.branch(copier[stmt.args[0]], *sides)

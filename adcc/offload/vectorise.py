@@ -17,6 +17,7 @@ from adcc.offload.uniformity import Uniformity
 
 _SHORTEST_VECTOR_AXIS = 5
 _MOST_LANES = 64
+_LONGEST_WIDENED_LOG = 256  # trips, so that it stays in the cache
 _MOST_WIDENED_STATEMENTS = 800  # times the registers for each value, to keep compile time down
 
 
@@ -143,7 +144,12 @@ def _registers_for_a_value(loop: Stmt, uniformity: Uniformity, vector_bits: int)
         return 1 + sums_lanes
     live = max(_live_floats(inner, uniformity) for inner in loops)
     registers = 32 if vector_bits == 512 else 16
-    count = 4
+    logs = [
+        inner.op == "for" and static_trips(*inner.args[:2])
+        for inner in loops
+        if any(stmt.op == "save" for stmt in inner.body.stmts)
+    ]
+    count = 4 if all(trips and trips <= _LONGEST_WIDENED_LOG for trips in logs) else 2
     while count > 1 and (count * live > registers or count * len(stmts) > _MOST_WIDENED_STATEMENTS):
         count //= 2
     return max(count, 1 + sums_lanes)

@@ -1,20 +1,20 @@
-"""Skips an adjoint's inner loop where no gradient comes into it, as for the operand that a `min` did not pick.
+"""Skips an adjoint's inner loop, or the sums in one, where no gradient comes in, as for the operand that a `min` did not pick.
 
     g = select(won, d, 0)                  g = select(won, d, 0)
     for k: x.grad[k] += scale(g, f(k))  ==>  if g != 0:
                                                for k: x.grad[k] += scale(g, f(k))
 
-Vector code then leaves the loop out when that holds in all lanes.
+Vector code then leaves them out when that holds in all lanes.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from functools import partial
 
 from adcc.ir.effects import OBSERVABLE
-from adcc.ir.nodes import FALSE, Block, Const, Stmt, Value
+from adcc.ir.nodes import FALSE, Block, Buffer, Const, Stmt, Value
 from adcc.ir.ops import OPS
 from adcc.ir.rewrite import Rewriter, count_uses, free_values, loop_initials, loop_updates
 from adcc.offload.cost import size
@@ -23,12 +23,17 @@ NOTE = "skipped where its gradient is zero"
 _BY_FIRST = frozenset({"scale", "unscale", "ratio", "neg", "cast"})  # these are zero if their first operand is
 _SUMS = ("add", "sub")
 _LEAST_WORK = 8
+_MOST_SEEDS = 4
 
 
 def skip_zero_gradients(stage: Block) -> Block:
+    """For a stage that is a parallel loop."""
     candidates = _often_zero(stage) if any(stmt.op == "scale" for stmt in stage.walk()) else set()
-    seeds = dict(_Finder(stage).idle_loops(stage, candidates)) if candidates else {}
-    return _Skipper(seeds).run(stage) if seeds else stage
+    if not candidates:
+        return stage
+    finder = _Finder(stage)
+    finder.search(stage.stmts[-1].body, candidates, in_loop=False)
+    return _Skipper(finder.loops, finder.tails).run(stage) if finder.loops or finder.tails else stage
 
 
 def _is_zero(value: Value) -> bool:
@@ -50,20 +55,46 @@ def _often_zero(stage: Block) -> set[Value]:
 
 
 class _Finder:
+    """`loops` has the values whose being zero leaves each nothing to do, and `tails` the same for parts of blocks."""
+
     def __init__(self, stage: Block) -> None:
         self.uses = count_uses(stage.walk())
         self.fetches = Counter(stmt.buffer for stmt in stage.walk() if stmt.op == "fetch")
+        self.loops: dict[Stmt, list[Value]] = {}
+        self.tails: dict[Block, tuple[Value, dict[Stmt, None]]] = {}
 
-    def idle_loops(self, block: Block, candidates: set[Value]) -> Iterator[tuple[Stmt, list[Value]]]:
-        """Each with the values whose being zero leaves it nothing to do."""
+    def search(self, block: Block, candidates: set[Value], *, in_loop: bool) -> None:
         for stmt in block.stmts:
-            seeds = []
+            left = candidates
             if stmt.op in ("for", "lanes") and size(stmt.body) >= _LEAST_WORK:
                 seeds = [value for value in free_values(Block(stmts=[stmt])) if value in candidates]
-            if is_idle := bool(seeds) and self.does_nothing(stmt, _Zeros(seeds)):
-                yield stmt, seeds
+                if seeds and self.does_nothing(stmt, _Zeros(seeds)):
+                    self.loops[stmt], left = seeds, candidates - set(seeds)
             for inner in stmt.blocks:
-                yield from self.idle_loops(inner, candidates - set(seeds) if is_idle else candidates)
+                self.search(inner, left, in_loop=in_loop or stmt.op != "if")
+        chosen = [stmt.result for stmt in block.stmts if stmt.op == "select" and stmt.result in candidates]
+        tails = [(seed, self.tail(block, seed)) for seed in chosen[:_MOST_SEEDS] if in_loop]
+        seed, tail = max(tails, key=lambda found: len(found[1]), default=(FALSE, {}))
+        if size(Block(stmts=tail)) >= _LEAST_WORK:
+            self.tails[block] = seed, tail
+
+    def tail(self, block: Block, seed: Value) -> dict[Stmt, None]:
+        """The block's sums of what is zero if the seed is, where they can come last, and what only they use."""
+        zeros = _Zeros([seed])
+        for stmt in block.stmts:
+            if stmt.op in OPS and stmt.result is not seed:
+                zeros.is_idle(stmt)
+        found, uses, in_the_way = [], Counter[Value](), set[Buffer | None]()
+        for stmt in reversed(block.stmts):
+            is_sum = stmt.op == "accumulate" and stmt.buffer not in in_the_way and zeros.is_idle(stmt)
+            if is_sum or (
+                stmt.op in OPS and stmt.result is not seed and 0 < uses[stmt.result] == self.uses[stmt.result]
+            ):
+                found.append(stmt)
+                uses.update(stmt.args)
+            else:
+                in_the_way.update(inner.buffer for inner in Block(stmts=[stmt]).walk())
+        return dict.fromkeys(reversed(found))
 
     def does_nothing(self, loop: Stmt, zeros: _Zeros) -> bool:
         fetches = Counter(stmt.buffer for stmt in loop.body.walk() if stmt.op == "fetch")
@@ -129,9 +160,19 @@ class _Zeros:
 
 
 class _Skipper(Rewriter):
-    def __init__(self, seeds: dict[Stmt, list[Value]]) -> None:
+    def __init__(self, seeds: dict[Stmt, list[Value]], tails: dict[Block, tuple[Value, dict[Stmt, None]]]) -> None:
         super().__init__()
-        self.seeds = seeds
+        self.seeds, self.tails = seeds, tails
+
+    def block(self, block: Block) -> None:
+        if block not in self.tails:
+            return super().block(block)
+        seed, tail = self.tails[block]
+        super().block(Block(stmts=[stmt for stmt in block.stmts if stmt not in tail]))
+        self.b.branch(self.b.op("ne", self[seed], 0), partial(super().block, Block(stmts=tail)))
+        assert self.b.latest is not None
+        self.b.latest.note = NOTE
+        return None
 
     def stmt(self, stmt: Stmt) -> None:
         if stmt not in self.seeds:

@@ -80,7 +80,7 @@ class Tape:
 
             self._handler = TapeChecker(self._grad_check)
         self._recorder = self._handler.begin(self._loss, self._memory_limit)
-        self._recorder.still_to_clear = spared
+        self._recorder.still_to_clear, self._recorder.notes_zeros = spared, type(self._handler) is TapeHandler
         self._recorder.use(self._loss)
         if self._parameters:
             self._recorder.torch.parameters = self._parameters

@@ -31,6 +31,18 @@ def union(a: Box, b: Box) -> list[Any]:
     return [max(pair) if k & 1 else min(pair) for k, pair in enumerate(zip(a, b, strict=True))]
 
 
+def difference(box: Box, hole: Box) -> list[Box]:
+    """Boxes that do not overlap, and together hold all of the box that is outside the hole."""
+    if not overlaps(box, hole):
+        return [box]
+    parts, rest = list[Box](), list(box)
+    for k in range(0, len(box), 2):
+        for low, high in ((rest[k], hole[k] - 1), (hole[k + 1] + 1, rest[k + 1])):
+            parts += [(*rest[:k], low, high, *rest[k + 2 :])] * (low <= high)
+        rest[k : k + 2] = max(rest[k], hole[k]), min(rest[k + 1], hole[k + 1])
+    return parts
+
+
 def slices(box: Box) -> tuple[slice, ...]:
     return tuple([slice(max(box[k], 0), max(box[k + 1] + 1, 0)) for k in range(0, len(box), 2)])
 

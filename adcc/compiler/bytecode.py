@@ -9,6 +9,8 @@ does not change, as `pivot[k]` does. An instruction is a number and its operands
     ADD r a b, ...              r = a + b
     NEED buffer BOX             the adjoint will read this, as it is now
     WRITE buffer when n BOX...  the stage may write these
+    ADDS buffer BOX             the adjoint may add to this part of a large field's gradient
+    ZEROES buffer BOX           it surely zeroes this part, and only the additions just listed can follow
     RUN stage                   saves what the writes would destroy, and runs the stage
     END
 
@@ -25,16 +27,18 @@ from adcc.emit.abi import SLOT, Layout
 from adcc.ir.affine import Affine
 from adcc.ir.boxes import AxisRange, hull
 from adcc.ir.effects import WRITES
-from adcc.ir.nodes import Block, Buffer, Const, Kernel, Role, Stmt, Value
+from adcc.ir.nodes import GRAD, Block, Buffer, Const, Kernel, Role, Stmt, Value
 from adcc.ir.ranges import Ranges
-from adcc.ir.rewrite import pure_ancestors
-from adcc.ir.survey import Site, Survey
+from adcc.ir.rewrite import loop_bounds, pure_ancestors
+from adcc.ir.survey import Guard, Site, Survey
 from adcc.ir.types import BOOL, I64, U64, DType
 
-NEED, WRITE, RUN, END, INPUT, LOAD, WRAP = range(7)
-ADD, SUB, MUL, MIN, MAX, LESS, EQUAL, AND, OR, XOR, SHL, SHR, FLOOR_DIVIDE, DIVIDE = range(7, 21)
+NEED, WRITE, ADDS, ZEROES, RUN, END, INPUT, LOAD, WRAP = range(9)
+ADD, SUB, MUL, MIN, MAX, LESS, EQUAL, AND, OR, XOR, SHL, SHR, FLOOR_DIVIDE, DIVIDE = range(9, 23)
 AFTER_ADJOINT, BEFORE_ADJOINT = 1, 2  # both, for a stage that its adjoint replays: that write is always saved
 
+_LEAST_MARKED = 128 << 10  # bytes of a field; a smaller gradient is cleared sooner than its zeros are found
+_MOST_ZEROED = 32  # boxes of one buffer in one stage
 _MOST_BOXES = 4  # of one buffer in one stage
 _BINARY = {
     "add": ADD, "sub": SUB, "mul": MUL, "min": MIN, "max": MAX, "and": AND, "or": OR, "xor": XOR,
@@ -69,12 +73,26 @@ def assemble(
         block, survey = (adjoint.primal, adjoint.survey) if adjoint else (stage, Survey(stage))
         needed, before, replayed = (adjoint.needed, adjoint.before, adjoint.replayed) if adjoint else ((), (), ())
         writes = [site for sites in survey.accesses.values() for site in sites if site.stmt.op in WRITES]
-        boxes = _Boxes(assembler, block, survey, loadable - {site.stmt.target for site in writes})
+        unchanged = loadable - {site.stmt.target for site in writes}
+        if adjoint and any(_is_marked(buffer.root) for buffer in survey.accesses):
+            tasks = Block(stmts=[stmt for task in adjoint.tasks for stmt in task.stmts])
+            _Boxes(assembler, tasks, Survey(tasks), unchanged).mark()
+        boxes = _Boxes(assembler, block, survey, unchanged)
         boxes.need(site for site in needed if site.stmt.buffer in before)
         room = max(room, boxes.write(writes, before, replayed))
         assembler.code += RUN, number
         boxes.need(site for site in needed if site.stmt.buffer not in before)
     return Bytecode([*assembler.code, END], assembler.registers, room)
+
+
+def is_marked(nbytes: int) -> bool:
+    """Whether a field of this size, if it has a gradient, gets ADDS and ZEROES."""
+    return nbytes >= _LEAST_MARKED
+
+
+def _is_marked(buffer: Buffer) -> bool:
+    size = (buffer.static_size or 0) * buffer.dtype.numpy.itemsize
+    return buffer.role is Role.FIELD and buffer.needs_grad and is_marked(size)
 
 
 def piece_words(rank: int) -> int:
@@ -155,7 +173,7 @@ class _Boxes:
     """Of one block, in which the `unchanged` buffers may supply indices."""
 
     def __init__(self, assembler: _Assembler, block: Block, survey: Survey, unchanged: Collection[Buffer]) -> None:
-        self._assembler = assembler
+        self._assembler, self._survey = assembler, survey
         self._fixed = {value for value in assembler.layout.inputs if _fits_a_word(value)}
         self._registers: dict[Value, int] = {}
         for stmt in block.walk():
@@ -181,27 +199,78 @@ class _Boxes:
         assembler.needs = {need for need in assembler.needs if need[0] not in numbers}
         return sum(len(boxes) * piece_words(len(buffer.shape)) for buffer, boxes in written.items())
 
+    def mark(self) -> None:
+        """For an adjoint. A store of zero leaves a gradient no dirtier than it was."""
+        assembler = self._assembler
+        for gradient, sites in self._survey.accesses.items():
+            if gradient.channel == GRAD and _is_marked(gradient.root):
+                zeroing = [site for site in sites if site.stmt.op == "store" and _is_zero(site.stmt.args[-1])]
+                zero_stores = {site.stmt for site in zeroing}
+                adding = [site for site in sites if site.stmt.op in WRITES and site.stmt not in zero_stores]
+                for box in self._boxes(adding):
+                    assembler.code += ADDS, assembler.numbers[gradient.root], *box
+                for box in dict.fromkeys(filter(None, map(self._filled_box, zeroing[:_MOST_ZEROED]))):
+                    assembler.code += ZEROES, assembler.numbers[gradient.root], *box
+
+    def _filled_box(self, site: Site) -> tuple[int, ...] | None:
+        """If an access surely touches every element of a box: each axis has at most one counter, of its own."""
+        op, number = self._assembler.op, self._assembler.constant
+        if any(loop.op == "while" for loop in site.loops):
+            return None
+        loops = {index: (start, stop) for loop in site.loops for index, start, stop in loop_bounds(loop)}
+        forms = [self._survey.form(index) for index in site.stmt.indices]
+        moving = [[atom for atom in form.terms if not self._knows(atom)] for form in forms]
+        counters = [atom for atoms in moving for atom in atoms]
+        if not (
+            all(self._knows(value) for value in (*dict(site.guards), *(end for ends in loops.values() for end in ends)))
+            and all(len(atoms) <= 1 for atoms in moving)
+            and all(abs(form.terms[atom]) == 1 for form, atoms in zip(forms, moving, strict=True) for atom in atoms)
+            and len(counters) == len(loops.keys() & counters)
+        ):
+            return None
+        tests = [*self._tests(site.guards), *(op(LESS, *map(self._register, ends)) for ends in loops.values())]
+        ends: list[int] = []
+        for form, atoms in zip(forms, moving, strict=True):
+            low = high = self._affine(form.only(self._knows) + form.constant)
+            for counter in atoms:
+                first, last = self._register(loops[counter][0]), op(SUB, self._register(loops[counter][1]), number(1))
+                is_rising = form.terms[counter] > 0
+                low, high = (
+                    (op(ADD, low, first), op(ADD, high, last))
+                    if is_rising
+                    else (op(SUB, low, last), op(SUB, high, first))
+                )
+            ends += low, high
+        return self._fold(AND, tests), *(ends or [number(0)] * 2)
+
     def _knows(self, value: Value) -> bool:
         return value in self._fixed or (isinstance(value, Const) and _fits_a_word(value))
 
     def _by_buffer(self, sites: Iterable[Site]) -> dict[Buffer, list[tuple[int, ...]]]:
-        """Accesses share a box if their ends differ only by constants."""
-        groups: dict[Buffer, dict[object, list[Site]]] = {}
+        groups: dict[Buffer, list[Site]] = {}
         for site in sites:
             if site.stmt.target in self._assembler.numbers:  # gradients and tangents are never restored
-                ends = [end - end.constant for axis in hull(self._ranges, [site]) for end in (*axis.lows, *axis.highs)]
-                groups.setdefault(site.stmt.target, {}).setdefault(tuple(ends), []).append(site)
-        for alike in groups.values():
-            if len(alike) > _MOST_BOXES:
-                alike[None] = [site for key in list(alike) for site in alike.pop(key)]
-        return {buffer: [self._box(group) for group in alike.values()] for buffer, alike in groups.items()}
+                groups.setdefault(site.stmt.target, []).append(site)
+        return {buffer: self._boxes(group) for buffer, group in groups.items()}
+
+    def _boxes(self, sites: Sequence[Site]) -> list[tuple[int, ...]]:
+        """Accesses to a buffer share a box if their ends differ only by constants."""
+        groups: dict[object, list[Site]] = {}
+        for site in sites:
+            ends = [end - end.constant for axis in hull(self._ranges, [site]) for end in (*axis.lows, *axis.highs)]
+            groups.setdefault(tuple(ends), []).append(site)
+        return [self._box(group) for group in groups.values()] if len(groups) <= _MOST_BOXES else [self._box(sites)]
 
     def _box(self, sites: Sequence[Site]) -> tuple[int, ...]:
-        op, number = self._assembler.op, self._assembler.constant
         guards = [guard for guard in sites[0].guards if self._knows(guard[0]) and all(guard in s.guards for s in sites)]
-        tests = [self._register(test) if holds else op(XOR, self._register(test), number(1)) for test, holds in guards]
         ends = [end for axis in hull(self._ranges, sites) for end in self._ends(axis)]
-        return self._fold(AND, tests or [number(1)]), *(ends or [number(0)] * 2)
+        return self._fold(AND, self._tests(guards)), *(ends or [self._assembler.constant(0)] * 2)
+
+    def _tests(self, guards: Iterable[Guard]) -> list[int]:
+        op, one = self._assembler.op, self._assembler.constant(1)
+        return [self._register(test) if holds else op(XOR, self._register(test), one) for test, holds in guards] or [
+            one
+        ]
 
     def _ends(self, axis: AxisRange) -> tuple[int, int]:
         """The ends of a short range may overflow a word, but only where the whole of it is out of bounds."""
@@ -233,6 +302,10 @@ class _Boxes:
             indices, extents = ([self._register(part) for part in parts] for parts in (load.indices, load.target.shape))
             known[value] = assembler.load(load.target, indices, extents)
         return known[value] if value in known else assembler.input(value)
+
+
+def _is_zero(value: Value) -> bool:
+    return isinstance(value, Const) and repr(float(value.value)) == "0.0"
 
 
 def _fits_a_word(value: Value) -> bool:

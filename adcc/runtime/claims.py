@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from adcc.ir.nodes import GRAD
 from adcc.runtime import memory
+from adcc.runtime.clearing import clear_gradient
 from adcc.runtime.storage import Storage
 
 _lock = threading.Lock()
@@ -25,8 +26,11 @@ def clear_unclaimed(storages: Iterable[Storage], channel: int) -> dict[Storage, 
             if (array := storage.channels[channel]) is None:
                 continue
             if storage.claimant is None or storage.claimant is me or not storage.claimant.is_alive():
-                memory.zero(array)
-                storage.leftover = storage.leftover if channel != GRAD else False
+                if channel == GRAD:
+                    clear_gradient(storage)
+                    storage.leftover = False
+                else:
+                    memory.zero(array)
             else:
                 spared[storage] = channel
     return spared

@@ -135,15 +135,18 @@ class Binding:
         self._with_duals = variant.duals or frozenset()
         self.header = self._addresses(layout.fields, [program.fields[buffer] for buffer in layout.fields])
         self.moves = Storage.moves
+        self._writes_gradients = variant.direction != "forward" or bool(program.sets_gradients)
         self.pack_plain = partial(self.pack, self.header)
         self.is_plain = not (layout.arrays or layout.cells or program.kernel.seed or program.sets_gradients)
 
     def _addresses(self, buffers: Sequence[Buffer], storages: Sequence[Storage]) -> bytes:
         backend, addresses = self.program.backend, list[int]()
+        is_for_a_tape = self.variant.direction == "adjoint"  # which keeps track of what it writes to gradients
         for buffer, given in zip(buffers, storages, strict=True):
             storage = self._stand_ins.get(given, given) if self._stand_ins else given
             for channel in self.program.channels[buffer] | ({GRAD} if buffer in self.variant.followed else set()):
-                storage.channel(channel)
+                if storage.channels[channel] is None or not is_for_a_tape:
+                    storage.channel(channel)
                 if buffer in self._with_duals:
                     storage.channel(channel | DUAL)
             storage.is_bound = True
@@ -171,6 +174,9 @@ class Binding:
     def run(self, inputs: Sequence[Any], arrays: Sequence[Storage]) -> Sequence[Any]:
         if self.program.sets_gradients and not isinstance(arrays, PackedArrays):
             self.program.note_seeds(arrays)
+        if self._writes_gradients:
+            for storage in self.program.fields.values():
+                storage.dirty = None
         block, scratch = self.block(inputs, arrays)
         status = self.call(block)
         if status or deferred:
@@ -386,7 +392,7 @@ class Program:
         """The gradients that a launch sets are no leftovers."""
         for buffer, storage in self.storages(arrays).items():
             if buffer in self.sets_gradients:
-                storage.leftover = False
+                storage.leftover, storage.dirty = False, None
 
     def footprint(self, followed: frozenset[Buffer] | None) -> Footprint:
         """For the adjoint that follows these buffers or, with None, for no adjoint."""

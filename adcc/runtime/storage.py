@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from adcc.compiler.boxes import Box
 from adcc.ir.nodes import GRAD, Buffer, Role, const
 from adcc.ir.types import DType
 from adcc.parse.trace import error
@@ -53,6 +54,9 @@ class Storage:
 
     A foreign storage is memory that the host can change without telling us, such as a NumPy array.
     The arrays of a storage `on_device` only stand in for NumPy's; see `memory.py`.
+
+    The gradient is zero outside the `dirty` boxes, unless that is None. So whatever may write to a gradient must get it
+    from `channel`, each time, or else set `dirty` to None.
     """
 
     moves = 0  # how often any storage has changed its addresses after a block of arguments was given them
@@ -74,6 +78,7 @@ class Storage:
         self.channels: list[np.ndarray | None] = [None] * 4
         self.addresses = [0] * 4
         self.is_bound = False
+        self.dirty: Sequence[Box] | None = None
         self.attach(0, values)
         if grad is not None:
             self.attach(GRAD, grad)
@@ -112,10 +117,13 @@ class Storage:
         """`array` must have the layout of `values`."""
         self.channels[channel] = array
         Storage.moves += self.is_bound
+        self.dirty = None
         self.addresses[channel] = 0 if array is None else memory.address(array)
 
     def channel(self, channel: int) -> np.ndarray:
         """The channel's array, made on first use."""
+        if channel == GRAD:
+            self.dirty = None
         array = self.channels[channel]
         if array is None:
             array = memory.zeros_like(self.values)

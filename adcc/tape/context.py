@@ -24,6 +24,7 @@ class Context:
 
     has_recovered = False  # whether a call of `kernel.grad` in it needed values that had been overwritten
     is_off_tape = False  # whether it only passes launches on, and calls of `kernel.grad` before they are matched
+    notes_zeros = False  # whether it keeps `Storage.dirty` right
     outlives_block = False  # whether it may touch the memory that it used after the program has gone on
 
     def __init__(
@@ -67,6 +68,8 @@ class Context:
         if storage not in self.storages:
             self.storages[storage] = None
             claims.claim(storage)
+            if not self.notes_zeros:
+                storage.dirty = None
             if storage.tensor:
                 storage.tensor.enter(self.tensors)
             if storage in self.still_to_clear:
@@ -169,7 +172,8 @@ class in_context:
 
 
 def read(storage: Storage, channel: int, index: tuple[int, ...] | None) -> Any:
-    array = storage.channel(channel)
+    if (array := storage.channels[channel]) is None:  # asking for a gradient counts as writing to it
+        array = storage.channel(channel)
     return memory.to_host(array) if index is None else array.item(index)
 
 

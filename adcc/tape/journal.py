@@ -19,6 +19,7 @@ from adcc.tape.reverse import Runner, UndoLog, Work
 from adcc.tape.routes import Routes
 from adcc.tape.speculation import saved_in_hope
 from adcc.tape.steps import Custom, HostWrite, Launch, Step, Steps, launches
+from adcc.tape.zeros import noting_zeros
 
 _FIRST_REVIEW = 256 << 10  # of what is saved for undeclared memory
 
@@ -174,7 +175,9 @@ class Journal(Context):
         self.settle()
         self.activity.clear_gradients()
         self.inputs.start_pass()
-        with closing(self._runner.rewind()) as works:
+        is_plain = self.notes_zeros and self._runner is self._undo and not self._undo.has_failed
+        watches = self._undo.watches if is_plain else {}
+        with noting_zeros(self.storages, watches), closing(self._runner.rewind()) as works:
             backward = BackwardPass(chain(works, [self.inputs.end_pass]), self.activity, call)
             if lead:
                 lead(backward)

@@ -39,6 +39,7 @@ class BoundPlan(Plan):
         for number, watch in zip(prepared.array_numbers, watches, strict=True):
             assert watch is not None
             self.watched[number], self._words[number] = watch, watch.address
+            watch.state.marks_left = 0  # only fields get them
             self.needs_python |= watch.foreign and number in prepared.footprint.all_needs
         if self.is_late:
             stages = range(len(prepared.stage_addresses))

@@ -127,6 +127,15 @@ def coarsen(region: Word, ends: Word) -> None:
 
 
 @native
+def remove_smallest(region: Word, ends: Word) -> None:
+    smallest = 0
+    for k in range(1, region[0]):
+        if volume(box_at(region, k, ends), ends) < volume(box_at(region, smallest, ends), ends):
+            smallest = k
+    _remove(region, smallest, ends)
+
+
+@native
 def overlap(found: Word, region: Word, box: Word, ends: Word) -> Word:
     """Finds the box around all that the two share, and returns whether there is any."""
     part, is_found = stack(MOST_ENDS), False

@@ -99,6 +99,7 @@ class UndoLog(Runner):
         self.commands = Commands()
         self.watches: dict[Storage, Watch] = {}
         self.plans: dict[Prepared, BoundPlan] = {}
+        self.has_failed = False  # whether a launch did, whose marks therefore count for nothing
         self._loan = Loan()
         self._sweep, added = natives().sweep, self.commands
         self._ledger = Ledger(
@@ -255,6 +256,7 @@ class UndoLog(Runner):
             if status:
                 raise_failure(status, step.block)
         except BaseException:
+            self.has_failed = True
             self.commands.drop_launches(start)
             raise
         finally:
@@ -272,6 +274,7 @@ class UndoLog(Runner):
             if watch is None or self.duals or watch.state.base != storage.addresses[0]:
                 watch = Watch(state_of(self.activity.carrier(storage), self.duals), foreign=storage.foreign)
             self.watches[storage], watch.account = watch, self._account
+            watch.start_marks(storage)
             if storage.is_gradient:
                 watch.save_nothing()
             elif self._ledger.keeps_whole:

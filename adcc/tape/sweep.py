@@ -26,6 +26,7 @@ class Watched(Structure):
     """The native part of a `Watch`, which starts like a `Grid`. `subject` is borrowed from that.
 
     `saved` is the box around all that has been saved. A region `is_whole` if it is known to hold every element.
+    For as long as it has `marks_left`, it knows where adjoints have `added` to the gradient, and `zeroed` it for good.
     """
 
     ends: Word
@@ -40,6 +41,9 @@ class Watched(Structure):
     is_foreign: Word
     can_copy: Word
     subject: Word
+    added: Word
+    zeroed: Word
+    marks_left: Word
 
 
 @record
@@ -139,6 +143,17 @@ def release(ledger: Ledger, watch: Watched, box: Word) -> None:
         if watch.is_whole and ledger.keeps_whole:
             append(ledger.shortened, watch.subject)
         watch.is_whole = False
+
+
+@native
+def _mark(watch: Watched, box: Word, is_zeroed: Word) -> None:
+    """The adjoints of earlier launches run later, so a zero lasts only where they add nothing."""
+    watch.marks_left -= 1
+    if not is_zeroed:
+        if regions.join(watch.added, box, watch.ends):
+            regions.coarsen(watch.added, watch.ends)
+    elif not overlap(stack(MOST_ENDS), watch.added, box, watch.ends) and regions.join(watch.zeroed, box, watch.ends):
+        regions.remove_smallest(watch.zeroed, watch.ends)
 
 
 @native
@@ -302,6 +317,11 @@ def sweep(plan: Plan, block: Object, code: Word, is_left_to_python: Word) -> Wor
                 if stop and (watch.needed[0] or code[2] == _ALWAYS):
                     stop = _plan_saves(watch, registers, code, stop)
                 code += 8 * (4 + code[3] * (watch.ends + 1))
+        elif kind == op.ADDS or kind == op.ZEROES:
+            watch = plan.watches[code[1]]
+            if watch.marks_left and _evaluate(box, watch, registers, code + 16):
+                _mark(watch, box, kind == op.ZEROES)
+            code += 8 * (3 + watch.ends)
         elif kind == op.LOAD:
             box[0] = 0
             if registers[code[2]]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
 
+from adcc.compiler import bytecode
 from adcc.compiler.boxes import Box, intersection, is_empty, shared_size, slices, union, whole_box
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime import memory, native
@@ -22,6 +23,7 @@ from adcc.tape.sweep import LEAST_BOX, Gauge, Ledger, Watched
 from adcc.tape.versions import Versions
 
 _VAST = 2**62
+_BYTES_FOR_A_MARK = 2 << 10
 
 
 def state_of(storage: Storage, duals: bool) -> list[memory.Array]:
@@ -76,10 +78,10 @@ class Account(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _first_words(shape: tuple[int, ...], strides: tuple[int, ...]) -> Words:
-    """A watch's whole box, the box of what it has saved, room for any other, its axes, and what is needed."""
+    """A watch's whole box, the box of what it has saved, room for any other, its axes, and its three regions."""
     axes = [word for stride, k in sorted(zip(strides, range(len(shape)), strict=True)) for word in (2 * k, stride)]
     boxes = whole_box(shape) + [_VAST, -_VAST] * 2 * len(shape)
-    return Words("q", boxes + axes + [0] * regions.region_words(2 * len(shape)))
+    return Words("q", boxes + axes + [0] * 3 * regions.region_words(2 * len(shape)))
 
 
 class Watch:
@@ -99,6 +101,8 @@ class Watch:
         self.state = state = Watched(ends, start, 0, values.itemsize, start + 3 * step, start + 4 * step)
         self.subject = state, words, values
         state.saved, state.is_foreign, state.subject = start + step, foreign, id(self.subject)
+        state.added = state.needed + 8 * regions.region_words(ends)
+        state.zeroed = state.added + 8 * regions.region_words(ends)
         if self.is_on_host and not foreign and len(arrays) == 1 and values.flags.writeable:
             state.base, state.can_copy = native.address(values), True
         self.address, self._box = ctypes.addressof(state), start + 2 * step
@@ -115,6 +119,19 @@ class Watch:
     @property
     def saved_bytes(self) -> int:
         return self.state.saved_bytes
+
+    def start_marks(self, storage: Storage) -> None:
+        """They stop once they would take a good part of the time that clearing the gradient does."""
+        is_marked = bytecode.is_marked(self.nbytes) and self.is_on_host and storage.channels[GRAD] is not None
+        self.state.marks_left = math.ceil(self.nbytes / _BYTES_FOR_A_MARK) if is_marked else 0
+
+    def marks(self) -> tuple[tuple[Box, ...], ...] | None:
+        """Where adjoints may add to the gradient, and where they then zero it. None if that is not known."""
+        if not self.state.marks_left:
+            return None
+        words, ends, size = self._words, self._ends, regions.region_words(self._ends)
+        starts = [range(at + 1, at + 1 + words[at] * ends, ends) for at in (4 * ends + size, 4 * ends + 2 * size)]
+        return tuple([tuple([tuple(words[start : start + ends]) for start in region]) for region in starts])
 
     def add(self, array: memory.Array) -> None:
         """Saves it along with the others from now on."""

@@ -236,7 +236,13 @@ def compare(trial):
     options = {"offline_cache": trial.cache, "bounds": trial.bounds, "deterministic": trial.deterministic}
     is_cut = not trial.cache and trial.seed % 7 == 0
     try:
-        with cpu_level(trial.cpu), guard_pages(at_end=trial.seed % 3 > 0), short_functions(is_cut), strict_warnings():
+        with (
+            cpu_level(trial.cpu),
+            guard_pages(at_end=trial.seed % 3 > 0),
+            short_functions(is_cut),
+            marking_all(trial.cache),
+            strict_warnings(),
+        ):
             ti.init(default_fp=ti.f64, cpu_max_num_threads=1, **options)
             oracle = Oracle(trial.source, lenient=trial.bounds == "warn", is_off_tape=bool(trial.chain))
             return _compare(Loaded(trial.source, trial.seed), oracle, trial)
@@ -325,6 +331,8 @@ def _compare(program, oracle, trial):
     compiled = program.values()
     if trial.deterministic:
         assert bits(again, compiled) == first_bits, "the bits depend on the threads, or on who takes launches"
+    if not (trial.cache or trial.chain):
+        _compare_zeros(program, weights)
     reached, modes = set(), ["forward mode"] * trial.forward_mode
     for step in trial.steps:
         if step == "parse" and (oracle.has_read_outside or trial.bounds == "warn"):  # nothing drops those yet
@@ -340,6 +348,30 @@ def _compare(program, oracle, trial):
         _compare_under_limit(program, weights, trial.limited_repeats)
         modes.append("memory limits")
     return reached | features.used(trial, program, list(activities)[:1], modes)
+
+
+@contextlib.contextmanager
+def marking_all(uses_cache):
+    """Tapes find the zeros of even the smallest gradients. The disk cache must not get such footprints."""
+    with contextlib.ExitStack() as patches:
+        if not uses_cache:
+            patches.enter_context(mock.patch("adcc.compiler.bytecode._LEAST_MARKED", 0))
+            patches.enter_context(mock.patch("adcc.tape.watch._BYTES_FOR_A_MARK", 2.0**-20))
+        yield
+
+
+def _compare_zeros(program, weights):
+    """After a tape with all seeds, and after each with one, the next tape's entry must leave no gradient."""
+    fields = [name for name in program.inputs if isinstance(program.data[name], ti.Field)]
+    for seeded in [*fields[:3], None]:
+        with mock.patch("adcc.runtime.clearing._cost", return_value=0):
+            ti.ad.clear_all_gradients()
+        assert not any(program.data[name].grad.to_numpy().any() for name in fields), "a gradient was not cleared"
+        if seeded:
+            program.reset()
+            with ti.ad.Tape(program.loss):
+                program.run()
+                program.data[seeded].grad.from_numpy(weights[seeded])
 
 
 def least_limit(differentiate):

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 from adcc.adjoint.rules import RULES
-from adcc.compiler import toolchain
+from adcc.compiler import bytecode, toolchain
 from adcc.ir import wrapping
 from adcc.ir.ranges import Ranges
 from adcc.ir.types import F32
@@ -92,6 +92,7 @@ FAULTS = {
     "shortcuts convert nothing": ("tapes", mock.patch.object(ScalarParameter, "needs_converting", lambda *a: "False")),
     "f32 arguments are not rounded": ("tapes", mock.patch.object(ScalarParameter, "convert", _unrounded)),
     "restores do nothing": ("tapes", mock.patch.object(commands, "restore", lambda *args: commands.python(int))),
+    "every store fills its box": ("steps", mock.patch.object(bytecode._Boxes, "_filled_box", lambda b, s: b._box([s]))),
     "overwrites clear nothing": ("tapes", mock.patch.object(commands, "zero", lambda array: commands.python(int))),
     "views never overlap": ("tapes", mock.patch.object(ForeignArrays, "_span", _only_itself)),
     "strided arrays are not restored": ("tapes", mock.patch.object(python_state, "Saved", _NeverRestored)),

@@ -109,7 +109,7 @@ class Replica:
             if (gradient := self.twin(storage).channels[GRAD]) is None:
                 continue
             if storage in seeds:
-                gradient[...] = seeds[storage]
+                self.twin(storage).channel(GRAD)[...] = seeds[storage]
             else:
                 memory.zero(gradient)
 

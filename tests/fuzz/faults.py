@@ -122,6 +122,7 @@ _LIKELY = {
     "views never overlap": 298,
     "strided arrays are not restored": 228,
     "a stand-in's gradient is not cleared": 10,
+    "every store fills its box": 5,
     "views share no gradient": 21,
     "a host slope is wrong": 31,
     "a value used twice counts once": 21,

@@ -16,8 +16,9 @@ from adcc.ir.diagnostics import KernelError
 from adcc.parse.trace import error
 from adcc.runtime import memory
 from adcc.runtime.log import log
-from adcc.runtime.program import Program, this_thread
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.runtime.threads import this_thread
 from adcc.runtime.watchers import watchers
 from adcc.tape.context import Context, current
 

@@ -13,8 +13,9 @@ from adcc.chains.history import Launch, Return
 from adcc.chains.recovery import Old, Recovery, gone, swapped_in
 from adcc.compiler.boxes import Box, box_of
 from adcc.runtime.log import Track, Writer, is_alive, log
-from adcc.runtime.program import Program, interposers, this_thread
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.runtime.threads import interposers, this_thread
 
 _entries = log.entries
 

@@ -9,10 +9,10 @@ from adcc.compiler.boxes import view_of
 from adcc.compiler.passes import Variant
 from adcc.ir.diagnostics import KernelError
 from adcc.runtime import memory
+from adcc.runtime.binding import Binding
 from adcc.runtime.copies import Kept
 from adcc.runtime.log import STATE, Source, Track
 from adcc.runtime.monitors import timing
-from adcc.runtime.program import Binding
 from adcc.runtime.reports import deferred, raise_failure, silenced
 from adcc.runtime.storage import Storage
 

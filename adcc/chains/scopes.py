@@ -11,8 +11,9 @@ from adcc.chains.chain import Chain
 from adcc.chains.history import History
 from adcc.runtime.copies import SMALL, Kept, sample
 from adcc.runtime.log import COPY, Log
-from adcc.runtime.program import Program, this_thread
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.runtime.threads import this_thread
 
 _MOST_HELD = 16 << 20  # by all scopes: a custom gradient is often there to save memory
 _held = [0]

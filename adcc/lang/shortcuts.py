@@ -11,11 +11,12 @@ from adcc.lang.compiled import Compiled
 from adcc.lang.express import Express, Install
 from adcc.lang.parameters import Arguments, Parameter, ScalarParameter
 from adcc.parse.memory import Memory
+from adcc.runtime.binding import PackedArrays, SameArrays, fail
 from adcc.runtime.log import places_of
 from adcc.runtime.monitors import monitors
 from adcc.runtime.native import address, keep_watching_interrupts
-from adcc.runtime.program import PackedArrays, SameArrays, fail, interposers, this_thread
 from adcc.runtime.reports import deferred
+from adcc.runtime.threads import interposers, this_thread
 from adcc.runtime.watchers import onlookers
 
 _MOST_PLACES = 256  # a caller may pass new memory every time

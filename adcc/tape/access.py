@@ -6,8 +6,8 @@ from numpy import ndarray
 
 from adcc.ir.nodes import GRAD
 from adcc.runtime.log import INLINE, UNKNOWN, log
-from adcc.runtime.program import interposers, this_thread
 from adcc.runtime.storage import Storage
+from adcc.runtime.threads import interposers, this_thread
 from adcc.runtime.watchers import watchers
 from adcc.tape.context import read, write
 

@@ -9,8 +9,10 @@ import numpy as np
 from adcc.compiler.passes import Variant
 from adcc.ir.nodes import GRAD, Buffer
 from adcc.runtime import claims, memory
-from adcc.runtime.program import Binding, Program, this_thread
+from adcc.runtime.binding import Binding
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage, Tensor
+from adcc.runtime.threads import this_thread
 from adcc.runtime.watchers import no_shortcuts
 
 Tangents = Callable[[Program], frozenset[Buffer]]  # which of its buffers have one

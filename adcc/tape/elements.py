@@ -21,8 +21,9 @@ from adcc.ir.effects import WRITES
 from adcc.ir.survey import Survey
 from adcc.ir.types import FROM_NUMPY
 from adcc.runtime import memory
+from adcc.runtime.binding import Binding
 from adcc.runtime.commands import Command, Commands
-from adcc.runtime.program import Binding, Program
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.probing import Probe, written_views
 from adcc.tape.snapshot import Saved

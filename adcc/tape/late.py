@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from adcc.compiler.passes import Variant
 from adcc.ir.nodes import Buffer
+from adcc.runtime.binding import Binding
 from adcc.runtime.commands import Command
-from adcc.runtime.program import Binding
 from adcc.tape.activity import Activity
 from adcc.tape.steps import Launch
 

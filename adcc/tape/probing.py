@@ -16,7 +16,8 @@ from adcc.ir.diagnostics import AdccError
 from adcc.ir.nodes import Buffer, Kernel, Role
 from adcc.ir.survey import Survey
 from adcc.runtime import memory, reports
-from adcc.runtime.program import Binding, Program
+from adcc.runtime.binding import Binding
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.snapshot import Saved
 from adcc.tape.steps import Launch

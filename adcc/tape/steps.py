@@ -14,7 +14,8 @@ import numpy as np
 from adcc.compiler.passes import Variant
 from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import Buffer, Role
-from adcc.runtime.program import Binding, Program
+from adcc.runtime.binding import Binding
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.host_graph import HostGraph, Node, Reads
 from adcc.tape.snapshot import RandomState, Saved

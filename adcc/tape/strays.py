@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from adcc.ir.diagnostics import AdccError, Diagnostic
 from adcc.ir.nodes import GRAD
 from adcc.parse.trace import caller_span
-from adcc.runtime.program import Program, onlookers
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.runtime.watchers import onlookers
 from adcc.tape.activity import targets_of
 from adcc.tape.journal import Journal
 

@@ -27,8 +27,9 @@ from adcc.ir.diagnostics import AdccError, KernelError
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.parse.trace import caller_span
 from adcc.runtime import reports
+from adcc.runtime.binding import Binding
 from adcc.runtime.config import settings
-from adcc.runtime.program import Binding, Program
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.runtime.watchers import Watcher
 

@@ -17,7 +17,8 @@ from adcc.check.replay.replayer import Redirect, Replayer
 from adcc.check.replay.replica import Replica
 from adcc.compiler.passes import Variant
 from adcc.ir.nodes import GRAD
-from adcc.runtime.program import Binding, Program
+from adcc.runtime.binding import Binding
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.context import Context
 from adcc.tape.recorder import Recorder

@@ -16,9 +16,10 @@ from adcc.check.replay.replica import Replica
 from adcc.check.replay.variables import apply
 from adcc.compiler.passes import Variant
 from adcc.ir.nodes import DUAL, GRAD, Buffer
+from adcc.runtime.binding import Binding
 from adcc.runtime.commands import Command, Commands, python
 from adcc.runtime.log import Origin, log
-from adcc.runtime.program import Binding, Program
+from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.context import Context, current
 from adcc.tape.host_graph import HostGraph, Reads

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from adcc.ir.affine import Affine
 from adcc.ir.digits import congruences, residue
+from adcc.ir.effects import WRITES
 from adcc.ir.nearby import Nearby, Query
 from adcc.ir.nodes import MAX_EXTENT, Buffer, Const, Stmt, Value
 from adcc.ir.parity import Parities
@@ -337,7 +338,7 @@ def is_rival(a: Stmt, b: Stmt) -> bool:
 
 
 def is_write(access: Stmt) -> bool:
-    return access.op != "load"
+    return access.op in WRITES
 
 
 def _counters(loop: Stmt | None) -> list[Value]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from adcc.ir.effects import OBSERVABLE, SERIAL_LOOPS, Effect, having
 from adcc.ir.nodes import Block, Buffer, Stmt, Value
@@ -13,18 +14,33 @@ _ROOTS = OBSERVABLE | having(Effect.ALLOCATE)
 
 def prune(stage: Block) -> Block:
     """Edits the stage in place, so it is for a pass to call on the IR that it has just built."""
-    marker = _Marker()
-    marker.index(stage, None)
-    marker.mark()
-    _sweep(stage, marker.live)
+    marker = _Marker(stage)
+    _sweep(stage, marker.mark(marker.effects))
     return stage
 
 
+class Slices:
+    """Finds what a few of a block's statements need, at a cost that follows what it finds."""
+
+    def __init__(self, block: Block) -> None:
+        self._marker = _Marker(block)
+        blocks = [block, *(inner for stmt in block.walk() for inner in stmt.blocks)]
+        self._places = {stmt: (k, inner) for inner in blocks for k, stmt in enumerate(inner.stmts)}
+
+    def needed_by(self, stmts: Iterable[Stmt]) -> dict[Block, list[Stmt]]:
+        """These and all that they need, by block and in order."""
+        places, found = self._places, defaultdict(list)
+        live = [item for item in self._marker.mark(stmts) if isinstance(item, Stmt) and item in places]
+        for stmt in sorted(live, key=lambda stmt: places[stmt][0]):
+            found[places[stmt][1]].append(stmt)
+        return found
+
+
 class _Marker:
-    def __init__(self) -> None:
-        self.live: set[Value | Stmt | Buffer] = set()
-        self.pending: list[Value | Stmt | Buffer] = []
+    def __init__(self, stage: Block) -> None:
+        self.effects: list[Stmt] = []
         self.needs: dict[Value | Stmt | Buffer, list[Value | Stmt | Buffer]] = defaultdict(list)
+        self.index(stage, None)
 
     def index(self, block: Block, parent: Stmt | None) -> None:
         """Notes what each thing needs beyond the obvious: a value its statement, a plain statement its arguments."""
@@ -33,7 +49,7 @@ class _Marker:
                 self.needs[stmt].append(parent)
             if stmt.op in _ROOTS:
                 if parent is None or parent.op != "custom":
-                    self.pending.append(stmt)
+                    self.effects.append(stmt)
                 else:
                     self.needs[parent].append(stmt)
             elif stmt.op == "save":
@@ -59,8 +75,8 @@ class _Marker:
                 needs[result] += (initial, update, param)
                 needs[param].append(result)
 
-    def mark(self) -> None:
-        live, pending, needs = self.live, self.pending, self.needs
+    def mark(self, roots: Iterable[Stmt]) -> set[Value | Stmt | Buffer]:
+        live, pending, needs = set[Value | Stmt | Buffer](), list[Value | Stmt | Buffer](roots), self.needs
         while pending:
             item = pending.pop()
             if item in live:
@@ -73,6 +89,7 @@ class _Marker:
                 pending += item.args[: len(item.args) - len(item.results)] if is_loop else item.args
             elif isinstance(item, Value) and item.stmt is not None:
                 pending.append(item.stmt)
+        return live
 
 
 def _sweep(block: Block, live: set[Value | Stmt | Buffer]) -> None:

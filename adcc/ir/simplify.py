@@ -1,14 +1,16 @@
 """Folds, shares and prunes, and keeps in values what would otherwise be read back from memory."""
 
+import itertools
 from collections import Counter
 
 from adcc.ir.contents import Contents
 from adcc.ir.effects import LOOPS, SPECULATABLE, WRITES
-from adcc.ir.nodes import Block, Buffer, Stmt, Value
+from adcc.ir.nodes import Block, Buffer, Const, Stmt, Value
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter
+from adcc.ir.types import BOOL
 
-_MOST_SPECULATED = 4
+_MOST_SELECTED, _MOST_SPECULATED = 4, 24  # statements for a number, and for a condition
 
 
 def simplify(stage: Block) -> Block:
@@ -80,7 +82,10 @@ class _Simplifier(Rewriter):
 
 
 def _can_speculate(block: Block) -> bool:
-    """Only integer work: it makes `a and b` one condition that the analyses can read, and has no gradient."""
-    return len(block.stmts) <= _MOST_SPECULATED and all(
-        stmt.op in SPECULATABLE and not stmt.result.dtype.is_float for stmt in block.stmts
+    """Only integer work: it makes `a and b and c` one condition that the analyses can read, and has no gradient."""
+    stmts = list(itertools.islice(block.walk(), _MOST_SPECULATED + 1))
+    is_test = any(value.dtype is BOOL and not isinstance(value, Const) for value in block.yields)
+    return len(stmts) <= (_MOST_SPECULATED if is_test else _MOST_SELECTED) and all(
+        (stmt.op in SPECULATABLE or stmt.op == "if") and not any(result.dtype.is_float for result in stmt.results)
+        for stmt in stmts
     )

@@ -8,7 +8,7 @@ does not change, as `pivot[k]` does. An instruction is a number and its operands
     WRAP r a shift              r = a, shifted left and back
     ADD r a b, ...              r = a + b
     NEED buffer BOX             the adjoint will read this, as it is now
-    WRITE buffer when n BOX...  the stage may write these
+    WRITE buffer when n k BOX   the stage may write these n boxes; k numbers the pair of stage and buffer
     ADDS buffer BOX             the adjoint may add to this part of a large field's gradient
     ZEROES buffer BOX           it surely zeroes this part, and only the additions just listed can follow
     RUN stage                   saves what the writes would destroy, and runs the stage
@@ -79,7 +79,7 @@ def assemble(
             _Boxes(assembler, tasks, Survey(tasks), unchanged).mark()
         boxes = _Boxes(assembler, block, survey, unchanged)
         boxes.need(site for site in needed if site.stmt.buffer in before)
-        room = max(room, boxes.write(writes, before, replayed))
+        room = max(room, boxes.write(number, writes, before, replayed))
         assembler.code += RUN, number
         boxes.need(site for site in needed if site.stmt.buffer not in before)
     return Bytecode([*assembler.code, END], assembler.registers, room)
@@ -189,12 +189,14 @@ class _Boxes:
                     self._assembler.needs.add(need)
                     self._assembler.code += NEED, *need
 
-    def write(self, sites: Iterable[Site], before: Collection[Buffer], replayed: Collection[Buffer]) -> int:
+    def write(self, stage: int, sites: Iterable[Site], before: Collection[Buffer], replayed: Collection[Buffer]) -> int:
         """Returns the room that their saves may take."""
         assembler, written = self._assembler, self._by_buffer(sites)
         for buffer, boxes in written.items():
             when = AFTER_ADJOINT if buffer not in before else BEFORE_ADJOINT | AFTER_ADJOINT * (buffer in replayed)
-            assembler.code += WRITE, assembler.numbers[buffer], when, len(boxes), *(r for box in boxes for r in box)
+            number = assembler.numbers[buffer]
+            assembler.code += WRITE, number, when, len(boxes), stage * len(assembler.numbers) + number
+            assembler.code += [register for box in boxes for register in box]
         numbers = {assembler.numbers[buffer] for buffer in written}
         assembler.needs = {need for need in assembler.needs if need[0] not in numbers}
         return sum(len(boxes) * piece_words(len(buffer.shape)) for buffer, boxes in written.items())

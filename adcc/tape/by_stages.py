@@ -1,6 +1,6 @@
 """Takes the stages that `sweep.py` leaves to Python, and saves what the backward pass will need.
 
-Those have large boxes to save, or memory that native code cannot copy: a GPU's, the host's own arrays, and tangents.
+Those have huge or sparse boxes to save, or memory that native code cannot copy: a GPU's, foreign arrays, and tangents.
 """
 
 from collections.abc import Callable, Iterable

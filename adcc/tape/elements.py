@@ -4,8 +4,8 @@ A probe lists them before the stage runs. That takes compiling, so it starts onl
 copies of the box are mostly wasted. Comparisons get rarer as long as they show otherwise.
 """
 
+import ctypes
 import struct
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -28,20 +28,20 @@ from adcc.runtime.storage import Storage
 from adcc.tape.probing import Probe, written_views
 from adcc.tape.snapshot import Saved
 from adcc.tape.steps import Launch
+from adcc.tape.sweep import Tally
 from adcc.tape.watch import Watch
 
 _FIRST_TRIAL = 256 << 10  # bytes copied
+_NEVER = 2**62
 _FEW = 32  # a trial succeeds if at most one element in this many changed
 _ROOM = 8  # and logging ends if there is more than one write for this many elements
 _HEADER = struct.Struct(f"=Q{(CHANNELS - 1) * SLOT}x")
 
 
-class _Site:
-    """One stage's writes to one buffer."""
+class _Site(Tally):
+    """One stage's writes to one buffer. Native code copies their boxes for as long as `is_copied` would say so."""
 
-    def __init__(self) -> None:
-        self.is_logged = self.is_dense = False
-        self.copied, self.next_trial = 0, _FIRST_TRIAL
+    is_dense = False
 
     def is_copied(self, size: int) -> bool:
         """Counts a box of this size, and returns whether there is nothing to do but copy it."""
@@ -51,14 +51,20 @@ class _Site:
         return self.copied < self.next_trial
 
 
-class _Sites(defaultdict[tuple[int, int], _Site]):
+class _Sites(dict[tuple[int, int], _Site]):
     """Of one program, by stage and buffer. They outlive a tape, so that later ones need no trials."""
 
-    def __init__(self) -> None:
-        super().__init__(_Site)
+    def __init__(self, program: Program) -> None:
+        self._buffers = len(program.build.interface.buffers)
+        self.tallies = (Tally * (program.build.stages * self._buffers))()
         self.logged: dict[int, list[int]] = {}
         self.probes: dict[object, tuple[Probe, Any]] = {}
         self.movers: dict[object, Binding] = {}
+
+    def __missing__(self, key: tuple[int, int]) -> _Site:
+        site = self[key] = _Site.from_buffer(self.tallies, (key[0] * self._buffers + key[1]) * ctypes.sizeof(Tally))
+        site.next_trial = _FIRST_TRIAL
+        return site
 
     def set_logged(self, stage: int, buffer: int, is_logged: bool) -> None:
         self[stage, buffer].is_logged = is_logged
@@ -78,7 +84,7 @@ class ElementLogs:
 
     def sites(self, program: Program) -> _Sites:
         if program not in self._sites:
-            self._sites[program] = _sites.setdefault(program, _Sites())
+            self._sites[program] = _sites[program] if program in _sites else _sites.setdefault(program, _Sites(program))
         return self._sites[program]
 
     def buffers(self, step: Launch, number: int, room: int) -> list[Storage]:
@@ -132,7 +138,7 @@ class StageLog:
         survey = Survey(staged.stages[self._stage])
         writes = [access for access in survey.accesses[staged.buffers[number]] if access.stmt.op in WRITES]
         if Lattices(staged, survey, writes).fill_their_box:
-            site.is_dense = True
+            site.is_dense, site.next_trial = True, _NEVER
         else:
             self._trials.append((number, view, memory.to_host(view)))
 
@@ -165,7 +171,8 @@ class StageLog:
         crowded = [number for number, count, room in zip(numbers, counts, rooms, strict=True) if count > room]
         for number in () if self._logs.is_replayed else crowded:
             self._sites.set_logged(self._stage, number, False)
-            self._sites[self._stage, number].next_trial *= 16
+            site = self._sites[self._stage, number]
+            site.next_trial = min(16 * site.next_trial, _NEVER)
         if crowded or not is_whole:
             return {}
         return {number: log[1].values[:count] for number, count, log in zip(numbers, counts, logs, strict=True)}

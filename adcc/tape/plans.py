@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from adcc.tape.late import LateAdjoint
 from adcc.tape.steps import Launch
-from adcc.tape.sweep import Plan, Watched
+from adcc.tape.sweep import Plan, Tally, Watched
 from adcc.tape.watch import Watch
 
 _NOTHING = Words("q", [0, -1])  # an empty box, and an empty region
@@ -16,7 +16,7 @@ _UNWATCHED = Watched(2, _NOTHING.buffer_info()[0], needed=_NOTHING.buffer_info()
 class BoundPlan(Plan):
     """Starts with the `watches` of a launch, which has none for its scratch cells. Its owner sets the `ledger`."""
 
-    def __init__(self, step: Launch, watches: Sequence[Watch | None]) -> None:
+    def __init__(self, step: Launch, watches: Sequence[Watch | None], tallies: ctypes.Array[Tally]) -> None:
         prepared, footprint = step.prepared, step.prepared.footprint
         self.watched = list(watches)
         self._words = Words("q", [watch.address if watch else ctypes.addressof(_UNWATCHED) for watch in watches])
@@ -27,6 +27,7 @@ class BoundPlan(Plan):
         self.registers = self.stages + 8 * len(prepared.stage_addresses)
         self.pieces = self.watches + 8 * (len(self._words) - footprint.room)
         self.code = footprint.code.buffer_info()[0]
+        self.tallies, self._tallies = ctypes.addressof(tallies), tallies
         self.is_late = prepared.reverses and prepared.adjoint is None
         self.address = ctypes.addressof(self)
         self.needs_python = False

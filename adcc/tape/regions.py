@@ -9,7 +9,7 @@ from adcc.runtime.native.words import Object, Word, inline, memcpy, native, reco
 
 MOST_BOXES = 6
 MOST_ENDS = 128  # NumPy's arrays have at most 64 axes
-_HEAD = 1  # words of a saved copy before its box: the address of its `Grid`
+_HEAD = 2  # words of a saved copy before its box: the addresses of its `Grid` and of its contents
 
 
 @record
@@ -182,19 +182,19 @@ def _move(grid: Grid, box: Word, copy: Word, is_restore: Word) -> None:
 
 
 @native
-def saved_copy(grid: Grid, box: Word) -> Object:
-    """Bytes that hold the box's contents, and are the block for `restore`. 0 if there is no memory."""
-    block = new_bytes(0, 8 * (_HEAD + grid.ends) + volume(box, grid.ends) * grid.itemsize)
+def saved_copy(grid: Grid, box: Word, room: Word) -> Object:
+    """The block for `restore`, or 0 if there is no memory. With no other `room`, it holds the contents itself."""
+    size = 8 * (_HEAD + grid.ends)
+    block = new_bytes(0, size if room else size + volume(box, grid.ends) * grid.itemsize)
     if block:
         words = block + CONTENTS
-        words[0] = grid
+        words[0], words[1] = grid, room if room else words + size
         assign(words + 8 * _HEAD, box, grid.ends)
-        _move(grid, box, words + 8 * (_HEAD + grid.ends), False)
+        _move(grid, box, words[1], False)
     return block
 
 
 @native
 def restore(block: Word) -> Word:
-    grid: Grid = block[0]
-    _move(grid, block + 8 * _HEAD, block + 8 * (_HEAD + grid.ends), True)
+    _move(block[0], block + 8 * _HEAD, block[1], True)
     return 0

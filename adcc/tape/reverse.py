@@ -99,13 +99,13 @@ class UndoLog(Runner):
         self.commands = Commands()
         self.watches: dict[Storage, Watch] = {}
         self.plans: dict[Prepared, BoundPlan] = {}
-        self.has_failed = False  # whether a launch did, whose marks therefore count for nothing
+        self._clearing: dict[Storage, list[Command]] = {}  # what hides all of its gradient
         self._loan = Loan()
         self._sweep, added = natives().sweep, self.commands
         self._ledger = Ledger(
             added.functions, added.blocks, added.subjects, added.for_python, natives().restore_address, deferred, []
         )
-        self._ledger.gauge = ctypes.addressof(self.meter)
+        self._ledger.gauge, self._ledger.borrow = ctypes.addressof(self.meter), self._loan.room
         self._account = Account(self._ledger, self.meter, self._loan)
         self._spans: dict[Step, tuple[int, int]] = {}  # of the commands, for each step that may have saved something
 
@@ -169,8 +169,17 @@ class UndoLog(Runner):
         channels = () if where is None else self.activity.graph.channels
         if isinstance(where, np.ndarray):
             return [commands.python(partial(_hide, storage, channel, where)) for channel in channels]
-        element = tuple([slice(i, i + 1) for i in where]) if where and where is not ... else ...
+        if where is ...:
+            if storage not in self._clearing:
+                self._clearing[storage] = [commands.zero(storage.channel(channel)) for channel in channels]
+            return self._clearing[storage]
+        element = tuple([slice(i, i + 1) for i in where]) if where else ...
         return [commands.zero(storage.channel(channel)[element]) for channel in channels]
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether any launch did."""
+        return self._ledger.unfinished > 0
 
     @property
     def peak_bytes(self) -> int:
@@ -231,7 +240,7 @@ class UndoLog(Runner):
         watches = [None if b.role is Role.SCRATCH else self._watch(storages[b]) for b in step.prepared.buffers]
         plan = _taken(step.prepared.spare_plans)
         if plan is None or plan.watched != watches:
-            plan = BoundPlan(step, watches)
+            plan = BoundPlan(step, watches, self.logs.sites(step.program).tallies)
         plan.ledger = ctypes.addressof(self._ledger)
         return plan
 
@@ -256,7 +265,6 @@ class UndoLog(Runner):
             if status:
                 raise_failure(status, step.block)
         except BaseException:
-            self.has_failed = True
             self.commands.drop_launches(start)
             raise
         finally:

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-from adcc.runtime import memory
+from adcc.runtime import memory, native
 from adcc.runtime.monitors import monitors
 
 _SMALLEST = 32 << 10
@@ -20,14 +20,12 @@ class _Spares(threading.local):
         self._by_form: dict[_Form, list[np.ndarray]] = {}
         self._bytes = 0
 
-    def copy_of(self, view: np.ndarray, form: _Form) -> np.ndarray:
+    def take(self, form: _Form, size: int) -> np.ndarray | None:
         if arrays := self._by_form.get(form):
-            copy = arrays.pop()
-            self._bytes -= copy.nbytes
-            np.copyto(copy, view)
-            return copy
-        self._shrink(self._bytes - view.nbytes)
-        return view.copy(order="K")
+            self._bytes -= size
+            return arrays.pop()
+        self._shrink(self._bytes - size)
+        return None
 
     def give_back(self, form: _Form, copies: list[np.ndarray]) -> None:
         kept = copies[: (_MOST_KEPT - self._bytes) // copies[0].nbytes]
@@ -61,6 +59,16 @@ class Loan:
             monitors[-1].holding(self, view.nbytes)
         if view.nbytes < _SMALLEST or memory.on_device(view):
             return view.copy(order="K")
-        copy = _spares.copy_of(view, form := (view.shape, view.strides, view.dtype))
+        if (copy := _spares.take(form := (view.shape, view.strides, view.dtype), view.nbytes)) is None:
+            copy = view.copy(order="K")
+        else:
+            np.copyto(copy, view)
         self._copies.setdefault(form, []).append(copy)
         return copy
+
+    def room(self, size: int) -> int:
+        """The address of so many bytes."""
+        if (array := _spares.take(form := (size,), size)) is None:
+            array = np.empty(size, np.uint8)
+        self._copies.setdefault(form, []).append(array)
+        return native.address(array)

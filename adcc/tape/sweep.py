@@ -1,7 +1,7 @@
-"""Takes a launch natively: notes what its adjoint needs, saves small boxes, runs it, and lists the way back.
+"""Takes a launch natively: notes what its adjoint needs, saves boxes, runs it, and lists the way back.
 
 It interprets `compiler/bytecode.py`'s code, and holds the interpreter's lock except while a stage runs. A stage that
-takes more than a few small copies is left to `by_stages.py`. All of this is native: see `native/words.py`.
+takes more than plain copies of moderate size is left to `by_stages.py`. All of this is native: see `native/words.py`.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from adcc.tape import regions
 from adcc.tape.regions import MOST_ENDS, assign, contains, intersect, overlap, volume, widen
 
 LEAST_BOX = 16 << 10  # bytes; a smaller one is copied sooner than its elements are told apart
+_LEAST_SHARED = 512 << 10  # and a larger one is put back by several threads
 RAISED = 256  # a status: Python has an exception to raise
 _ALWAYS = AFTER_ADJOINT | BEFORE_ADJOINT
 
@@ -56,10 +57,23 @@ class Gauge(Structure):
 
 
 @record
+class Tally(Structure):
+    """The bytes in the large boxes that one stage has written of one buffer. See `elements.py`."""
+
+    copied: Word
+    next_trial: Word
+    is_logged: Word
+
+
+_TALLY = 24  # bytes
+
+
+@record
 class Ledger(Structure):
     """An undo log: the columns of its `Commands`, and its gauge.
 
     If it `keeps_whole` watches, it lists in `shortened` the subjects of those that have come to need less.
+    `borrow(size)` gives the address of memory for a large copy. Marks mean nothing if any launch is `unfinished`.
     """
 
     functions: Object
@@ -71,6 +85,8 @@ class Ledger(Structure):
     shortened: Object
     keeps_whole: Word
     gauge: Word
+    borrow: Object
+    unfinished: Word
 
 
 @record
@@ -88,6 +104,7 @@ class Plan(Structure):
     pieces: Word
     watches: Word
     stages: Word
+    tallies: Word
     adjoints: Object
     is_late: Word
     keeps_lock: Word
@@ -208,20 +225,26 @@ def _compute(kind: Word, a: Word, b: Word) -> Word:
 
 
 @native
-def _plan_saves(watch: Watched, registers: Word, write: Word, first: Word) -> Word:
+def _plan_saves(plan: Plan, watch: Watched, write: Word, first: Word) -> Word:
     """Lists pieces from `first` on, for a WRITE. Returns where they end, or 0 if Python must save."""
     written, around, ends, total = stack(MOST_ENDS), stack(MOST_ENDS), watch.ends, 0
+    tally: Tally = plan.tallies + _TALLY * write[4]
     piece: _Piece = first
     for k in range(write[3]):
         box = piece + _PIECE
-        if not _evaluate(written, watch, registers, write + 8 * (4 + k * (ends + 1))):
+        if not _evaluate(written, watch, plan.registers, write + 8 * (5 + k * (ends + 1))):
             continue
         if write[2] == _ALWAYS:
             assign(box, written, ends)
         elif not overlap(box, watch.needed, written, ends):
             continue
-        if not watch.can_copy or volume(written, ends) * watch.itemsize >= LEAST_BOX:
+        size = volume(written, ends) * watch.itemsize
+        if not watch.can_copy or size >= _LEAST_SHARED:
             return 0
+        if size >= LEAST_BOX:
+            if tally.is_logged or tally.copied + size >= tally.next_trial:
+                return 0
+            tally.copied += size
         if piece == first:
             assign(around, box, ends)
         widen(around, box, ends)
@@ -234,25 +257,45 @@ def _plan_saves(watch: Watched, registers: Word, write: Word, first: Word) -> Wo
     return piece
 
 
+@inline
+def _copy(ledger: Ledger, watch: Word, box: Word, size: Word) -> Object:
+    if size < LEAST_BOX:
+        return regions.saved_copy(watch, box, 0)
+    argument = stack(1)
+    argument[0] = py.new_int(size)
+    address = py.call_with(ledger.borrow, argument, 1, 0) if argument[0] else 0
+    copy = regions.saved_copy(watch, box, py.int_value(address, stack(1))) if address else 0
+    drop(argument[0])
+    drop(address)
+    return copy
+
+
 @native
 def _save(ledger: Ledger, first: Word, stop: Word) -> Word:
-    """Copies the pieces or, past the ceiling, only counts them. Returns False if memory runs out."""
+    """Copies the pieces or, past the ceiling, only counts them. Returns False, having done nothing, on an exception."""
     gauge: Gauge = ledger.gauge
     piece: _Piece = first
+    total = gauge.bytes
     while piece < stop:
         watch: Watched = piece.watch
-        box = piece + _PIECE
-        size = volume(box, watch.ends) * watch.itemsize
-        gauge.bytes += size
-        watch.saved_bytes += size
-        piece.copy = regions.saved_copy(piece.watch, box) if gauge.bytes <= gauge.ceiling else 0
-        if py.pending_error():
-            return False
-        widen(watch.saved, box, watch.ends)
-        if piece.when != _ALWAYS:
-            release(ledger, watch, box)
+        size = volume(piece + _PIECE, watch.ends) * watch.itemsize
+        total += size
+        is_copied = total <= gauge.ceiling and not py.pending_error()
+        piece.copy = _copy(ledger, watch, piece + _PIECE, size) if is_copied else 0
+        piece += _PIECE + 8 * watch.ends
+    has_failed, piece = py.pending_error(), first
+    while piece < stop:
+        watch, box = piece.watch, piece + _PIECE
+        if has_failed:
+            drop(piece.copy)
+        else:
+            watch.saved_bytes += volume(box, watch.ends) * watch.itemsize
+            widen(watch.saved, box, watch.ends)
+            if piece.when != _ALWAYS:
+                release(ledger, watch, box)
         piece = box + 8 * watch.ends
-    return True
+    gauge.bytes = gauge.bytes if has_failed else total
+    return not has_failed
 
 
 @native
@@ -299,6 +342,8 @@ def sweep(plan: Plan, block: Object, code: Word, is_left_to_python: Word) -> Wor
     Returns 0 at the end, the status of a stage that failed, or -1 - stage for one that Python must take.
     """
     registers, arguments, box, stop = plan.registers, block + CONTENTS, stack(MOST_ENDS), plan.pieces
+    ledger: Ledger = plan.ledger
+    ledger.unfinished += code == plan.code
     while True:
         kind = code[0]
         if kind >= op.ADD:
@@ -315,8 +360,8 @@ def sweep(plan: Plan, block: Object, code: Word, is_left_to_python: Word) -> Wor
                 code += 8 * (3 + watch.ends)
             else:
                 if stop and (watch.needed[0] or code[2] == _ALWAYS):
-                    stop = _plan_saves(watch, registers, code, stop)
-                code += 8 * (4 + code[3] * (watch.ends + 1))
+                    stop = _plan_saves(plan, watch, code, stop)
+                code += 8 * (5 + code[3] * (watch.ends + 1))
         elif kind == op.ADDS or kind == op.ZEROES:
             watch = plan.watches[code[1]]
             if watch.marks_left and _evaluate(box, watch, registers, code + 16):
@@ -330,15 +375,18 @@ def sweep(plan: Plan, block: Object, code: Word, is_left_to_python: Word) -> Wor
             code += 32
         elif kind == op.RUN:
             stage, code = code[1], code + 16
-            if is_left_to_python or not stop or (stop != plan.pieces and not _save(plan.ledger, plan.pieces, stop)):
+            if is_left_to_python or not stop or (stop != plan.pieces and not _save(ledger, plan.pieces, stop)):
                 plan.resume = code
                 return RAISED if py.pending_error() else -1 - stage
             status = _run(plan, block, stage, stop)
             if status:
                 return status
             stop = plan.pieces
+        elif py.pending_error():
+            return RAISED
         else:
-            return RAISED if py.pending_error() else 0
+            ledger.unfinished -= 1
+            return 0
 
 
 @native
@@ -349,7 +397,7 @@ def save_before_write(ledger: Ledger, watch: Watched, box: Word) -> Word:
         return True
     stop = piece + _PIECE + 8 * watch.ends
     piece.watch, piece.when = watch, BEFORE_ADJOINT
-    if not watch.can_copy or volume(piece + _PIECE, watch.ends) * watch.itemsize >= LEAST_BOX:
+    if not watch.can_copy or volume(piece + _PIECE, watch.ends) * watch.itemsize >= _LEAST_SHARED:
         return False
     if not _save(ledger, piece, stop):
         return False

@@ -155,7 +155,7 @@ class Watch:
         return self.save(tuple(self._words[2 * self._ends : 3 * self._ends]))
 
     def saves_natively(self, box: Box) -> bool:
-        """Tries what `before_write` does, and lists the commands. It fails for all but small copies."""
+        """Tries what `before_write` does, and lists the commands. It fails for all but plain copies."""
         return not self._pass(box) or natives().save_before_write(
             ctypes.addressof(self.account.ledger), self.address, self._box
         )

@@ -1,11 +1,15 @@
 """The tape saves rows, columns and corners, and finds them through the indices that memory holds at the launch."""
 
+import contextlib
+import itertools
+
 import numpy as np
 import pytest
 
 import adcc as ti
 from adcc.tape.context import Context
 from adcc.tape.recorder import Recorder
+from adcc.tape.spares import Loan
 from tests.fuzz.compare import Loaded
 from tests.fuzz.steps import generate_steps
 from tests.support import close, field, noise
@@ -101,6 +105,61 @@ def test_boxes_of_any_layout_are_put_back(dtype, shape):
     assert (x.to_numpy() != start).any()
     recorder._undo.commands.restore_only(0, len(recorder._undo.commands.functions))
     np.testing.assert_array_equal(x.to_numpy(), start)
+
+
+@pytest.mark.parametrize("size", [2048, 8192, 65536])
+def test_large_dense_saves_give_the_gradient_tape_after_tape(size):
+    x, y, loss = field(noise(size)), field(noise(size)), field(0.0)
+
+    @ti.kernel
+    def bend(n: ti.i32):
+        for i in range(n):
+            x[i] = ti.sin(x[i] * y[i])
+
+    @ti.kernel
+    def add_up():
+        for i in x:
+            loss[None] += x[i]
+
+    for seed in range(3):
+        x.from_numpy(start := noise(size, seed=seed))
+        expected = start + 1e-30j
+        with ti.ad.Tape(loss):
+            for k in range(40):
+                bend(n := size - k % 2)
+                expected[:n] = np.sin(expected[:n] * noise(size)[:n])
+                if k == 20:
+                    y.fill(0)
+                    y.from_numpy(noise(size))
+            add_up()
+        np.testing.assert_allclose(x.grad.to_numpy(), expected.imag / 1e-30, rtol=1e-11)
+
+
+def test_an_interrupted_save_loses_no_earlier_value(monkeypatch):
+    x, y, loss = field(noise(4096)), field(noise(4096)), field(0.0)
+    room, calls = Loan.room, itertools.count()
+
+    def interrupted(self, size):
+        if next(calls) == 5:
+            raise KeyboardInterrupt
+        return room(self, size)
+
+    @ti.kernel
+    def bend():
+        for i in x:
+            x[i], y[i] = ti.sin(x[i]), ti.sin(y[i])
+            loss[None] += x[i] + y[i]
+
+    monkeypatch.setattr(Loan, "room", interrupted)
+    with ti.ad.Tape(loss):
+        for _ in range(8):
+            with contextlib.suppress(KeyboardInterrupt):
+                bend()
+    values, total = noise(4096) + 1e-30j, 0
+    for _ in range(7):
+        total = total + (values := np.sin(values))
+    close(x.grad, total.imag / 1e-30)
+    close(y.grad, total.imag / 1e-30)
 
 
 class Undoing(Context):

@@ -20,7 +20,7 @@ from adcc.emit.llvm.flow import BRANCHES, NAME, RETURN, blocks_of, defined_by, i
 
 
 class Limits(NamedTuple):
-    """A run of more than `whole` lines is cut into parts of about `part`."""
+    """A function of more than `whole` lines is cut into parts of about `part`."""
 
     whole: int = 3000
     part: int = 700
@@ -35,6 +35,7 @@ _ANY_TYPE = re.compile(_TYPE)
 _TYPED_NAME = re.compile(rf"({_TYPE})(?: align \d+)? (%[\w.]+)")
 _ARRIVAL = re.compile(r"\[([^\]]+), %([\w.]+)\]")
 _ALLOCA = re.compile(r"  (%[\w.]+) = alloca \[(\d+) x i(\d+)\]")
+_CONSTANT_STEP = re.compile(r"  %[\w.]+ = getelementptr [^,]+, ptr (%[\w.]+), i64 -?\d+")
 _CALLEE = re.compile(r" = call [^@]*@([\w.]+)\(")
 _BITS = {"half": 16, "float": 32, "double": 64, "ptr": 64}
 
@@ -114,7 +115,8 @@ class _Cutter:
         self.lent: dict[str, str] = {}  # the place of each `alloca` that a part uses
         self.lines = lines = self._with_few_phis(lines)
         self.blocks = blocks_of(lines)
-        self.origins = {name: number for number, name in enumerate(map(defined_by, lines)) if name}
+        self.names = list(map(defined_by, lines))
+        self.origins = {name: number for number, name in enumerate(self.names) if name}
         self.definitions: dict[str, str] = {}
 
     def outlined(self) -> Outlined:
@@ -154,44 +156,59 @@ class _Cutter:
         return stored
 
     def _needs(self, part: _Part, *, is_whole: bool) -> dict[int, list[str]]:
-        """The values that the part does not compute, by the line before which it fetches them."""
+        """The lines that fetch what the part does not compute, by the line before which they go."""
         own = [item for item in part.items() if isinstance(item, int)]
-        known = {defined_by(self.lines[number]) for number in own}
+        known = {self.names[number] for number in own}
         stops, needs = [inner.stop for inner in part.inner], defaultdict(list)
+
+        def need(name: str, user: str, step: int) -> None:
+            known.add(name)
+            if name in self.allocas and not is_whole:
+                needs[part.start].append(f"  {name} = {self._lend(name)}")
+            elif (origin := self.origins.get(name)) is None:
+                return
+            elif part.start <= origin < part.stop:
+                needs[stops[bisect.bisect(stops, origin)]] += self._fetch(name, user)
+            elif found := _CONSTANT_STEP.fullmatch(self.lines[origin]):  # it is free to redo, inside an access
+                if found[1] not in known:
+                    need(found[1], found.string, step)
+                needs[step].append(found.string)
+            else:
+                needs[step] += self._fetch(name, user)
+
         for number in own:
             for name in NAME.findall(self.lines[number]):
-                if name in known:
-                    continue
-                known.add(name)
-                if name in self.allocas and not is_whole:
-                    size = int(self.allocas[name][2]) * int(self.allocas[name][3]) // 8
-                    self.lent[name] = self.lent.get(name) or self.memory.reserve(max(size, 8))
-                    needs[part.start].append(name)
-                elif (origin := self.origins.get(name)) is not None:
-                    if name not in self.slots:
-                        kind = _type_in(self.lines[number], name)
-                        self.slots[name] = kind, self.values.reserve(_size(kind))
-                    if part.start <= origin < part.stop:
-                        needs[stops[bisect.bisect(stops, origin)]].append(name)
-                    else:
-                        needs[part.steps[bisect.bisect(part.steps, number) - 1]].append(name)
+                if name not in known:
+                    need(name, self.lines[number], part.steps[bisect.bisect(part.steps, number) - 1])
         return needs
+
+    def _lend(self, name: str) -> str:
+        if name not in self.lent:
+            _, count, bits = self.allocas[name].groups()
+            self.lent[name] = self.memory.reserve(max(int(count) * int(bits) // 8, 8))
+        return self.lent[name]
+
+    def _fetch(self, name: str, user: str) -> list[str]:
+        if name not in self.slots:
+            kind = _type_in(user, name)
+            self.slots[name] = kind, self.values.reserve(_size(kind))
+        kind, place = self.slots[name]
+        return [f"  {name}.at = {place}", f"  {name} = load {kind}, ptr {name}.at"]
 
     def _write(self, part: _Part, needs: dict[int, list[str]]) -> Iterator[str]:
         computed: list[str] = []
         for item in part.items():
             number = item if isinstance(item, int) else item.start
             line = self.lines[number]
-            if not is_phi(line):
+            if computed and not is_phi(line):
                 yield from self._shared(computed)
                 computed.clear()
-            for name in needs.get(number, ()):
-                yield from self._fetch(name)
+            yield from needs.get(number, ())
             if isinstance(item, _Part):
                 yield from self._call(item)
                 continue
             yield line
-            if (defined := defined_by(line)) in self.slots:
+            if (defined := self.names[number]) in self.slots:
                 computed.append(defined)
         yield from self._shared(computed)
 
@@ -199,12 +216,6 @@ class _Cutter:
         for name in names:
             kind, place = self.slots[name]
             yield from (f"  {name}.at = {place}", f"  store {kind} {name}, ptr {name}.at")
-
-    def _fetch(self, name: str) -> list[str]:
-        if name in self.lent:
-            return [f"  {name} = {self.lent[name]}"]
-        kind, place = self.slots[name]
-        return [f"  {name}.at = {place}", f"  {name} = load {kind}, ptr {name}.at"]
 
     def _call(self, part: _Part) -> Iterator[str]:
         """What follows keeps the label of the part's last block, since phis name it."""
@@ -225,7 +236,7 @@ def _partition(lines: list[str]) -> tuple[_Part, list[_Part]]:
     for number, run in enumerate(places):
         if run is not None:
             steps[run].append((number, kept))
-            if lasts[run] == number and kept - steps[run][0][1] > LIMITS.whole:
+            if lasts[run] == number and kept - steps[run][0][1] > 1.5 * LIMITS.part:
                 made = [_Part(group[0], group[-1], group[:-1]) for group in _grouped(steps[run])]
                 for part in reversed(made):
                     while outermost and outermost[-1].start >= part.start:
@@ -235,7 +246,7 @@ def _partition(lines: list[str]) -> tuple[_Part, list[_Part]]:
                 outermost += made
                 kept = steps[run][0][1] + len(made)
         kept += 1
-    return _Part(0, len(lines), [], outermost), parts
+    return _Part(0, len(lines), [0], outermost), parts
 
 
 def _grouped(steps: list[tuple[int, int]]) -> Iterator[list[int]]:

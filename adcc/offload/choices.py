@@ -82,7 +82,7 @@ class _Splitter:
         for chooser in filter(None, map(_chooser, indices)) if depth else ():
             if chooser.op == "select":
                 is_worthwhile = self.uniformity.varies(chooser.args[0]) and (
-                    self.has_short_rows or self.stride(access, indices, usual=True) is None or _reads(chooser.args[0])
+                    self.has_short_rows or self.stride(access, indices, usual=True) is None or self.uniformity.follows_data(chooser.args[0])
                 )
             else:
                 is_worthwhile = self.has_short_rows and self.uniformity.varies(chooser.result)
@@ -103,11 +103,6 @@ class _Splitter:
             else:
                 break
         return index
-
-
-def _reads(value: Value) -> bool:
-    """Whether it is a test of something loaded, which follows no pattern."""
-    return value.stmt is not None and any(arg.stmt is not None and arg.stmt.op == "load" for arg in value.stmt.args)
 
 
 def _given(index: Value, chooser: Stmt, side: int) -> Value:

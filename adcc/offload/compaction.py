@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from adcc.ir.effects import ACCESSES, LOOPS, OBSERVABLE, WRITES
 from adcc.ir.nodes import FALSE, TRUE, Block, Buffer, Lanes, Role, Stmt, Value, const
-from adcc.ir.rewrite import Rewriter, pure_ancestors
+from adcc.ir.rewrite import Rewriter
 from adcc.ir.types import I32, I64
 from adcc.offload.cost import statement_cost, trip_count
 from adcc.offload.spaces import Ends
@@ -83,7 +83,7 @@ def find_compaction(body: Block, uniformity: Uniformity) -> Compaction | None:
         return None
     branch, taken, side = max(sides, key=lambda found: _work(found[2]))
     condition = branch.args[0]
-    if condition.stmt not in body.stmts or condition.stmt is None or not _follows_data(condition, uniformity):
+    if condition.stmt not in body.stmts or condition.stmt is None or not uniformity.follows_data(condition):
         return None
     cut = body.stmts.index(condition.stmt) + 1
     before = body.stmts[:cut]
@@ -91,14 +91,6 @@ def find_compaction(body: Block, uniformity: Uniformity) -> Compaction | None:
     if not _can_repeat(before) or _work(side) < max(_LEAST_WORK, _WORK_PER_ACCESS * contiguous):
         return None
     return Compaction(condition, taken, before, body.stmts[cut:])
-
-
-def _follows_data(condition: Value, uniformity: Uniformity) -> bool:
-    """Tests of the indices alone mostly hold for long runs of lanes."""
-    operands = [arg for stmt in pure_ancestors(condition, lambda _: False) for arg in stmt.args]
-    return any(
-        uniformity.varies(x) and (x.dtype.is_float or (x.stmt and x.stmt.buffer)) for x in [condition, *operands]
-    )
 
 
 def _can_repeat(stmts: list[Stmt]) -> bool:

@@ -25,7 +25,7 @@ _WIDEST_BAND = 16
 _SMALL_WINDOW = 1024
 FEW_CHUNKS = 16
 # For each element of the chunks' copies: with few chunks, and with more, which only a larger machine gains from.
-WORK_PER_ELEMENT = (12, 96)
+WORK_PER_ELEMENT = (12, 384)
 MOST_COPIED = 2**30  # elements, so that an i32 can index the copies
 _MANY_CHUNKS, _MOST_CHUNKS = 64, 256
 _LONG_CHUNK = 8  # times the usual work, which chunks have beyond the many
@@ -91,7 +91,7 @@ class Schedule:
             "min", b.reduce("add", [scatter.window.size for scatter in inspector.scatters], const(0, I64)), 2**40
         )
         is_cheap = b.op("lt", b.op("mul", self.iterations, inspector.cost), b.op("mul", size, 2 * FEW_CHUNKS))
-        return b.op("and", is_cheap, b.op("lt", self.work, b.op("mul", size, WORK_PER_ELEMENT[1] * FEW_CHUNKS // 4)))
+        return b.op("and", is_cheap, b.op("lt", self.work, b.op("mul", size, 2 * WORK_PER_ELEMENT[0] * FEW_CHUNKS)))
 
     def _steps(self, axis: int) -> float:
         """How many pieces the axis can be cut into."""

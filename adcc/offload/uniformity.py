@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from adcc.ir.nodes import Block, Buffer, Const, Stmt, Value
 from adcc.ir.ops import OPS
-from adcc.ir.rewrite import loop_initials, loop_updates
+from adcc.ir.rewrite import loop_initials, loop_updates, pure_ancestors
 from adcc.ir.types import I32, I64
 
 
@@ -29,6 +29,12 @@ class Uniformity:
     def usual_stride(self, value: Value) -> int | None:
         """The stride away from the edges, for an index that is clamped or wraps around."""
         return self._usual.get(value) or self.stride(value)
+
+    def follows_data(self, condition: Value) -> bool:
+        """Whether lanes differ on it by more than their indices, whose tests mostly hold for long runs of lanes."""
+        operands = [arg for stmt in pure_ancestors(condition, lambda value: not self.varies(value)) for arg in stmt.args]
+        sources = (value for value in (condition, *operands) if self.varies(value))
+        return any(value.dtype.is_float or (value.stmt is not None and value.stmt.op not in OPS) for value in sources)
 
     def diverges(self, loop: Stmt) -> bool:
         """Whether lanes may leave a serial loop on different trips."""

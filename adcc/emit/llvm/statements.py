@@ -12,7 +12,7 @@ from adcc.emit.llvm.buffers import Buffers
 from adcc.emit.llvm.sums import scaled_sums
 from adcc.emit.llvm.text import UNLIKELY, Function, Term, constant
 from adcc.emit.llvm.values import Values
-from adcc.ir.effects import ACCESSES, LOOPS
+from adcc.ir.effects import ACCESSES, LOOPS, WRITES
 from adcc.ir.nodes import Block, Const, Role, Stmt, Value
 from adcc.ir.ops import OPS
 from adcc.ir.rewrite import free_values, loop_initials
@@ -36,6 +36,7 @@ class Statements:
         self.buffers = Buffers(self.v)
         self.accesses = Accesses(self.v, self.buffers)
         self.fused: dict[Stmt, Stmt] = {}
+        self.is_duplicating = False
 
     def block(self, block: Block, params: Sequence[Term] = ()) -> None:
         self.v.terms.update(zip(block.params, params, strict=True))
@@ -100,6 +101,24 @@ class Statements:
         sides = [partial(self.yielding, block, (), stmt.results) for block in stmt.blocks]
         if not v.varies(stmt.args[0]):
             return self.f.branch(v.scalar(stmt.args[0]).name, sides[0], sides[1])
+        if not self.is_mostly_taken(stmt):
+            return self.masked_sides(stmt, sides)
+        is_ragged = self.op.any(self.op("not", v.vector(stmt.args[0])))
+        was_duplicating, self.is_duplicating = self.is_duplicating, True
+        results = self.f.branch(is_ragged, partial(self.masked_sides, stmt, sides), sides[0], UNLIKELY)
+        self.is_duplicating = was_duplicating
+        return results
+
+    def is_mostly_taken(self, stmt: Stmt) -> bool:
+        """Whether a copy without masks is worth having. Some processors take twenty cycles over a masked store."""
+        uniformity, stmts = self.v.uniformity, list(stmt.body.walk())
+        if uniformity is None or self.v.mask or self.is_duplicating or len(stmts) > _LARGEST_DUPLICATED_BODY:
+            return False
+        stores = any(inner.op in WRITES and memory_stride(inner, uniformity) == 1 for inner in stmts)
+        return stores and not uniformity.follows_data(stmt.args[0])
+
+    def masked_sides(self, stmt: Stmt, sides: Sequence[Callable[[], list[Term]]]) -> list[Term]:
+        v = self.v
         condition, outcomes = v.vector(stmt.args[0]), []
         for block, side, holds in zip(stmt.blocks, sides, (condition, self.op("not", condition)), strict=True):
             mask = v.within_mask(holds)
@@ -198,6 +217,9 @@ class Statements:
         if width > 1:
             v.uniformity, v.width = Uniformity(stmt.body, index), width
             self.accesses.enter_lanes(stmt.body)
+            for value in free_values(stmt.body):  # LLVM would spread them over the lanes again on every trip
+                if value.dtype.is_float:
+                    v.vector(value)
 
         def vector(masked: bool, state: list[Term]) -> list[Term]:
             left = op.splat(op.cast(op("min", op("sub", stop, state[0]), width), I32), width) if masked else None

@@ -82,7 +82,9 @@ class _Splitter:
         for chooser in filter(None, map(_chooser, indices)) if depth else ():
             if chooser.op == "select":
                 is_worthwhile = self.uniformity.varies(chooser.args[0]) and (
-                    self.has_short_rows or self.stride(access, indices, usual=True) is None or self.uniformity.follows_data(chooser.args[0])
+                    self.has_short_rows
+                    or self.stride(access, indices, usual=True) is None
+                    or self.uniformity.follows_data(chooser.args[0])
                 )
             else:
                 is_worthwhile = self.has_short_rows and self.uniformity.varies(chooser.result)

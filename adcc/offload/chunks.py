@@ -69,7 +69,9 @@ class Chunks:
         self.b.region("chunks", [count], [Value(I64, "chunk")], body).note = note
 
     def _lanes(self, shared: Shared) -> int:
-        return self.schedule.tuning.vector_bits // max(shared.buffer.dtype.bits, 32)
+        """Some processors slow down for a while after the widest vectors, which a scalar loop would only lose by."""
+        bits = self.schedule.tuning.vector_bits
+        return (min(bits, 256) if self.schedule.width == 1 else bits) // max(shared.buffer.dtype.bits, 32)
 
     def _bounds(self, chunk: Value) -> Sequence[Ends]:
         b, schedule, bounds = self.b, self.schedule, list(self.schedule.bounds)

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from adcc.ir.affine import Affine
 from adcc.ir.builder import Builder, Variable
 from adcc.ir.dependence import Dependence, commute
 from adcc.ir.effects import OBSERVABLE, WRITES
-from adcc.ir.nodes import MAX_EXTENT, TRUE, Block, Buffer, Stmt, Value, const
+from adcc.ir.nodes import FALSE, MAX_EXTENT, TRUE, Block, Buffer, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import Recomputer, Rewriter, loop_bounds, substitute
@@ -31,9 +31,11 @@ from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Site, Survey
 from adcc.offload.bounds import in_bounds
 from adcc.offload.cost import size
+from adcc.offload.vectorise import static_trips
 
 _Offset = tuple[int, ...]
 _FREE_COST_PER_OFFSET = 12
+_LONG_ROW = 128
 _LARGEST_OFFSET = 2**13
 
 
@@ -165,7 +167,7 @@ class _Summer(Rewriter):
 
     def __init__(self, b: Builder, copies: dict[Value, Value], targets: dict[Stmt, _Target]) -> None:
         super().__init__(b, copies)
-        self.targets = targets
+        self.targets, self.depth = targets, b.depth
         self.totals: dict[_Target, Variable] = {}
 
     def stmt(self, stmt: Stmt) -> None:
@@ -174,7 +176,7 @@ class _Summer(Rewriter):
             self.bind(stmt.results, [b.load(stmt.target, self.all(stmt.args))])
         elif stmt.op == "accumulate":
             total = self.totals.setdefault(
-                self.targets[stmt], b.variable(const(0, stmt.target.dtype), "total", depth=1)
+                self.targets[stmt], b.variable(const(0, stmt.target.dtype), "total", depth=self.depth)
             )
             b.write(total, b.op("add", b.read(total), self[stmt.args[-1]]))
         else:
@@ -190,22 +192,33 @@ def _gather(stage: Block, loop: Stmt, slices: dict[_Offset, _Slice], near_limits
         for index, start, stop in loop_bounds(loop)
     ]
     targets = {update: target for part in slices.values() for update, target in part.targets.items()}
-    summer = _Summer(b, dict(outside.copies), targets)
 
-    def iteration(*indices: Value) -> None:
+    def sources(indices: Sequence[Value], offset: _Offset) -> list[Value]:
+        return [b.op("sub" if by > 0 else "add", i, abs(by)) for i, by in zip(indices, offset, strict=True)]
+
+    def in_range(indices: Sequence[Value], offsets: Collection[_Offset]) -> Value:
+        firsts, lasts = (sources(indices, tuple(map(pick, zip(*offsets, strict=True)))) for pick in (max, min))
+        ends = zip(firsts, lasts, bounds, strict=True)
+        tests = [test for low, high, (start, stop) in ends for test in (b.op("ge", low, start), b.op("lt", high, stop))]
+        return b.reduce("and", tests, TRUE)
+
+    def element(indices: Sequence[Value], *, is_inside: bool) -> None:
+        summer = _Summer(b, dict(outside.copies), targets)
         for offset, part in slices.items():
             b.span = loop.span
-            sources = [b.op("sub" if by > 0 else "add", i, abs(by)) for i, by in zip(indices, offset, strict=True)]
-            pairs = zip(sources, bounds, strict=True)
-            tests = [test for at, (start, stop) in pairs for test in (b.op("ge", at, start), b.op("lt", at, stop))]
-            b.branch(b.reduce("and", tests, TRUE), partial(summer.inline, part.body, *sources))
+            add = partial(summer.inline, part.body, *sources(indices, offset))
+            b.branch(TRUE if is_inside else in_range(indices, [offset]), add)
         here = Recomputer(b, outside.copies | dict(zip(loop.body.params, indices, strict=True)))
         for (buffer, forms), total in summer.totals.items():
             at = [_build_index(b, form, here) for form in forms]
-            b.branch(in_bounds(b, buffer, at), partial(update, buffer, at, total))
+            b.branch(in_bounds(b, buffer, at), partial(b.accumulate, buffer, at, b.read(total)))
 
-    def update(buffer: Buffer, at: list[Value], total: Variable) -> None:
-        b.accumulate(buffer, at, b.read(total))
+    def iteration(*indices: Value) -> None:
+        """Away from the edges, one test serves for all the offsets."""
+        is_cheap = sum(size(part.body) for part in slices.values()) <= _FREE_COST_PER_OFFSET * len(slices)
+        has_long_rows = (static_trips(*bounds[-1]) or _LONG_ROW) >= _LONG_ROW
+        sides = (partial(element, indices, is_inside=is_inside) for is_inside in (True, False))
+        b.branch(in_range(indices, slices) if is_cheap and has_long_rows else FALSE, *sides)
 
     b.span = loop.span
     widened = [
@@ -213,7 +226,7 @@ def _gather(stage: Block, loop: Stmt, slices: dict[_Offset, _Slice], near_limits
         for (start, stop), shifts in zip(bounds, zip(*slices, strict=True), strict=True)
     ]
     gather = b.parallel(widened, iteration, [index.name for index in loop.body.params])
-    names = ", ".join(dict.fromkeys(target.buffer.name for target in summer.totals))
+    names = ", ".join(dict.fromkeys(target.buffer.name for target in targets.values()))
     gather.note = f"{names}: constant offsets, so the scatter became this gather"
     return b.finish()
 

@@ -32,7 +32,9 @@ class Uniformity:
 
     def follows_data(self, condition: Value) -> bool:
         """Whether lanes differ on it by more than their indices, whose tests mostly hold for long runs of lanes."""
-        operands = [arg for stmt in pure_ancestors(condition, lambda value: not self.varies(value)) for arg in stmt.args]
+        operands = [
+            arg for stmt in pure_ancestors(condition, lambda value: not self.varies(value)) for arg in stmt.args
+        ]
         sources = (value for value in (condition, *operands) if self.varies(value))
         return any(value.dtype.is_float or (value.stmt is not None and value.stmt.op not in OPS) for value in sources)
 

@@ -13,7 +13,7 @@ from adcc.offload.privatise import PerChunk, Update
 from adcc.offload.schedule import FEW_CHUNKS, MOST_COPIED, WORK_PER_ELEMENT, Schedule, Strategy
 from adcc.offload.sharing import Shared
 from adcc.offload.spaces import Ends
-from adcc.offload.touched import Inspector
+from adcc.offload.touched import BoxFinder
 from adcc.offload.vectorise import vector_nest
 
 _ZERO = const(0, I64)
@@ -89,15 +89,15 @@ class Chunks:
 
     def _inspect(self) -> None:
         b, schedule = self.b, self.schedule
-        inspector = Inspector(schedule.lookahead, self.scatters)
-        is_worthwhile = b.op("and", schedule.repays(inspector), b.op("gt", schedule.most_chunks, 1))
+        finder = BoxFinder(schedule.lookahead, self.scatters)
+        is_worthwhile = b.op("and", schedule.repays(finder), b.op("gt", schedule.most_chunks, 1))
         self.count = b.op("select", is_worthwhile, schedule.most_chunks, schedule.chunks)
         for scatter in self.scatters:
             scatter.start(self.count)
 
         def inspect(chunk: Value) -> None:
             lanes = schedule.tuning.vector_bits // 64
-            inspector.inspect(Speculator(b, dict(self.copies)), chunk, self._bounds(chunk), lanes)
+            finder.inspect(Speculator(b, dict(self.copies)), chunk, self._bounds(chunk), lanes)
 
         def assume_all(chunk: Value) -> None:
             for scatter in self.scatters:

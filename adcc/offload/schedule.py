@@ -1,6 +1,6 @@
 """Decides how a parallel loop is cut into chunks, and how its shared accumulations are carried out.
 
-Chunks depend on the problem's size alone, never on the number of threads, so neither do the results.
+Chunks depend on the problem alone, never on the number of threads, so neither do the results.
 """
 
 import enum
@@ -15,14 +15,13 @@ from adcc.offload.cost import trip_count, work
 from adcc.offload.privatise import Window
 from adcc.offload.sharing import Shared, shared_accumulations
 from adcc.offload.spaces import Space
-from adcc.offload.touched import Inspector, Lookahead, Touched
+from adcc.offload.touched import BoxFinder, Lookahead, Touched
 from adcc.offload.tuning import Tuning
 from adcc.offload.uniformity import Uniformity
 from adcc.offload.vectorise import choose_width, register_lanes, static_trips
 
 _FEWEST_BANDS = 8
 _WIDEST_BAND = 16
-_SMALL_WINDOW = 1024
 FEW_CHUNKS = 16
 # For each element of the chunks' copies: with few chunks, and with more, which only a larger machine gains from.
 WORK_PER_ELEMENT = (12, 384)
@@ -82,15 +81,13 @@ class Schedule:
     @property
     def partials_are_cheap(self) -> bool:
         """Whether partial results cost little even when the loop turns out to be a single chunk."""
-        return not self.scatters and all(_is_small(self.windows[shared]) for shared in self.using(Strategy.PARTIALS))
+        return not self.scatters and all(map(self._is_small, self.using(Strategy.PARTIALS)))
 
-    def repays(self, inspector: Inspector) -> Value:
+    def repays(self, finder: BoxFinder) -> Value:
         """Whether whole copies would cost much beside the loop's own work, and beside a look at its indices."""
         b = self.b
-        size = b.op(
-            "min", b.reduce("add", [scatter.window.size for scatter in inspector.scatters], const(0, I64)), 2**40
-        )
-        is_cheap = b.op("lt", b.op("mul", self.iterations, inspector.cost), b.op("mul", size, 2 * FEW_CHUNKS))
+        size = b.op("min", b.reduce("add", [scatter.window.size for scatter in finder.scatters], const(0, I64)), 2**40)
+        is_cheap = b.op("lt", b.op("mul", self.iterations, finder.cost), b.op("mul", size, 2 * FEW_CHUNKS))
         return b.op("and", is_cheap, b.op("lt", self.work, b.op("mul", size, 2 * WORK_PER_ELEMENT[0] * FEW_CHUNKS)))
 
     def _steps(self, axis: int) -> float:
@@ -109,19 +106,20 @@ class Schedule:
         trips = static_trips(*self.bounds[self.axis])
         if reach <= _WIDEST_BAND and (trips is None or trips >= _FEWEST_BANDS * reach):
             return Strategy.BANDS
-        may_race = shared.data_dependent and shared.operator == "add" and not self.tuning.deterministic
-        if may_race:
+        if shared.data_dependent and shared.operator == "add" and not self.tuning.deterministic:
             return Strategy.ATOMIC
+        if self._is_small(shared):
+            return Strategy.PARTIALS
+        scatter = Touched(self.windows[shared], self.lookahead)
+        differs_by_chunk = scatter.moves_with(self.loop.body.params[self.axis])
+        if not differs_by_chunk or self.repays(BoxFinder(self.lookahead, [scatter])) is FALSE:
+            return Strategy.PARTIALS
+        self.scatters[shared] = scatter
+        return Strategy.TOUCHED
+
+    def _is_small(self, shared: Shared) -> bool:
         size = self.windows[shared].size
-        if not isinstance(size, Const) or size.value >= self.tuning.large_window:
-            scatter = Touched(self.windows[shared], self.lookahead)
-            if (
-                scatter.moves_with(self.loop.body.params[self.axis])
-                and self.repays(Inspector(self.lookahead, [scatter])) is not FALSE
-            ):
-                self.scatters[shared] = scatter
-                return Strategy.TOUCHED
-        return Strategy.PARTIALS
+        return isinstance(size, Const) and size.value < self.tuning.large_window
 
     def _granule(self) -> int:
         """Chunks start at multiples of this along the axis that is cut."""
@@ -150,7 +148,3 @@ class Schedule:
         """It divides evenly among the usual numbers of threads, and lets neighbouring chunks be joined."""
         b = self.b
         return b.op("shl", const(1, I64), b.op("sub", 63, b.op("clz", b.op("max", count, 1))))
-
-
-def _is_small(window: Window) -> bool:
-    return isinstance(window.size, Const) and window.size.value <= _SMALL_WINDOW

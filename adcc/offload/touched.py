@@ -200,7 +200,7 @@ def _shifted(b: Builder, index: Value, shift: Value) -> Value:
     return b.op("add", index, b.cast(shift, index.dtype))
 
 
-class Inspector:
+class BoxFinder:
     """Finds the boxes of all of a loop's scatters in one pass."""
 
     def __init__(self, ahead: Lookahead, scatters: Sequence[Touched]) -> None:

@@ -1,4 +1,4 @@
-"""Skips an adjoint's inner loop, or the sums in one, where no gradient comes in, as for the operand that a `min` did not pick.
+"""Skips an adjoint's inner loop, or the sums in one, where no gradient comes in, as when a `min` picked another.
 
     g = select(won, d, 0)                  g = select(won, d, 0)
     for k: x.grad[k] += scale(g, f(k))  ==>  if g != 0:
@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from functools import partial
 
 from adcc.ir.effects import OBSERVABLE
 from adcc.ir.nodes import FALSE, Block, Buffer, Const, Stmt, Value
@@ -38,6 +37,10 @@ def skip_zero_gradients(stage: Block) -> Block:
 
 def _is_zero(value: Value) -> bool:
     return isinstance(value, Const) and value.value == 0
+
+
+def _is_total(stmt: Stmt, block: Block) -> bool:
+    return stmt.op in _SUMS and stmt.args[0] in block.params and stmt.result in block.yields
 
 
 def _often_zero(stage: Block) -> set[Value]:
@@ -87,9 +90,9 @@ class _Finder:
         found, uses, in_the_way = [], Counter[Value](), set[Buffer | None]()
         for stmt in reversed(block.stmts):
             is_sum = stmt.op == "accumulate" and stmt.buffer not in in_the_way and zeros.is_idle(stmt)
-            if is_sum or (
-                stmt.op in OPS and stmt.result is not seed and 0 < uses[stmt.result] == self.uses[stmt.result]
-            ):
+            is_free = stmt.op in OPS and stmt.result is not seed
+            is_total = is_free and _is_total(stmt, block) and self.uses[stmt.result] == 1 and not zeros.of(stmt.args[1])
+            if is_sum or is_total or (is_free and 0 < uses[stmt.result] == self.uses[stmt.result]):
                 found.append(stmt)
                 uses.update(stmt.args)
             else:
@@ -169,10 +172,19 @@ class _Skipper(Rewriter):
             return super().block(block)
         seed, tail = self.tails[block]
         super().block(Block(stmts=[stmt for stmt in block.stmts if stmt not in tail]))
-        self.b.branch(self.b.op("ne", self[seed], 0), partial(super().block, Block(stmts=tail)))
-        assert self.b.latest is not None
-        self.b.latest.note = NOTE
-        return None
+        b, totals = (
+            self.b,
+            {stmt.result: self.b.variable(self[stmt.args[0]]) for stmt in tail if _is_total(stmt, block)},
+        )
+
+        def run() -> None:
+            self.block(Block(stmts=tail))
+            self.assign(list(totals.values()), self.all(totals))
+
+        b.branch(b.op("ne", self[seed], 0), run)
+        assert b.latest is not None
+        b.latest.note = NOTE
+        return self.bind(totals, map(b.read, totals.values()))
 
     def stmt(self, stmt: Stmt) -> None:
         if stmt not in self.seeds:

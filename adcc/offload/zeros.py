@@ -18,7 +18,7 @@ from adcc.ir.ops import OPS
 from adcc.ir.rewrite import Rewriter, count_uses, free_values, loop_initials, loop_updates
 from adcc.offload.cost import size
 
-NOTE = "skipped where its gradient is zero"
+NOTE = "inner work is skipped where its gradient is zero"
 _BY_FIRST = frozenset({"scale", "unscale", "ratio", "neg", "cast"})  # these are zero if their first operand is
 _SUMS = ("add", "sub")
 _LEAST_WORK = 8
@@ -26,13 +26,17 @@ _MOST_SEEDS = 4
 
 
 def skip_zero_gradients(stage: Block) -> Block:
-    """For a stage that is a parallel loop."""
+    """For a stage that is a parallel loop alone."""
     candidates = _often_zero(stage) if any(stmt.op == "scale" for stmt in stage.walk()) else set()
     if not candidates:
         return stage
     finder = _Finder(stage)
     finder.search(stage.stmts[-1].body, candidates, in_loop=False)
-    return _Skipper(finder.loops, finder.tails).run(stage) if finder.loops or finder.tails else stage
+    if not (finder.loops or finder.tails):
+        return stage
+    loop = _Skipper(finder.loops, finder.tails).run(stage).stmts[-1]
+    loop.note = "\n".join([*loop.note.splitlines(), NOTE])
+    return Block(stmts=[loop])
 
 
 def _is_zero(value: Value) -> bool:
@@ -182,8 +186,6 @@ class _Skipper(Rewriter):
             self.assign(list(totals.values()), self.all(totals))
 
         b.branch(b.op("ne", self[seed], 0), run)
-        assert b.latest is not None
-        b.latest.note = NOTE
         return self.bind(totals, map(b.read, totals.values()))
 
     def stmt(self, stmt: Stmt) -> None:
@@ -194,8 +196,6 @@ class _Skipper(Rewriter):
 
         def run() -> None:
             Rewriter.stmt(self, stmt)
-            assert b.latest is not None
-            b.latest.note = NOTE
             self.assign(results, self.all(stmt.results))
 
         b.branch(b.reduce("or", [b.op("ne", self[seed], 0) for seed in self.seeds[stmt]], FALSE), run)

@@ -33,6 +33,8 @@ class Affine:
     def __add__(self, other: Affine | int) -> Affine:
         if isinstance(other, int):
             return Affine(self.constant + other, self.terms)
+        if not other.terms:
+            return Affine(self.constant + other.constant, self.terms)
         terms = dict(self.terms)
         for atom, factor in other.terms.items():
             terms[atom] = terms.get(atom, 0) + factor
@@ -41,6 +43,8 @@ class Affine:
         return Affine(self.constant + other.constant, terms)
 
     def __mul__(self, factor: int) -> Affine:
+        if factor == 1:
+            return self
         return Affine(self.constant * factor, {atom: own * factor for atom, own in self.terms.items() if factor})
 
     def __neg__(self) -> Affine:

@@ -88,8 +88,9 @@ class Builder:
         value = self._expressions.get(key) or fold(self.op, op, args, dtype)
         if value is None:
             value = self._expressions[key] = Value(dtype)
-            self._frames[-1].expressions.append(key)
-            self._frames[-1].stmts.append(Stmt(op, args, (value,), span=self.span))
+            frame = self._frames[-1]
+            frame.expressions.append(key)
+            frame.stmts.append(Stmt(op, args, (value,), (), None, None, self.span))
         return value
 
     def reduce(self, op: str, values: Iterable[Value], empty: Value) -> Value:

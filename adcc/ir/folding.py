@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def fold(make: Make, op: str, args: tuple[Value, ...], dtype: DType) -> Value | None:
     """A simpler value equal to the operation, or None. `make` builds any new operation that it needs."""
-    if all(type(arg) is Const for arg in args):
+    if type(args[0]) is Const and all(type(arg) is Const for arg in args):
         numbers = [arg.value for arg in args]  # type: ignore[attr-defined]
         if op in INTEGER_DIVISIONS and not dtype.is_float and numbers[1] == 0:
             return None

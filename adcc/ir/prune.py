@@ -84,11 +84,12 @@ class _Marker:
             live.add(item)
             if item in needs:
                 pending += needs[item]
-            if isinstance(item, Stmt):
+            if type(item) is Value:
+                if item.stmt is not None:
+                    pending.append(item.stmt)
+            elif type(item) is Stmt:
                 is_loop = item.op in SERIAL_LOOPS
                 pending += item.args[: len(item.args) - len(item.results)] if is_loop else item.args
-            elif isinstance(item, Value) and item.stmt is not None:
-                pending.append(item.stmt)
         return live
 
 

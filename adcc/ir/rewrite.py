@@ -27,8 +27,8 @@ class Rewriter:
         return self.copies.get(value, value)
 
     def all(self, values: Iterable[Value]) -> tuple[Value, ...]:
-        copies = self.copies
-        return tuple([copies.get(value, value) for value in values])
+        values = tuple(values)
+        return tuple(map(self.copies.get, values, values))
 
     def bind(self, values: Iterable[Value], copies: Iterable[Value]) -> None:
         for value, copy in zip(values, copies, strict=True):
@@ -56,8 +56,11 @@ class Rewriter:
 
     def stmt(self, stmt: Stmt) -> None:
         op = stmt.op
-        if op in OPS:
-            self.bind(stmt.results, (self.b.pure(op, self.all(stmt.args), stmt.results[0].dtype),))
+        if op in OPS:  # most statements, so `bind` is written out
+            result = stmt.results[0]
+            copy = self.copies[result] = self.b.pure(op, self.all(stmt.args), result.dtype)
+            if result.name and not copy.name and copy.stmt is not None:
+                copy.name = result.name
         elif op == "if":
             self.branch(stmt)
         elif op in SERIAL_LOOPS:
@@ -71,9 +74,9 @@ class Rewriter:
             self.b.region(op, self.all(stmt.args), params, partial(self.inline, stmt.body), stmt.attr).note = stmt.note
         else:
             dtypes = [result.dtype for result in stmt.results]
-            copy = self.b.emit(op, self.all(stmt.args), dtypes, buffer=stmt.buffer, attr=stmt.attr)
-            copy.note = stmt.note
-            self.bind(stmt.results, copy.results)
+            made = self.b.emit(op, self.all(stmt.args), dtypes, buffer=stmt.buffer, attr=stmt.attr)
+            made.note = stmt.note
+            self.bind(stmt.results, made.results)
 
     def inline(self, block: Block, *params: Value) -> tuple[Value, ...]:
         """Copies the block's statements into the current block and returns what it yields."""

@@ -1,6 +1,5 @@
 """Loop and invariance analysis: where each statement of a stage sits, and in which loops each value can change."""
 
-import enum
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -23,8 +22,8 @@ class Site(NamedTuple):
     guards: tuple[Guard, ...]
 
 
-class _Known(enum.IntEnum):
-    TO_HOST, AT_LAUNCH, BEFORE_LOOP, LATE = range(4)
+# When a value is known.
+_TO_HOST, _AT_LAUNCH, _BEFORE_LOOP, _LATE = range(4)
 
 
 class Survey:
@@ -34,7 +33,7 @@ class Survey:
         self.accesses: dict[Buffer, list[Site]] = defaultdict(list)
         self.counters: dict[Value, tuple[Value, Value]] = {}
         self._levels: dict[Value, int] = {}
-        self._known: dict[Value, _Known] = {}
+        self._known: dict[Value, int] = {}
         self._within: dict[Stmt, dict[Buffer, list[Site]]] = {}
         self._written: dict[Stmt, set[Buffer | None]] = {}
         self._visit(stage, (), (), is_top=True)
@@ -54,26 +53,29 @@ class Survey:
 
     def host_knows(self, value: Value) -> bool:
         """Whether Python can compute the value, to the bit, from the kernel's parameters."""
-        return self._known.get(value, _Known.TO_HOST) == _Known.TO_HOST
+        return self._known.get(value, _TO_HOST) == _TO_HOST
 
     def from_launch(self, value: Value) -> bool:
         """Whether the value follows from the kernel's parameters alone."""
-        return self._known.get(value, _Known.TO_HOST) <= _Known.AT_LAUNCH
+        return self._known.get(value, _TO_HOST) <= _AT_LAUNCH
 
     def is_fixed(self, value: Value) -> bool:
         """Whether the value is known, or can be recomputed, before the top-level loop that uses it."""
-        return self._known.get(value, _Known.TO_HOST) <= _Known.BEFORE_LOOP
+        return self._known.get(value, _TO_HOST) <= _BEFORE_LOOP
 
     def _visit(self, block: Block, loops: tuple[Stmt, ...], guards: tuple[Guard, ...], *, is_top: bool = False) -> None:
         levels, known = self._levels, self._known
         for param in block.params:
-            levels[param], known[param] = len(loops), _Known.LATE
+            levels[param], known[param] = len(loops), _LATE
         for stmt in block.stmts:
             if stmt.op in OPS:
-                result = stmt.results[0]
-                levels[result] = max([levels.get(arg, 0) for arg in stmt.args])
-                earliest = _Known.AT_LAUNCH if stmt.op in ELEMENTARY else _Known.TO_HOST  # libraries round differently
-                known[result] = max([known.get(arg, earliest) for arg in stmt.args] + [earliest])
+                level = 0
+                latest = _AT_LAUNCH if stmt.op in ELEMENTARY else _TO_HOST  # libraries round differently
+                for arg in stmt.args:
+                    if arg in levels:
+                        level = levels[arg] if levels[arg] > level else level
+                        latest = known[arg] if known[arg] > latest else latest
+                levels[stmt.results[0]], known[stmt.results[0]] = level, latest
                 continue
             site = self.sites[stmt] = Site(stmt, len(self.sites), loops, guards)
             if stmt.op in ACCESSES:
@@ -90,7 +92,7 @@ class Survey:
                 self._visit(stmt.body, loops, guards)
             for result in stmt.results:
                 levels[result] = self._load_level(stmt, loops) if stmt.op == "load" else len(loops)
-                known[result] = _Known.BEFORE_LOOP if is_top else _Known.LATE
+                known[result] = _BEFORE_LOOP if is_top else _LATE
 
     def _load_level(self, load: Stmt, loops: tuple[Stmt, ...]) -> int:
         rewritten = sum(load.buffer in self._written[loop] for loop in loops)

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+_SAFE = 6e4  # overflows no float type
+
 
 class DType:
     """One of the instances below; compare with `is`."""
@@ -12,6 +14,8 @@ class DType:
         self.bits = int(name[1:])
         self.is_float = name[0] == "f"
         self.is_signed = name[0] != "u"
+        half = 1 << (self.bits - 1)
+        self.limits = (-half, half - 1) if self.is_signed else (0, 2 * half - 1)  # of an integer type
 
     def __repr__(self) -> str:
         return self.name
@@ -19,17 +23,13 @@ class DType:
     def __reduce__(self) -> str:
         return self.name.upper() if self.bits > 1 else "BOOL"
 
-    @property
-    def limits(self) -> tuple[int, int]:
-        """The least and greatest values of an integer type."""
-        half = 1 << (self.bits - 1)
-        return (-half, half - 1) if self.is_signed else (0, 2 * half - 1)
-
     def convert(self, number: float) -> float:
         """The Python number that this type would hold: rounded, or truncated and wrapped."""
         if self is F64:
             return float(number)
         if self.is_float:
+            if type(number) in (float, int) and -_SAFE < number < _SAFE:
+                return float(self.numpy.type(number))
             with np.errstate(over="ignore"):
                 return float(self.numpy.type(number))
         if self is BOOL:

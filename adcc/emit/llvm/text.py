@@ -1,6 +1,8 @@
 """Writes LLVM text: types, constants, functions and modules. Plain strings build far faster than object trees."""
 
+import functools
 import itertools
+import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ _FLOATS = {16: "half", 32: "float", 64: "double"}
 UNLIKELY = ", !prof !0"
 
 
+@functools.cache
 def type_name(dtype: DType, width: int = 1) -> str:
     scalar = _FLOATS[dtype.bits] if dtype.is_float else f"i{dtype.bits}"
     return scalar if width == 1 else f"<{width} x {scalar}>"
@@ -44,6 +47,11 @@ class Term(NamedTuple):
 
 
 def constant(number: float, dtype: DType, width: int = 1) -> Term:
+    return _constant(number, dtype, width, dtype.is_float and math.copysign(1, number))  # 0.0 and -0.0 are equal keys
+
+
+@functools.lru_cache(1 << 12)
+def _constant(number: float, dtype: DType, width: int, sign: float) -> Term:
     if dtype.is_float:
         text = f"0x{struct.unpack('Q', struct.pack('d', dtype.convert(number)))[0]:016X}"
     else:
@@ -52,6 +60,11 @@ def constant(number: float, dtype: DType, width: int = 1) -> Term:
 
 
 def sequence(numbers: Sequence[int], dtype: DType) -> Term:
+    return _sequence(tuple(numbers), dtype)
+
+
+@functools.lru_cache(1 << 8)
+def _sequence(numbers: tuple[int, ...], dtype: DType) -> Term:
     return Term(f"<{', '.join(str(constant(number, dtype)) for number in numbers)}>", dtype, len(numbers))
 
 

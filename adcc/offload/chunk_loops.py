@@ -63,7 +63,7 @@ class ChunkLoops(Rewriter):
         self.bind(axes, outer)
         per_lane = [(own, shared) for shared, sites in self.by_row.values() if (own := self.start_row(shared, sites))]
         if schedule.compaction:
-            schedule.compaction.build(self, index, ends, schedule.width)
+            schedule.compaction.build(self, index, ends, schedule.width).note = schedule.loop.note
         else:
             self.lanes(ends, outer)
         for own, shared in per_lane:

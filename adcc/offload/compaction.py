@@ -38,8 +38,8 @@ class Compaction(NamedTuple):
     before: list[Stmt]
     after: list[Stmt]
 
-    def build(self, copier: Rewriter, index: Value, ends: Ends, width: int) -> None:
-        """In place of a loop over lanes."""
+    def build(self, copier: Rewriter, index: Value, ends: Ends, width: int) -> Stmt:
+        """In place of a loop over lanes. Returns the loop over batches."""
         b, (start, stop) = copier.b, ends
         listed = Buffer(f"{index.name}.listed", index.dtype, [const(_BATCH)], Role.TEMPORARY)
         count = Buffer("listed", I32, (), Role.TEMPORARY)
@@ -71,9 +71,8 @@ class Compaction(NamedTuple):
 
         for buffer in (listed, count):
             b.emit("allocate", buffer.shape, buffer=buffer)
-        b.loop(
-            const(0, I64), b.op("floordiv", b.op("add", trip_count(b, start, stop), _BATCH - 1), _BATCH), batch, "batch"
-        )
+        batches = b.op("floordiv", b.op("add", trip_count(b, start, stop), _BATCH - 1), _BATCH)
+        return b.loop(const(0, I64), batches, batch, "batch")
 
 
 def find_compaction(body: Block, uniformity: Uniformity) -> Compaction | None:

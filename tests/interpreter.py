@@ -119,6 +119,9 @@ class _Interpreter:
     def run_print(self, stmt: Stmt, args: list[Any]) -> None:
         deliver(stmt.message, stmt.span, args)
 
+    def run_prefetch(self, stmt: Stmt, args: list[Any]) -> None:
+        pass
+
     def run_custom(self, stmt: Stmt, args: list[Any]) -> list[Any]:
         return args
 

@@ -11,6 +11,7 @@ class Effect(enum.Flag):
     WRITE = enum.auto()
     STACK = enum.auto()  # the buffer is an iteration's own stack, which no one else sees
     ALLOCATE = enum.auto()
+    HINT = enum.auto()  # names an element, which may be out of bounds, and changes nothing but speed
     REPORT = enum.auto()  # prints, warns or stops the launch
     TRAP = enum.auto()  # on integers, needs a divisor that is not zero
     LOOP = enum.auto()
@@ -26,6 +27,7 @@ EFFECTS: dict[str, Effect] = {
     "atomic": Effect.READ | Effect.WRITE,
     "fetch": Effect.READ | Effect.STACK,
     "save": Effect.WRITE | Effect.STACK,
+    "prefetch": Effect.HINT,
     "allocate": Effect.ALLOCATE,
     "check": Effect.REPORT,
     "print": Effect.REPORT,

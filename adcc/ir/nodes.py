@@ -23,6 +23,7 @@ A statement is one of the pure operations in `ops.py`, or one of these:
     lanes       start, stop                         Lanes       (index) -> (), in vector lanes
     allocate    [extents]                           [Operator]  (its buffer, at the operator's identity, for this block)
     atomic      indices, value           [old]      Operator    (an `accumulate` that other threads may race with)
+    prefetch    indices                                         (brings an element, if there is one, into the cache)
 """
 
 from __future__ import annotations
@@ -297,7 +298,7 @@ class Stmt:
 
     @property
     def indices(self) -> tuple[Value, ...]:
-        return self.args if self.op in READS_ONLY else self.args[:-1]
+        return self.args if self.op in READS_ONLY or self.op == "prefetch" else self.args[:-1]
 
     @property
     def operator(self) -> Operator:

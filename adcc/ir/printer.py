@@ -257,7 +257,7 @@ class _Printer:
             shape = list(map(self.value, args or stmt.target.shape))
             return f"allocate {self.declaration(stmt.target, shape)}" + (f" for {stmt.operator}" if stmt.attr else "")
         element = f"{self.name(stmt.target)}[{self.join(stmt.indices) or 'None'}]"
-        if op in ("load", "fetch"):
+        if op in ("load", "fetch", "prefetch"):
             return element if op == "load" else _call(op, element)
         value = self.value(args[-1], implied=stmt.target.dtype)
         if op in ("store", "save"):

@@ -9,7 +9,7 @@ from adcc.ir.effects import OBSERVABLE, SERIAL_LOOPS, Effect, having
 from adcc.ir.nodes import Block, Buffer, Stmt, Value
 from adcc.ir.rewrite import loop_initials, loop_updates
 
-_ROOTS = OBSERVABLE | having(Effect.ALLOCATE)
+_ROOTS = OBSERVABLE | having(Effect.ALLOCATE | Effect.HINT)
 
 
 def prune(stage: Block) -> Block:

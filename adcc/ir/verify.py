@@ -73,6 +73,8 @@ def is_well_typed(stmt: Stmt) -> bool:
         return _is_well_typed_operation(op, args, results[0])
     if op in ACCESSES or op in STACK_ACCESSES:
         return _is_well_typed_access(stmt, args, results)
+    if op == "prefetch":
+        return len(args) == len(stmt.target.shape) and set(args) <= {I32, I64}
     if op == "if":
         return args == [BOOL] and all(_types(block.yields) == results for block in stmt.blocks)
     if not stmt.blocks:

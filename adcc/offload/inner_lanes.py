@@ -8,18 +8,23 @@ for j in 0..n: total = total + f(j)    ==>    per-lane cell = 0
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 
+from adcc.ir.builder import Builder
 from adcc.ir.dependence import Dependence, commute, crosses_iterations
 from adcc.ir.effects import LOOPS, STACK_ACCESSES
 from adcc.ir.nodes import Block, Buffer, Lanes, Operator, Role, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter, loop_initials, loop_updates
+from adcc.offload.batches import Split, worthwhile_split
 from adcc.offload.spaces import Space
 from adcc.offload.uniformity import Uniformity
-from adcc.offload.vectorise import choose_width, static_trips
+from adcc.offload.vectorise import choose_width, register_lanes, static_trips
 
+SPLIT = "the statements that depend on no other trip run in lanes"
 _FEWEST_TRIPS = 16
+_BATCH = 128
 
 
 def vectorisable_loops(space: Space, vector_bits: int) -> dict[Stmt, int]:
@@ -32,8 +37,15 @@ def vectorisable_loops(space: Space, vector_bits: int) -> dict[Stmt, int]:
     return widths
 
 
-def vectorise_loops(stage: Block, widths: dict[Stmt, int]) -> Block:
-    return prune(_Vectoriser(widths).run(stage))
+def splittable_loops(space: Space, whole: Collection[Stmt]) -> dict[Stmt, Split]:
+    """The other innermost loops, such as scans, of which some statements could run in lanes."""
+    loops = (loop for loop in space.loop.body.walk() if loop not in whole and _is_simple_and_long(loop))
+    candidates = (loop for loop in loops if choose_width(loop, Uniformity(loop.body, loop.body.params[0]), 512)[0] > 1)
+    return {loop: split for loop in candidates if (split := worthwhile_split(loop, lambda: space.dependence))}
+
+
+def vectorise_loops(stage: Block, widths: dict[Stmt, int], splits: dict[Stmt, Split], vector_bits: int) -> Block:
+    return prune(_Vectoriser(widths, splits, vector_bits).run(stage))
 
 
 def _is_simple_and_long(stmt: Stmt) -> bool:
@@ -103,11 +115,20 @@ def _is_sum(loop: Stmt, param: Value, update: Value) -> bool:
 
 
 class _Vectoriser(Rewriter):
-    def __init__(self, widths: dict[Stmt, int]) -> None:
+    def __init__(self, widths: dict[Stmt, int], splits: dict[Stmt, Split], vector_bits: int) -> None:
         super().__init__()
-        self.widths = widths
+        self.widths, self.splits, self.vector_bits = widths, splits, vector_bits
+
+    def in_lanes(self, loop: Stmt, first: Value, last: Value, body: Callable[[Builder, Value], None]) -> None:
+        index, lanes = (
+            Value(first.dtype, loop.body.params[0].name),
+            Lanes(register_lanes(loop, self.vector_bits), False),
+        )
+        self.b.region("lanes", (first, last), [index], partial(body, self.b), lanes)
 
     def loop(self, stmt: Stmt) -> None:
+        if split := self.splits.get(stmt):
+            return split.build(self, _BATCH, partial(self.in_lanes, stmt), SPLIT)
         if stmt not in self.widths:
             return super().loop(stmt)
         b, width, (index, *params) = self.b, self.widths[stmt], stmt.body.params

@@ -9,8 +9,9 @@ from adcc.ir.builder import Builder
 from adcc.ir.effects import ACCESSES, LOOPS
 from adcc.ir.nodes import Block, Stmt, Value
 from adcc.ir.rewrite import Rewriter, loop_bounds
+from adcc.offload.batches import Split
 from adcc.offload.cost import GUESSED_TRIPS, statement_cost
-from adcc.offload.inner_lanes import vectorisable_loops, vectorise_loops
+from adcc.offload.inner_lanes import splittable_loops, vectorisable_loops, vectorise_loops
 from adcc.offload.packing import uses_if_packed
 from adcc.offload.privatise import has_lane_copies
 from adcc.offload.spaces import Space, rebuild_loop
@@ -30,13 +31,22 @@ def choose_lanes(space: Space, tuning: Tuning) -> Block:
     costs = {axis: _Cost(space, axis, tuning).of_all() for axis in axes}
     best = min(costs, key=lambda axis: costs[axis] * (0.99 if axis is space.axes[-1] else 1))
     inner = vectorisable_loops(space, tuning.vector_bits)
-    if inner and _cost_inside(space, space.loop.body, inner, tuning) < _WORTH_A_CHANGE * costs[best]:
-        return vectorise_loops(space.stage, inner)
+    splits = splittable_loops(space, inner) if _is_scattered(space, best) else {}
+    if (inner or splits) and _cost_inside(space, space.loop.body, inner, splits, tuning) < _WORTH_A_CHANGE * costs[
+        best
+    ]:
+        return vectorise_loops(space.stage, inner, splits, tuning.vector_bits)
     order = [axis for axis in space.axes if axis is not best]
     if len(order) > 1 and space.loop.attr is None:
         row = max(reversed(order), key=lambda axis: shared_loads(space, axis, best) * (space.trips(axis) >= 4))
         order.sort(key=lambda axis: axis is row)
     return _permuted(space, [*order, best])
+
+
+def _is_scattered(space: Space, axis: Value) -> bool:
+    """Whether lanes along the axis would gather or scatter."""
+    uniformity, accesses = Uniformity(space.loop.body, axis), (s for s in space.loop.body.walk() if s.op in ACCESSES)
+    return any(memory_stride(access, uniformity, usual=True) is None for access in accesses)
 
 
 def _permuted(space: Space, order: Sequence[Value]) -> Block:
@@ -56,16 +66,22 @@ def _runs(space: Space, stmt: Stmt) -> float:
     return space.trips(stmt.body.params[0]) if stmt.op == "for" else GUESSED_TRIPS if stmt.op in LOOPS else 1
 
 
-def _cost_inside(space: Space, block: Block, inner: dict[Stmt, int], tuning: Tuning) -> float:
-    """Of one run of the block, if only the `inner` loops are in lanes."""
+def _cost_inside(
+    space: Space, block: Block, inner: dict[Stmt, int], splits: dict[Stmt, Split], tuning: Tuning
+) -> float:
+    """Of one run of the block, if only the `inner` loops and parts of the `splits` are in lanes."""
     total = 0.0
     for stmt in block.stmts:
         if stmt in inner:
             cost = _Cost(space, stmt.body.params[0], tuning, stmt)
             total += cost.of_all() * _runs(space, stmt) + _SUM_OF_LANES * len(stmt.results)
+        elif split := splits.get(stmt):
+            cost, (before, ordered, after) = _Cost(space, stmt.body.params[0], tuning, stmt), split.parts
+            in_order = _cost_inside(space, Block(stmts=ordered), {}, {}, tuning) + len(split.held)
+            total += (cost.block(Block(stmts=before + after)) / cost.lanes + in_order) * _runs(space, stmt)
         else:
             total += 1 if stmt.op in ACCESSES else statement_cost(stmt)
-            total += sum(_cost_inside(space, part, inner, tuning) for part in stmt.blocks) * _runs(space, stmt)
+            total += sum(_cost_inside(space, part, inner, splits, tuning) for part in stmt.blocks) * _runs(space, stmt)
     return total
 
 

@@ -14,7 +14,7 @@ def generate_lookups(seed):
 class _LookupWriter(Writer):
     def program(self):
         n = self.n = self.pick([5, 16, 18, 33, 40])
-        shapes = {"a": (5 * n,), "b": (5 * n,), "x": (5 * n,), "rows": (2 * n, 3), "top": (4,)}
+        shapes = {"a": (5 * n,), "b": (5 * n,), "x": (5 * n,), "rows": (2 * n, 3), "wide": (2 * n, 19), "top": (4,)}
         arrays = [name for name in shapes if self.chance(0.25)]
         for name, shape in shapes.items():
             self.say(f"{name} = ti.{'ndarray' if name in arrays else 'field'}(ti.f64, {shape}, needs_grad=True)")
@@ -94,11 +94,22 @@ class _LookupWriter(Writer):
 
     def row(self):
         self.say("p = ids[i]")
+        if self.chance(0.4):
+            return self.neighbours()
         if self.chance(0.5):
             with self.suite(f"for j in range({self.pick([3, 't + 1'])}):"):
                 return self.update("rows[p, j]", "rows[p, (j + 1) % 3]", "rows[others[i], j]", "x[p + j]", "x[p]")
         columns = self.pick([(0, 1), ("t", "1 - t"), ("t", 1), ("t", "cells[i] % 3")])
         return self.update(f"rows[p, {columns[0]}]", *(f"rows[{k}, {columns[1]}]" for k in ("p", "others[i]", "i")))
+
+    def neighbours(self):
+        """Elements side by side in a long row, some of them written between two reads."""
+        first, row = self.random.randrange(3), self.pick(["p", "p", "others[i]"])
+        self.say("total = 0.0")
+        for column in self.random.sample([*range(first, first + 5), 17, 18], 7):
+            self.say(f"total += ti.sin(wide[{row}, {column}] + {self.number()})")
+            self.say(*[f"wide[p, {first + self.random.randrange(5)}] = ti.cos(total)"] * self.chance(0.15))
+        self.update(self.pick(["a[p]", "b[i]"]), "total")
 
     def segment(self):
         self.say("first = starts[i]", "carried = 1.0", *["a[first] = 1.0"] * self.chance(0.4))

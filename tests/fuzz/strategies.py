@@ -1,7 +1,7 @@
 """Which of the compiler's strategies a program reached, read off its offloaded IR."""
 
 from adcc.ir.nodes import Cause, Role
-from adcc.offload import choices, compaction, nests, packing, products, tiles, zeros
+from adcc.offload import choices, compaction, inner_lanes, nests, packing, products, tiles, zeros
 from adcc.offload.cuda import accumulations
 from adcc.offload.inspection import sums, versions
 from adcc.offload.schedule import Strategy
@@ -17,13 +17,13 @@ _CPU_NOTES = {
     "scalar": "scalar: it does little but follow indices",
 }
 _CUDA_NOTES = {**_SHARED, **{strategy.name.lower(): strategy.value for strategy in accumulations.Strategy}}
-_TESTS = {"tested races": versions.NOTE, "tested sums": sums.NOTE}
+_TESTS = {"tested races": versions.NOTE, "tested sums": sums.NOTE, "split scans": inner_lanes.SPLIT}
 _TABLES = {"winners": ".winner", "counters": ".slots"}
 
 ON_CPU = {*_CAUSES.values(), *_CPU_NOTES, "running total", "wrapped", "per lane", "whole vectors", "masked vectors"}
 ON_CUDA = {*_CUDA_CAUSES.values(), *_CUDA_NOTES, "running total", "wrapped"}
 # Families of their own reach these.
-IN_LOOKUPS = {*_TESTS, *_TABLES}
+IN_LOOKUPS = {*_TESTS, *_TABLES, "prefetch"}
 IN_NESTS = {
     "products": products.NOTE,
     "collapsed": nests.COLLAPSED,
@@ -42,8 +42,8 @@ def reached(kernel, *, on_cuda=False):
         found.update(_CUDA_CAUSES[one.cause] for one in stmt.order.conflicts if one.cause in _CUDA_CAUSES)
         if stmt.buffer and stmt.buffer.role is Role.TEMPORARY:
             found.update(name for name, suffix in _TABLES.items() if stmt.buffer.name.endswith(suffix))
-        if stmt.op == "wrapped":
-            found.add("wrapped")
+        if stmt.op in ("wrapped", "prefetch"):
+            found.add(stmt.op)
         elif stmt.op in ("for", "while") and any(param.name.endswith(".total") for param in stmt.body.params):
             found.add("running total")
         elif stmt.op == "allocate" and stmt.target.role is Role.PER_LANE and not on_cuda:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from adcc.emit.llvm.buffers import Address, Buffers
+from adcc.emit.llvm.rows import neighbouring_gathers, transposed
 from adcc.emit.llvm.text import Term, constant, type_name
 from adcc.emit.llvm.values import Values, memory_type
 from adcc.ir.nodes import Block, Buffer, Role, Stmt
@@ -32,6 +33,8 @@ class Accesses:
         self.v, self.f, self.op = values, values.f, values.op
         self.buffers = buffers
         self.unrolls_gathers = False
+        self._neighbours: dict[Stmt, list[Stmt]] = {}
+        self._loaded_early: dict[Stmt, Term] = {}
         self._waiting: list[_Scatter] = []
         self._spilled_offsets: dict[Term, str] = {}
 
@@ -39,9 +42,14 @@ class Accesses:
         """Most processors' gather instructions are slower than a load for each lane, but quicker to compile."""
         uniformity, loads = self.v.uniformity, (stmt for stmt in body.walk() if stmt.op == "load")
         gathers = sum(memory_stride(load, uniformity, usual=True) not in (0, 1) for load in loads) if uniformity else 0
+        groups = list(neighbouring_gathers(body, uniformity, self.v.width)) if uniformity and gathers > 1 else []
+        self._neighbours = {load: group for group in groups for load in group}
+        gathers -= len(self._neighbours) - len(groups)
         self.unrolls_gathers = gathers * self.v.width <= _MOST_UNROLLED_LOADS
 
     def load(self, stmt: Stmt) -> Term:
+        if stmt in self._loaded_early:
+            return self._loaded_early.pop(stmt)
         buffer = stmt.target
         self._catch_up(buffer)
         stride = (self.v.uniformity and memory_stride(stmt, self.v.uniformity)) or 0
@@ -52,12 +60,27 @@ class Accesses:
         if buffer.role is Role.PER_LANE:
             operator, width = self.buffers.per_lane[buffer]
             return self.op.reduce(operator, self.v.read(address.pointer, buffer.dtype, width))
+        if address.offsets and stmt in self._neighbours:
+            return self._load_with_neighbours(stmt, address.pointer, address.offsets)
         if address.offsets and self.unrolls_gathers and not self._is_usually_contiguous(stmt):
             return self._load_one_by_one(buffer, address.pointer, address.offsets)
         if address.contiguous or address.offsets:
             return self._by_contiguity(stmt, address, lambda at: [self._load_lanes(buffer, at)])[0]
         term = self.v.read(address.pointer, buffer.dtype)
         return self.op.splat(term, self.v.width) if self.v.varies(stmt.result) else term
+
+    def prefetch(self, stmt: Stmt) -> None:
+        pointer, _, offsets = self.buffers.address(stmt)
+        lanes = [self.op.lane(offsets, constant(k, I64)) for k in range(offsets.width)] if offsets else []
+        for place in [self.buffers.step(pointer, stmt.target, offset) for offset in lanes] or [pointer]:
+            self.f.call(
+                "llvm.prefetch.p0",
+                "void",
+                f"ptr {place}",
+                "i32 0",
+                "i32 3",
+                "i32 1",
+            )
 
     def write(self, stmt: Stmt) -> Term | None:
         """A store, an accumulation or an atomic. Returns the old contents, if it reads them."""
@@ -143,15 +166,26 @@ class Accesses:
             return v.read(address.pointer, buffer.dtype, v.width)
         return self._masked_load(buffer, address.pointer, v.mask)
 
-    def _load_one_by_one(self, buffer: Buffer, pointer: str, offsets: Term) -> Term:
+    def _lane_pointers(self, buffer: Buffer, pointer: str, offsets: Term) -> list[str]:
         """Lanes that are not running repeat the first that is."""
-        v, op, loaded = self.v, self.op, constant(0, memory_type(buffer.dtype), self.v.width)
+        v, op = self.v, self.op
         if v.mask is not None:
             offsets = op("select", v.mask, offsets, op.splat(op.lane(offsets, op.first_bit(op.bits(v.mask))), v.width))
-        for lane in range(v.width):
-            element = v.read(self.buffers.step(pointer, buffer, op.lane(offsets, constant(lane, I64))), loaded.dtype)
+        return [self.buffers.step(pointer, buffer, op.lane(offsets, constant(lane, I64))) for lane in range(v.width)]
+
+    def _load_one_by_one(self, buffer: Buffer, pointer: str, offsets: Term) -> Term:
+        loaded = constant(0, memory_type(buffer.dtype), self.v.width)
+        for lane, place in enumerate(self._lane_pointers(buffer, pointer, offsets)):
+            element = self.v.read(place, loaded.dtype)
             loaded = loaded._replace(name=self.f.get(f"insertelement {loaded}, {element}, i64 {lane}"))
-        return op.cast(loaded, buffer.dtype)
+        return self.op.cast(loaded, buffer.dtype)
+
+    def _load_with_neighbours(self, stmt: Stmt, pointer: str, offsets: Term) -> Term:
+        buffer, group = stmt.target, self._neighbours[stmt]
+        first = self.buffers.step(pointer, buffer, constant(-group.index(stmt), I64))
+        rows = [self.v.read(place, buffer.dtype, len(group)) for place in self._lane_pointers(buffer, first, offsets)]
+        self._loaded_early.update(zip(group, transposed(self.f, rows), strict=True))
+        return self._loaded_early.pop(stmt)
 
     def _load_interleaved(self, buffer: Buffer, pointer: str, stride: int) -> Term:
         """One component of an array of small vectors: a wide load and a shuffle beat a gather."""

@@ -76,6 +76,8 @@ class Statements:
             v.report_if(self.op("not", v.shaped(stmt.args[0], stmt.args[0])), stmt.message, stmt.span, stmt.args[1:])
         elif stmt.op == "print":
             v.report(stmt.message, stmt.span, stmt.args, [v.scalar(arg) for arg in stmt.args])
+        elif stmt.op == "prefetch":
+            self.accesses.prefetch(stmt)
         elif stmt.op == "allocate":
             self.buffers.allocate(stmt, _width_of_users(stmt, within) if stmt.target.role is Role.PER_LANE else 1)
         else:

@@ -18,7 +18,7 @@ from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Survey
 
 _DUMP_AGAIN = "write the file with `adcc dump-ir FILE.py --stage ir`"
-_LATER = STACK_ACCESSES | {"chunks", "lanes", "allocate", "atomic"}
+_LATER = STACK_ACCESSES | {"chunks", "lanes", "allocate", "atomic", "prefetch"}
 
 
 def read_dump_file(path: Path) -> list[Listing]:

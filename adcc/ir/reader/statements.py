@@ -174,7 +174,7 @@ class Statements(Scope):
         word, names, at = keyword(line), self._results(line), line.peek().span
         called = line.peek().text if line.peek(1).text == "(" else ""
         results: Sequence[Value] = ()
-        if called in ("save", "fetch") or called in _CALLED_UPDATES:
+        if called in ("save", "fetch", "prefetch") or called in _CALLED_UPDATES:
             results = self._called_access(line, has_result=bool(names))
         elif names:
             tree = parse(line)
@@ -233,11 +233,11 @@ class Statements(Scope):
         line.expect("(")
         element = parse_element(line)
         buffer, args = self.buffer(element.token), self.all(element.operands)
-        if op != "fetch":
+        if op not in ("fetch", "prefetch"):
             line.expect(",")
             args += (self.value(parse(line), buffer.dtype),)
         line.expect(")")
-        dtypes = [buffer.dtype] * (op == "fetch" or (has_result and op != "save"))
+        dtypes = [buffer.dtype] * (op == "fetch" or (has_result and op in ("accumulate", "atomic")))
         return self.emit(token.span, op, args, dtypes, buffer, operator).results
 
     # Statements with blocks

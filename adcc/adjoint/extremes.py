@@ -16,7 +16,7 @@ from functools import partial
 
 from adcc.adjoint.origins import LoadTagger
 from adcc.ir.builder import Builder
-from adcc.ir.dependence import Dependence, commute, crosses_iterations
+from adcc.ir.dependence import Dependence, commute
 from adcc.ir.effects import OBSERVABLE, WRITES
 from adcc.ir.iterations import in_parallel, rank, rank_type
 from adcc.ir.nodes import FALSE, Block, Buffer, Const, Role, Stmt, Value, const
@@ -39,9 +39,8 @@ def shared_extremes(stage: Block, has_gradient: Callable[[Buffer], bool]) -> fro
 
     def qualifies(buffer: Buffer) -> bool:
         sites = dependence.survey.accesses[buffer]
-        pairs = itertools.combinations_with_replacement(sites, 2)
         return all(commute(site.stmt, sites[0].stmt) for site in sites) and any(
-            crosses_iterations(dependence.distances(a, b, 1)) for a, b in pairs
+            any(dependence.crossing(site, 1, bool)) for site in sites if site.loops
         )
 
     return frozenset(filter(qualifies, candidates))

@@ -8,14 +8,14 @@
 Only loads that the adjoint repeats count. A replay may repeat more of them, so the decision is iterated.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from adcc.adjoint.atomics import expand_atomics
 from adcc.adjoint.extremes import Winners, shared_extremes
 from adcc.adjoint.origins import LoadTagger, repeated_loads
 from adcc.adjoint.reverse import reverse_stage, with_gradients
-from adcc.ir.dependence import Dependence
+from adcc.ir.dependence import Dependence, is_write
 from adcc.ir.effects import WRITES
 from adcc.ir.iterations import in_parallel
 from adcc.ir.nodes import Apart, Block, Buffer, Kernel
@@ -58,7 +58,7 @@ class StageAdjoint:
             site.stmt
             for buffer in self.replayed
             for site in survey.accesses[buffer]
-            if not any(overwrites(write, site, dependence) for write in writes_to(buffer, survey))
+            if not any(overwriting(site, dependence))
         }
         swept = in_parallel(_swept(self.primal, followed, self.winners, self.replayed))
         return swept and simplify(reverse_stage(swept, self.replayed, followed, lasting))
@@ -88,15 +88,14 @@ def _differentiate(
         tasks = _tasks(stage, replayed, followed, winners)
         needed = repeated_loads(Block(stmts=[stmt for task in tasks for stmt in task.stmts]), survey)
         loads = [site for site in needed if site.stmt.results]
-        writes = {buffer: writes_to(buffer, survey) for buffer in {load.stmt.target for load in loads}}
         before, mixed = set(replayed), set(replayed)
         for load in loads:
             buffer = load.stmt.target
-            if buffer not in before and any(overwrites(write, load, dependence) for write in writes[buffer]):
+            if buffer not in before and any(overwriting(load, dependence)):
                 before.add(buffer)
         for load in loads:
             buffer = load.stmt.target
-            if buffer in before - mixed and any(dependence.may_precede(write, load) for write in writes[buffer]):
+            if buffer in before - mixed and any(dependence.preceding(load, is_write)):
                 mixed.add(buffer)
         if mixed == replayed or not restorable:
             simplified = tuple(map(simplify, tasks))
@@ -123,9 +122,11 @@ def _tasks(
     return [*(winners.election() if winners else ()), sweep]
 
 
-def overwrites(write: Site, read: Site, dependence: Dependence) -> bool:
-    """Whether the write may destroy what the adjoint needs of the read. Of an extreme, it needs only the result."""
-    return bool(read.stmt.results) and (read.stmt is write.stmt or dependence.may_precede(read, write))
+def overwriting(read: Site, dependence: Dependence) -> Iterator[Site]:
+    """The writes that may destroy what the adjoint needs of the read. Of an extreme, it needs only the result."""
+    if read.stmt.results:
+        yield from [read] * is_write(read.stmt)
+        yield from (write for write in dependence.following(read, is_write) if write.stmt is not read.stmt)
 
 
 def adjoint_kernel(kernel: Kernel, stages: Sequence[Sequence[Block]]) -> Kernel:

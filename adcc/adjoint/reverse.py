@@ -86,12 +86,13 @@ class _Sweeper(Rewriter):
         """`seeds` pairs yielded values with their adjoints."""
         self.bind(block.params, params)
         self.depths.update(dict.fromkeys(block.params, self.b.depth))
+        last = block.stmts[-1] if block.stmts else None
         for stmt in block.stmts:
             self.b.span = stmt.span
             self.depths.update(dict.fromkeys(stmt.results, self.b.depth))
             if stmt.op in SERIAL_LOOPS:
                 self.loop_with_history(stmt)
-            else:
+            elif not (stmt is last and stmt.op == "if"):  # nothing needs it, and a chain of `elif`s would be quadratic
                 self.stmt(stmt)
         for value, bar in seeds:
             self.contribute(value, bar)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from adcc.adjoint.origins import LoadTagger, repeated_loads
-from adcc.adjoint.overwrites import StageAdjoint, adjoint_kernel, differentiate, overwrites, writes_to
+from adcc.adjoint.overwrites import StageAdjoint, adjoint_kernel, differentiate, overwriting, writes_to
 from adcc.ir.dependence import Dependence
 from adcc.ir.effects import REPORTS, WRITES
 from adcc.ir.nodes import Block, Buffer, Kernel, Role, Stmt
@@ -84,9 +84,8 @@ def _recompute(stage: StageAdjoint, cells: set[Buffer]) -> tuple[Block, Sequence
 def _hazards(loads: Sequence[Site], survey: Survey, later: Sequence[Survey]) -> Iterator[Hazard]:
     dependence = Dependence(survey)
     for load in loads:
-        for write in writes_to(load.stmt.target, survey):
-            if overwrites(write, load, dependence):
-                yield Hazard(load, survey, write, survey)
+        for write in sorted(overwriting(load, dependence), key=lambda site: site.order):
+            yield Hazard(load, survey, write, survey)
         for other in later:
             for write in writes_to(load.stmt.target, other):
                 yield Hazard(load, survey, write, other)

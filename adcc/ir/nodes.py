@@ -247,10 +247,15 @@ class Block:
 
     def walk(self) -> Iterator[Stmt]:
         """Every statement at any depth, each before the ones inside it."""
-        for stmt in self.stmts:
-            yield stmt
-            for block in stmt.blocks:
-                yield from block.walk()
+        levels = [iter(self.stmts)]  # nested generators would cost their depth for each statement
+        while levels:
+            for stmt in levels[-1]:
+                yield stmt
+                if stmt.blocks:
+                    levels += [iter(block.stmts) for block in reversed(stmt.blocks)]
+                    break
+            else:
+                levels.pop()
 
 
 class Stmt:

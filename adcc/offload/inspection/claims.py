@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from adcc.ir.dependence import Dependence, commute, crosses_iterations
+from adcc.ir.dependence import Dependence, commute, crosses_iterations, is_write
 from adcc.ir.iterations import rank_type
 from adcc.ir.nodes import Buffer, Role, Stmt, Value, const
 from adcc.ir.ops import OPS
@@ -57,9 +57,9 @@ def groups(buffer: Buffer, dependence: Dependence, loop: Stmt) -> list[list[Site
     """The sets of accesses that have a conflict, each with all that may touch the same elements."""
     sites = [site for site in dependence.survey.accesses[buffer] if site.loops[:1] == (loop,)]
     group = {site.stmt: [site] for site in sites}
-    for a, b in itertools.combinations(sites, 2):
-        is_joined = group[a.stmt] is group[b.stmt] or a.stmt.op == b.stmt.op == "load"
-        if not is_joined and dependence.distances(a, b, 1) is not None:
+    writes = [site for site in sites if is_write(site.stmt)]
+    for a, b in ((write, other) for write in writes for other in dependence.meeting(write, 1, bool)):
+        if group[a.stmt] is not group[b.stmt]:
             joined = sorted(group[a.stmt] + group[b.stmt], key=lambda site: site.order)
             group.update((site.stmt, joined) for site in joined)
     return list({id(group[a.stmt]): group[a.stmt] for a, _ in dependence.conflicts(loop, buffer)}.values())

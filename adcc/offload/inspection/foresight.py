@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
-from adcc.ir.dependence import Dependence, crosses_iterations
+from adcc.ir.dependence import Dependence, is_write
 from adcc.ir.effects import OBSERVABLE, REPORTS, WRITES
 from adcc.ir.nodes import TRUE, Block, Buffer, Const, Stmt, Value, const
 from adcc.ir.prune import prune
@@ -73,11 +73,8 @@ class Foresight:
         if stmt.result.dtype.is_float and not self.floats:
             return True
         load, dependence = self.survey.sites[stmt], self.dependence
-        return any(
-            crosses_iterations(dependence.distances(write, load, 1)) or dependence.may_precede(write, load)
-            for write in self.survey.accesses[stmt.target]
-            if write.stmt.op in WRITES
-        )
+        is_rewritten = bool(load.loops) and any(dependence.crossing(load, 1, is_write))
+        return is_rewritten or any(dependence.preceding(load, is_write))
 
     def _spread(self, block: Block) -> None:
         for stmt in block.stmts:

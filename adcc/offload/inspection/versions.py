@@ -146,8 +146,12 @@ def _unread_replay(dependence: Dependence) -> set[Stmt]:
         for buffer, sites in dependence.survey.accesses.items()
         for write in sites
         if write.stmt.op in WRITES and not (write.stmt.results or buffer.channel & GRAD)
-        if not any(dependence.may_precede(write, read) for read in sites if read.stmt.results)
+        if not any(read.stmt.results for read in dependence.following(write, _may_read))
     }
+
+
+def _may_read(access: Stmt) -> bool:
+    return access.op != "store"
 
 
 def _start(

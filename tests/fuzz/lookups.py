@@ -64,7 +64,7 @@ class _LookupWriter(Writer):
                 with self.suite(f"if {self.condition('a[ids[i]]')}:"):
                     self.say("continue")
             for _ in range(self.pick([1, 1, 2])):
-                self.pick([self.listed, self.listed, self.row, self.segment, self.segment, *[self.counted] * 3])()
+                self.pick([self.row, self.neighbours, *[self.listed, self.segment, self.counted] * 2])()
             if self.chance(0.3):
                 update = self.pick(["loss[None] += {}", "ti.atomic_max(top[cells[i]], {})", "top[t] += {}"])
                 self.say(update.format(self.value("x[i]", self.pick(["x[ids[i]]", "a[ids[i]]"]))))
@@ -94,18 +94,18 @@ class _LookupWriter(Writer):
 
     def row(self):
         self.say("p = ids[i]")
-        if self.chance(0.4):
-            return self.neighbours()
         if self.chance(0.5):
             with self.suite(f"for j in range({self.pick([3, 't + 1'])}):"):
                 return self.update("rows[p, j]", "rows[p, (j + 1) % 3]", "rows[others[i], j]", "x[p + j]", "x[p]")
+        if self.chance(0.3):  # a race, if any, is along an axis too short for lanes
+            return self.update("rows[ids[i // 2], i % 2 + 1]", "rows[ids[i // 2], i % 2]", "x[i]")
         columns = self.pick([(0, 1), ("t", "1 - t"), ("t", 1), ("t", "cells[i] % 3")])
         return self.update(f"rows[p, {columns[0]}]", *(f"rows[{k}, {columns[1]}]" for k in ("p", "others[i]", "i")))
 
     def neighbours(self):
         """Elements side by side in a long row, some of them written between two reads."""
         first, row = self.random.randrange(3), self.pick(["p", "p", "others[i]"])
-        self.say("total = 0.0")
+        self.say("p = ids[i]", "total = 0.0")
         for column in self.random.sample([*range(first, first + 5), 17, 18], 7):
             self.say(f"total += ti.sin(wide[{row}, {column}] + {self.number()})")
             self.say(*[f"wide[p, {first + self.random.randrange(5)}] = ti.cos(total)"] * self.chance(0.15))

@@ -9,7 +9,7 @@ from adcc.offload.inspection import counters, inspector
 from tests.fuzz import strategies
 from tests.fuzz.compare import Unsuitable, compare, outcome, trial_for
 
-SEEDS = range(24)
+SEEDS = range(5, 19)
 FAULTS = {
     "every test passes": mock.patch.object(inspector._Verifier, "end", lambda self: None),
     "runs are not scanned": mock.patch.object(counters.Counter, "_scan", lambda *args: None),

@@ -188,6 +188,40 @@ def test_a_search_that_the_loop_never_makes_cannot_hang_the_test():
     close(fields["a"], noise(4 * N))
 
 
+def test_a_race_along_a_short_axis_keeps_its_order_in_the_adjoint():
+    start, direction, weights = (noise(4, N, seed=seed) for seed in range(3))
+    u, ids, moved = field(start), field(np.int32(np.arange(N))), start + 1e-30j * direction
+
+    @ti.kernel
+    def step():
+        for j, i in ti.ndrange(N, 3):
+            u[i + 1, ids[j]] *= ti.sin(u[i, ids[j]])
+
+    for i in range(3):
+        moved[i + 1] *= np.sin(moved[i])
+    close((ti.ad.vjp(step, u, u, weights) * direction).sum(), (weights * moved.imag).sum() / 1e-30)
+
+
+def test_slices_that_arguments_name_in_different_branches():
+    data = tables()
+    u, ids, others = field(np.ones((3, 4 * N))), field(data["ids"]), field(data["ids"][::-1].copy())
+
+    @ti.kernel
+    def step(t: int, old: int):
+        for i in range(N):
+            if i % 2:
+                u[t % 3, ids[i]] = u[old % 3, others[i]] + 1
+            else:
+                u[(t + 3) % 3, ids[i]] += 2
+
+    expected = np.ones((3, 4 * N))
+    for t, old in ((1, 0), (1, 1)):
+        step(t, old)
+        for i, (own, other) in enumerate(zip(data["ids"], data["ids"][::-1], strict=True)):
+            expected[t, own] = expected[old, other] + 1 if i % 2 else expected[t, own] + 2
+    close(u, expected)
+
+
 def test_a_bound_that_the_loop_changes_is_read_once():
     ids, a, n = field(tables()["ids"]), field(np.zeros(4 * N)), field(np.int32([N, 0]))
 

@@ -36,10 +36,11 @@ class Axis(NamedTuple):
     number: int
     slices: tuple[Value, ...] = ()
 
-    def position(self, copier: Rewriter, access: Stmt) -> Value:
+    def position(self, copier: Rewriter, access: Stmt, before: Sequence[Value]) -> Value:
+        """`before` are the values from before the loop. Another access's index may be in a branch of its own."""
         if not self.slices:
             return copier[access.indices[self.number]]
-        b, fixed = copier.b, Speculator(copier.b, copier.copies)
+        b, fixed = copier.b, Speculator(copier.b, {value: copier[value] for value in before})
         own, first = fixed[access.indices[self.number]], const(len(self.slices) - 1)
         found: Value = first
         for position, other in reversed(list(enumerate(self.slices[:-1]))):

@@ -16,7 +16,7 @@ from adcc.ir.builder import Builder
 from adcc.ir.iterations import rank
 from adcc.ir.nodes import Apart, Block, Buffer, Const, Role, Stmt, Value, const
 from adcc.ir.prune import prune
-from adcc.ir.rewrite import Recomputer, Rewriter, loop_bounds
+from adcc.ir.rewrite import Recomputer, Rewriter, Speculator, loop_bounds
 from adcc.ir.survey import Site, Survey
 from adcc.ir.types import I32, I64
 from adcc.offload.cost import trip_count
@@ -25,6 +25,7 @@ from adcc.offload.inspection.flags import Flag
 from adcc.offload.inspection.foresight import Foresight, quiet_prelude
 
 _SHORTEST_RUN = 16
+_MOST_ITERATIONS = 1 << 27  # each takes memory
 _NONE = -1
 
 
@@ -51,7 +52,7 @@ def counter(sites: Sequence[Site], foresight: Foresight, most_runs: int) -> Coun
 
 def _most_iterations(loop: Stmt, survey: Survey) -> Value | None:
     """As the host can tell it. A loop whose length is in memory is taken to stay within an axis that it indexes."""
-    sizes = Recomputer()
+    sizes = Speculator()
     b, lengths = sizes.b, []
     for index, start, stop in loop_bounds(loop):
         accesses = (site.stmt for sites in survey.accesses.values() for site in sites)
@@ -62,7 +63,10 @@ def _most_iterations(loop: Stmt, survey: Survey) -> Value | None:
             lengths.append(b.cast(extent, I64))
         else:
             return None
-    return b.reduce("mul", lengths, const(1, I64))
+    most: Value = const(1, I64)
+    for length in lengths:
+        most = b.op("min", b.op("mul", most, b.op("min", length, _MOST_ITERATIONS)), _MOST_ITERATIONS)
+    return most
 
 
 class Counter:
@@ -115,7 +119,7 @@ class Counter:
         def add(copier: Rewriter, key: Value) -> None:
             b, sizes = copier.b, Recomputer(copier.b)
             total = b.load(self.totals, [self.place(b, sizes[self.runs], key)])
-            indices = {axis: sizes[index] for axis, index in self.fixed.items()}
+            indices = {axis: Speculator(b)[index] for axis, index in self.fixed.items()}
             for axis in reversed(self.axes[1:]):
                 extent = b.op("max", b.cast(self.buffer.shape[axis], I64), 1)
                 indices[axis], key = b.op("mod", key, extent), b.op("floordiv", key, extent)

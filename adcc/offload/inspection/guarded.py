@@ -8,7 +8,7 @@ from functools import partial
 from adcc.ir.dependence import Dependence
 from adcc.ir.nodes import Apart, Block, Buffer, Stmt, Value, const
 from adcc.ir.prune import prune
-from adcc.ir.rewrite import Recomputer, Rewriter
+from adcc.ir.rewrite import Rewriter, Speculator
 from adcc.ir.survey import Survey
 from adcc.ir.types import I64
 from adcc.offload.cost import trip_count, work
@@ -21,7 +21,7 @@ def iterations(copier: Rewriter, loop: Stmt) -> Value:
 
 
 def is_large(copier: Rewriter, loop: Stmt, survey: Survey, least_work: int) -> Value:
-    b, fixed = copier.b, Recomputer(copier.b, copier.copies)
+    b, fixed = copier.b, Speculator(copier.b, copier.copies)
     each = work(b, loop.body, lambda value: fixed[value] if survey.is_fixed(value) else None)
     return b.op("ge", b.op("mul", iterations(copier, loop), each), least_work)
 

@@ -38,8 +38,9 @@ def claims_of(foresight: Foresight, claims: Mapping[Stmt, Claim]) -> Block:
 
     def note(access: Stmt, copier: Rewriter) -> None:
         table, axes, kind = claims[access]
-        copier.b.store(table, [axis.position(copier, access) for axis in axes], const(kind, table.dtype))
+        copier.b.store(table, [axis.position(copier, access, before) for axis in axes], const(kind, table.dtype))
 
+    before = [value for stmt in foresight.stage.stmts for value in stmt.results]
     return foresight.sliced({access: partial(note, access) for access in claims})
 
 

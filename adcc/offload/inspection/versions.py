@@ -28,7 +28,6 @@ from adcc.offload.inspection.guarded import Version, is_large, iterations, unsha
 from adcc.offload.inspection.inspector import Inspector, claims_of
 from adcc.offload.inspection.sums import in_one_place
 from adcc.offload.sink import sink_accumulations
-from adcc.offload.vectorise import arrange_axes
 
 NOTE = "a test at launch found no race"
 
@@ -66,7 +65,7 @@ def inspect_at_launch(stage: Block, policy: Policy, alike: Block | None = None) 
     hopeful, counters = _without_counters(original, policy) if is_replay or _ascends(stage) else (original, [])
     if not parallel_loop(hopeful):
         return [stage]
-    hopeful = sink_accumulations(arrange_axes(hopeful))  # sinking adds accesses, which the test must see
+    hopeful = sink_accumulations(hopeful)  # sinking adds accesses, which the test must see
     dependence = Dependence(Survey(hopeful))
     buffers, rivals = _rivals(hopeful, dependence, policy)
     if any(always_races(sites, dependence) for sites in rivals):

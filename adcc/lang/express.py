@@ -6,13 +6,12 @@ from typing import Any
 
 from adcc.lang.compiled import Compiled
 from adcc.lang.parameters import Parameter, ScalarParameter
-from adcc.runtime.native import keep_watching_interrupts
 from adcc.tape.recorder import Recorder
 from adcc.tape.routes import IS_SUPPORTED, Call, Gate, rule_for
 
 Install = Callable[[], None]
 
-OFTEN = 128  # launches on tapes. Most programs that come to so many go on to many more, and pay for the compiling.
+OFTEN = 1024  # launches on tapes. Most programs that come to so many go on to many more, and pay for the compiling.
 REPEATS = 4  # on one tape, with the same templates and arrays. Opening a route takes as long as a few launches.
 _MOST_COUNTED = 1024
 
@@ -26,7 +25,7 @@ class Express:
         rules = {k: rule_for(part.dtype) for k, part in enumerate(parameters) if isinstance(part, ScalarParameter)}
         self._rules = [rules.get(k) for k in range(len(parameters))]
         self._others = [k for k in range(len(parameters)) if k not in rules]
-        self._is_possible = IS_SUPPORTED and all(rules.values())
+        self._is_possible = IS_SUPPORTED and all(rules.values()) and all(part.kind != "compound" for part in parameters)
         self._counts: dict[object, int] = {}  # on the latest tape
         self._earlier: dict[object, int] = {}  # on the one before, whose routes this one is likely to need
         self._tape = 0
@@ -55,8 +54,8 @@ class Express:
         if len(late) < len(compiled.captured) or compiled not in compilations:
             return None
         earlier = tuple([other.guard for other in compilations[: compilations.index(compiled)]])
-        before = keep_watching_interrupts if compiled.may_run_long else None
-        return Call(args, self._rules, late, compiled.guard, earlier, compiled.witnesses, before, compiled.is_brief)
+        witnesses, may_run_long = compiled.witnesses, compiled.may_run_long
+        return Call(args, self._rules, late, compiled.guard, earlier, witnesses, may_run_long, compiled.is_brief)
 
     @cached_property
     def _gate(self) -> Gate:

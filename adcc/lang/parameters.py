@@ -193,7 +193,7 @@ class CompoundParameter(Parameter):
 
     def __init__(self, name: str, annotation: Any) -> None:
         super().__init__(name, annotation)
-        self._parts: list[Parameter]
+        self._parts: list[Any]  # scalars and compounds
         if isinstance(annotation, StructType):
             self._parts = [parameter(f"{name}.{key}", kind) for key, kind in annotation.members.items()]
         else:
@@ -213,8 +213,17 @@ class CompoundParameter(Parameter):
         raise self._refuse(describe_shape(self._shape), describe(argument))
 
     def collect(self, argument: Any, into: Arguments) -> None:
-        for part, value in zip(self._parts, self._split(argument), strict=True):
-            part.collect(value, into)
+        into.scalars += self.convert(argument)
+
+    def convert(self, argument: Any) -> list[Any]:
+        """The very numbers that the kernel will see."""
+        parts = self._parts
+        if isinstance(self.annotation, StructType):
+            converted = [part.convert(value) for part, value in zip(parts, self._split(argument), strict=True)]
+            return [number for some in converted for number in (some if type(some) is list else [some])]
+        is_usual = isinstance(argument, Tensor) and argument._shape == self._shape and type(argument._entries) is list
+        entries = argument._entries if is_usual else self._split(argument)
+        return [part.convert(value) for part, value in zip(parts, entries, strict=True)]
 
     def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
         if isinstance(self.annotation, StructType):

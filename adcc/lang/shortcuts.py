@@ -1,4 +1,4 @@
-"""Lets a launch skip the checks of its arguments when it differs from an earlier one only in its scalars."""
+"""Lets a launch skip the checks of its arguments when it differs from an earlier one only in its numbers."""
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -9,7 +9,8 @@ from numpy import ndarray
 
 from adcc.lang.compiled import Compiled
 from adcc.lang.express import Express, Install
-from adcc.lang.parameters import Arguments, Parameter, ScalarParameter
+from adcc.lang.parameters import Arguments, CompoundParameter, Parameter, ScalarParameter
+from adcc.lang.registry import argument_observers
 from adcc.parse.memory import Memory
 from adcc.runtime.binding import PackedArrays, SameArrays, fail
 from adcc.runtime.log import places_of
@@ -112,8 +113,11 @@ class Shortcuts:
     def __init__(
         self, parameters: Sequence[Parameter], checked: Callable[..., Any], first: Compiled, install: Install
     ) -> None:
-        scalars = {f"a{k}": part for k, part in enumerate(parameters) if isinstance(part, ScalarParameter)}
-        self._others = {k: part.kind for k, part in enumerate(parameters) if not isinstance(part, ScalarParameter)}
+        numeric = {
+            k: part for k, part in enumerate(parameters) if isinstance(part, (ScalarParameter, CompoundParameter))
+        }
+        scalars = "".join(f"{'*' * (part.kind == 'compound')}a{k}, " for k, part in numeric.items())
+        self._others = {k: part.kind for k, part in enumerate(parameters) if k not in numeric}
         self._arity = len(parameters)
         self._by_id: dict[Hashable, _Shortcut] = {}
         self._by_place: dict[Hashable, _Shortcut] = {}
@@ -123,18 +127,16 @@ class Shortcuts:
         source = _LAUNCH.format(
             first="None" if takes_arrays else f"plain.get(({ids}))" if ids else "only",
             arity=self._arity,
-            block=f"(pack := quick.pack)(quick.header, {', '.join(scalars)})" if scalars else "quick.header",
+            block=f"(pack := quick.pack)(quick.header, {scalars})" if scalars else "quick.header",
             arguments="".join(f"a{k}, " for k in range(self._arity)),
             ids="".join(f"id(a{k}), " for k in self._others),
             places="".join(_PLACE.format(f"a{k}") for k in self._others),
-            conversions="".join(
-                f"    if {p.needs_converting(a)}: {a} = convert_{a}({a})\n" for a, p in scalars.items()
-            ),
-            scalars="".join(f"{name}, " for name in scalars),
+            conversions="".join(_conversion(f"a{k}", part) for k, part in numeric.items()),
+            scalars=scalars,
         )
-        names: dict[str, Any] = {f"convert_{name}": part.convert for name, part in scalars.items()}
+        names: dict[str, Any] = {f"convert_a{k}": part.convert for k, part in numeric.items()}
         names |= {"by_id": self._by_id, "by_place": self._by_place, "this_thread": this_thread}
-        names |= {"deferred": deferred, "fail": fail}
+        names |= {"deferred": deferred, "fail": fail, "argument_observers": argument_observers}
         names |= {"monitors": monitors, "onlookers": onlookers, "interposers": interposers}
         names |= {"addressof": addressof, "first_byte": _first_byte, "ndarray": ndarray}
         names |= {"checked": checked, "keep_watching_interrupts": keep_watching_interrupts}
@@ -179,6 +181,13 @@ class Shortcuts:
         mortal = [other for other, kind in zip(others, kinds, strict=True) if _may_die(kind, other)]
         watchers = [weakref.ref(other, lambda _: table.pop(key, None)) for other in mortal]
         table[key] = compilations, arrays or (), extents, watchers
+
+
+def _conversion(variable: str, part: ScalarParameter | CompoundParameter) -> str:
+    converting = f"{variable} = convert_{variable}({variable})\n"
+    if isinstance(part, ScalarParameter):
+        return f"    if {part.needs_converting(variable)}: {converting}"
+    return f"    if argument_observers: return checked(*args)\n    {converting}"
 
 
 def _if_plain(compiled: Compiled) -> tuple[Any, ...] | None:

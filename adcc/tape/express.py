@@ -7,11 +7,14 @@ with nothing changed. All of this is native: see `native/words.py`. `routes.py` 
 from __future__ import annotations
 
 from ctypes import Structure
+from signal import SIGINT
+from time import CLOCK_MONOTONIC
 
 from adcc.runtime.log import Writer
 from adcc.runtime.native import cpython as py
 from adcc.runtime.native.cpython import CONTENTS, ITEMS, drop, keep, length
-from adcc.runtime.native.words import Object, Word, inline, memcpy, narrowed, native, record, stack, widened
+from adcc.runtime.native.signals import NANOSECONDS_BETWEEN_LOOKS
+from adcc.runtime.native.words import Foreign, Object, Word, inline, memcpy, narrowed, native, record, stack, widened
 from adcc.tape.sweep import Gauge, Ledger, Plan, sweep
 
 # What an argument, or a captured value that is a parameter, must be.
@@ -23,6 +26,7 @@ ENTRY, CELL, ATTRIBUTE, ITEM = range(4)
 
 TAIL = 3  # words at the end of a block: where its commands start and stop, and the number of its route
 
+_read_clock = Foreign("clock_gettime", "i32")
 _LEFT, _EXTEND = py.slot_offset(Writer, "left"), py.slot_offset(Writer, "extend")
 
 
@@ -39,6 +43,9 @@ class Entrance(Structure):
     int: Object
     float: Object
     none: Object
+    watch_interrupts: Object
+    on_interrupt: Word
+    next_look: Word
 
 
 @record
@@ -64,7 +71,7 @@ class Route(Structure):
     last_input: Word
     scratch: Word
     source: Object
-    before: Object
+    may_run_long: Word
     journal: Object
     plan: Word
     finish: Object
@@ -241,6 +248,18 @@ def _has_room(route: Route) -> Word:
     return gauge.bytes <= gauge.mark
 
 
+@inline
+def _keep_watching_interrupts(entrance: Entrance) -> None:
+    """As `native/signals.py` does, but calls that only if the handler has been replaced."""
+    time = stack(2)
+    _read_clock(CLOCK_MONOTONIC, time)
+    now = time[0] * 1_000_000_000 + time[1]
+    if now >= entrance.next_look:
+        entrance.next_look = now + NANOSECONDS_BETWEEN_LOOKS
+        if py.signal_handler(SIGINT) != entrance.on_interrupt:
+            drop(py.call_with(entrance.watch_interrupts, 0, 0, 0))
+
+
 @native
 def launch(owner: Object, args: Object, kwargs: Object) -> Object:
     entrance: Entrance = py.fields_of(owner)
@@ -253,8 +272,8 @@ def launch(owner: Object, args: Object, kwargs: Object) -> Object:
             is_witnessed = _is_witnessed(route)
             captured = 0 if is_witnessed else _captured(entrance, route)
             if is_witnessed or (captured and captured != entrance.none):
-                if route.before != entrance.none:
-                    drop(py.call_with(route.before, 0, 0, 0))
+                if route.may_run_long:
+                    _keep_watching_interrupts(entrance)
                 block = 0 if py.pending_error() else _block(entrance, route, args, captured)
             drop(captured)
         if block:

@@ -51,7 +51,7 @@ class Call(NamedTuple):
     guard: Callable[[], Any]
     earlier_guards: tuple[Callable[[], Any], ...]
     witnesses: Witnesses | None
-    before: Callable[[], None] | None
+    may_run_long: bool
     is_brief: bool
 
 
@@ -75,7 +75,8 @@ class Gate:
         self.routes: list[Route] = []
         self.tell = tell
         shared = monitors, watchers, log.entries, Writer().extend, int, float, None
-        self.launch = _binder()(Entrance(self.routes, otherwise, *shared))
+        interrupts = native.watch_interrupts, native.support().address("adcc_on_interrupt")
+        self.launch = _binder()(Entrance(self.routes, otherwise, *shared, *interrupts))
 
 
 class Routes:
@@ -112,7 +113,7 @@ class Routes:
             last_input=size,
             scratch=size if layout.cells else 0,
             source=source,
-            before=call.before,
+            may_run_long=call.may_run_long,
             journal=journal.entries,
             plan=plan.address,
             finish=functools.partial(_finish, journal, undo, plan),

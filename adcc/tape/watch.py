@@ -39,7 +39,8 @@ def natives() -> SimpleNamespace:
         ctypes.c_int64,
         (sweep.need, sweep.need_whole, sweep.needed_part, sweep.release, sweep.save_before_write),
     )
-    address = native.compiled(sweep.sweep, regions.restore, *calls).address
+    # Every first tape waits for this. Launches that come often take `express.py`'s own copy, which is optimised.
+    address = native.compiled(sweep.sweep, regions.restore, *calls, quick=True).address
     found = {f.__name__: ctypes.PYFUNCTYPE(word, *[word] * f.__code__.co_argcount)(address(f.__name__)) for f in calls}
     found["sweep"] = ctypes.PYFUNCTYPE(word, word, ctypes.py_object, word, word)(address("sweep"))
     return SimpleNamespace(**found, restore_address=address("restore"))

@@ -1,8 +1,11 @@
 """Launches that native code takes behave as those that Python takes."""
 
 import gc
+import os
+import signal
 import sys
 import threading
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -258,6 +261,47 @@ def test_booleans_and_small_integers_as_templates_keep_their_own_code():
             step(times)
         add_up(x, loss)
     close(x.grad, complex_step(lambda u: (bent(u, [1e-3, 2e-3, 4e-3, 0, 0.514] * 6) ** 2).sum(), noise(5)))
+
+
+def test_ctrl_c_stops_a_launch_after_the_program_has_reset_the_handler():
+    x, loss = field(noise(3)), field(0.0)
+
+    @ti.kernel
+    def spin(n: ti.i64):
+        k = ti.i64(0)
+        while k < n:
+            x[0], k = ti.sin(x[0]), k + 1
+
+    timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt), ti.ad.Tape(loss):
+        for _ in range(20):
+            spin(1)
+        signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))
+        time.sleep(0.001)
+        timer.start()
+        spin(2**62)
+    timer.join()
+
+
+def test_a_vector_or_struct_argument_may_change_in_place():
+    x, loss = field(noise(3)), field(0.0)
+    pair = ti.types.vector(2, ti.f64)
+    Settings = ti.types.struct(count=ti.i32, rates=pair)
+
+    @ti.kernel
+    def step(rates: pair, k: ti.i32, settings: Settings):
+        for i in x:
+            x[i] += (rates[1] * k + settings.rates[0] * settings.count) * ti.sin(x[i])
+
+    rates, settings = ti.Vector([0.0, 0.0]), Settings(count=2)
+    with ti.ad.Tape(loss):
+        for k in range(20):
+            rates[1], settings.rates[0] = 1e-4 * k, 1e-3 * k
+            step([0, rates[1]] if k % 5 == 0 else rates, k, settings)
+        with pytest.raises(ti.AdccError, match="rates"):
+            step(ti.Vector([0.0, 0.0, 0.0]), 0, settings)
+        add_up(x, loss)
+    close(x.grad, complex_step(lambda u: (bent(u, [1e-4 * k * k + 2e-3 * k for k in range(20)]) ** 2).sum(), noise(3)))
 
 
 def test_a_limit_on_memory_is_kept_and_changes_no_bits():

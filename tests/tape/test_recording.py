@@ -9,6 +9,7 @@ import pytest
 
 import adcc as ti
 from adcc.ir.nodes import DUAL, GRAD
+from adcc.lang import express
 from adcc.runtime.commands import Commands
 from adcc.runtime.program import Program
 from adcc.tape.recorder import Recorder
@@ -197,7 +198,7 @@ def test_a_long_backward_pass_runs_no_more_python_than_a_short_one(kind):
         return (values**2).sum()
 
     long = 1000 if kind == "large field" else 5000
-    lines_run(200)
+    lines_run(express.OFTEN)
     assert 0 < lines_run(50) >= lines_run(long)
     close(x.grad.to_numpy()[:4], complex_step(oracle, start[:4]))
 

@@ -17,6 +17,7 @@ drop = Foreign("Py_DecRef", "void")
 pending_error = Foreign("PyErr_Occurred")  # borrowed
 clear_error = Foreign("PyErr_Clear", "void")
 this_thread = Foreign("PyThread_get_thread_ident")
+signal_handler = Foreign("PyOS_getsig")
 release_lock = Foreign("PyEval_SaveThread")
 take_lock = Foreign("PyEval_RestoreThread", "void")
 new_bytes = Foreign("PyBytes_FromStringAndSize")

@@ -55,13 +55,13 @@ def view_support() -> Library:
     return _once("views", _load_views)
 
 
-def compiled(*entries: Callable[..., Any]) -> Library:
+def compiled(*entries: Callable[..., Any], quick: bool = False) -> Library:
     """These functions, which are written as `words.py` wants. They may call libc and the interpreter."""
 
     def load() -> Library:
         text, foreign = module_text(entries)
         functions = {name: getattr(ctypes.pythonapi, name) for name in foreign if name.startswith("Py")}
-        return Library(host_object_code(text, cache=_state.disk_cache), _addresses(functions))
+        return Library(host_object_code(text, cache=_state.disk_cache, quick=quick), _addresses(functions))
 
     return _once(entries[0].__module__, load)
 

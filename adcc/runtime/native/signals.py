@@ -16,7 +16,7 @@ from adcc.runtime.native.library import report, support
 _get_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _set_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)(("PyOS_setsig", ctypes.pythonapi))
 
-_SECONDS_BETWEEN_LOOKS = 20e-6
+NANOSECONDS_BETWEEN_LOOKS = 20_000
 _next_look = 0.0
 
 
@@ -41,7 +41,7 @@ def keep_watching_interrupts() -> None:
     global _next_look
     if monotonic() >= _next_look:
         watch_interrupts()
-        _next_look = monotonic() + _SECONDS_BETWEEN_LOOKS
+        _next_look = monotonic() + 1e-9 * NANOSECONDS_BETWEEN_LOOKS
 
 
 def acknowledge_interrupt() -> None:

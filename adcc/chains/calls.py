@@ -38,11 +38,15 @@ log.on_drop.append(_release)
 def this_chain() -> Iterator[Chain]:
     """This thread's, over the launches of all threads."""
     with log.lock:
-        thread = threading.current_thread()
-        chain = _chains.get(thread) or _chains.setdefault(thread, Chain(_history))
-        log.note_reversal()
-        _history.update()
-        yield chain
+        yield _current_chain()
+
+
+def _current_chain() -> Chain:
+    thread = threading.current_thread()
+    chain = _chains.get(thread) or _chains.setdefault(thread, Chain(_history))
+    log.note_reversal()
+    _history.update()
+    return chain
 
 
 def reverse(program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
@@ -66,11 +70,14 @@ def reverse(program: Program, scalars: Sequence[Any], arrays: Sequence[Storage])
 
 def _reverse(program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> None:
     context = current()
-    with this_chain() as chain:
+    with log.lock:
+        chain = _current_chain()
         plan = chain.plan(program, scalars, arrays)
         if context is None and plan.launch is not None:
             cut_gradients(chain.progress, plan.launch)
-    if context is None:
+    if context is None and not plan.olds:
+        plan.program.launch_adjoint(plan.inputs, arrays, from_start=plan.from_start)
+    elif context is None:
         with swapped_in(plan.olds):
             plan.program.launch_adjoint(plan.inputs, arrays, from_start=plan.from_start)
     else:

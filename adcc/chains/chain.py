@@ -83,6 +83,8 @@ class Chain:
         lent = [array for array in arrays if array.foreign]
 
         def fits(twin: Launch, *, is_strict: bool = True) -> bool:
+            if not lent:
+                return is_alive(twin.source)
             return is_alive(twin.source) and all(
                 twin.places[k] == call.places[k]
                 or (not (is_strict and array.channels[GRAD] is not None) and _holds(twin, k, array) is not False)
@@ -246,7 +248,7 @@ def _python(launch: Launch) -> Any:
     """What the launch took from Python's variables."""
     program, origin = launch.program, launch.source.origin
     count = len(program.kernel.params) if program else 0
-    return origin, tuple(map(repr, launch.inputs[origin.explicit : count]))
+    return origin, tuple(map(repr, launch.inputs[origin.explicit : count])) if origin.explicit < count else ()
 
 
 def _reaches(write: Launch | HostWrite, place: Place, box: Box) -> bool:

@@ -137,6 +137,8 @@ class History:
             del self.events[: log.base - self.base]
             self.base, self.end = log.base, max(self.end, log.base)
             self._reindex()
+        if self.end == log.end:
+            return
         entries = log.entries[2 * (self.end - self.base) :]
         for writer, entry in zip(entries[::2], entries[1::2], strict=True):
             self.events.append(event := self._event(self.end, writer, entry))
@@ -188,7 +190,8 @@ class History:
                 twins.all.append(event)
                 if event.is_open:
                     twins.open.append(event)
-            self.last_lent.update((place[0], event.position) for place in event.places)
+            for address, _, _ in event.places:
+                self.last_lent[address] = event.position
             for written, box in self.written_by(event):
                 self.computed.add(written)
                 self.writes[written].add(event.position, event, box)
@@ -206,8 +209,8 @@ class History:
         if (program := launch.program) is None:
             alive = [(track, storage) for track in launch.source.written if (storage := track.storage())]
             return [(track, whole_box(storage.values.shape)) for track, storage in alive]
-        boxes = [(launch.memory(buffer), box) for buffer, box in program.accesses.writes(launch.inputs).items()]
-        return [(written, box if isinstance(written, Track) else (0, 0)) for written, box in boxes]
+        boxes = program.accesses.writes(launch.inputs).items()
+        return [(written := launch.memory(b), box if isinstance(written, Track) else (0, 0)) for b, box in boxes]
 
     def _note_gradients(self, launch: Launch) -> None:
         if (program := launch.program) is not None:

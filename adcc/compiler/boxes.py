@@ -23,12 +23,16 @@ def is_empty(box: Box) -> bool:
 
 
 def intersection(a: Box, b: Box) -> list[Any]:
-    return [min(pair) if k & 1 else max(pair) for k, pair in enumerate(zip(a, b, strict=True))]
+    box = list(map(max, a, b))
+    box[1::2] = map(min, a[1::2], b[1::2])
+    return box
 
 
 def union(a: Box, b: Box) -> list[Any]:
     """The smallest box around both."""
-    return [max(pair) if k & 1 else min(pair) for k, pair in enumerate(zip(a, b, strict=True))]
+    box = list(map(min, a, b))
+    box[1::2] = map(max, a[1::2], b[1::2])
+    return box
 
 
 def difference(box: Box, hole: Box) -> list[Box]:

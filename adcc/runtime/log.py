@@ -401,8 +401,10 @@ class Log:
 
 def is_alive(writer: Writer) -> bool:
     """Whether all its storages are."""
-    tracks = writer.memory.values() if isinstance(writer, Source) else [writer]
-    return all(track.storage() for track in tracks if isinstance(track, Track))
+    for track in writer.memory.values() if isinstance(writer, Source) else [writer]:  # noqa: SIM110, which is slower
+        if type(track) is Track and track.storage() is None:
+            return False
+    return True
 
 
 def address_of(array: Storage) -> int:

@@ -13,6 +13,7 @@ Each iteration then updates one element of its own. The price is that what u and
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -21,10 +22,10 @@ from typing import NamedTuple
 
 from adcc.ir.affine import Affine
 from adcc.ir.builder import Builder, Variable
-from adcc.ir.dependence import Dependence, commute
-from adcc.ir.effects import OBSERVABLE, WRITES
+from adcc.ir.dependence import Dependence, is_rival, is_write
+from adcc.ir.effects import OBSERVABLE
 from adcc.ir.nodes import FALSE, MAX_EXTENT, TRUE, Block, Buffer, Stmt, Value, const
-from adcc.ir.prune import prune
+from adcc.ir.prune import Slices, prune
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import Recomputer, Rewriter, loop_bounds, substitute
 from adcc.ir.stages import parallel_loop
@@ -63,10 +64,13 @@ def scatter_to_gather(stage: Block) -> list[Block]:
     by_offset = _find_stencils(loop, dependence)
     if not by_offset:
         return [stage]
-    slices = {offset: _slice(loop.body, updates) for offset, updates in by_offset.items()}
-    affordable = sum(size(part.body) - _FREE_COST_PER_OFFSET for part in slices.values()) <= 2 * size(loop.body)
-    if not affordable or any(_reads_own_writes(part, dependence) for part in slices.values()):
-        return [stage]
+    slices, needs = {}, Slices(loop.body)
+    allowance = 2 * size(loop.body) + _FREE_COST_PER_OFFSET * len(by_offset)
+    for offset, updates in by_offset.items():
+        part = slices[offset] = _slice(loop.body, updates, needs.needed_by(updates))
+        allowance -= size(part.body)
+        if allowance < 0 or _reads_own_writes(part, dependence):
+            return [stage]
     near_limits = _axes_near_limits(loop, by_offset, dependence.ranges)
     if not all(_stays_near_zero(target, near_limits) for updates in by_offset.values() for target in updates.values()):
         return [stage]
@@ -128,17 +132,18 @@ def _split(site: Site, loop: Stmt, survey: Survey) -> tuple[tuple[Affine, ...], 
 
 
 def _is_isolated(site: Site, dependence: Dependence) -> bool:
-    others = dependence.survey.accesses[site.stmt.target]
-    return all(
-        commute(site.stmt, other.stmt) or (other.loops and dependence.distances(site, other, 1) is None)
-        for other in others
-    )
+    before = itertools.takewhile(lambda other: not other.loops, dependence.survey.accesses[site.stmt.target])
+    rivals = partial(is_rival, site.stmt)
+    return not (any(rivals(other.stmt) for other in before) or any(dependence.meeting(site, 1, rivals)))
 
 
-def _slice(body: Block, updates: dict[Stmt, _Target]) -> _Slice:
+def _slice(body: Block, updates: dict[Stmt, _Target], needed: dict[Block, list[Stmt]]) -> _Slice:
     loads, targets = dict[Stmt, Stmt](), dict[Stmt, _Target]()
 
     class Slicer(Rewriter):
+        def block(self, block: Block) -> None:
+            super().block(Block(stmts=needed.get(block, ())))
+
         def stmt(self, stmt: Stmt) -> None:
             if stmt in updates:
                 targets[self.b.emit("accumulate", [self[stmt.args[-1]]], buffer=stmt.buffer)] = updates[stmt]
@@ -153,13 +158,8 @@ def _slice(body: Block, updates: dict[Stmt, _Target]) -> _Slice:
 
 
 def _reads_own_writes(part: _Slice, dependence: Dependence) -> bool:
-    survey = dependence.survey
-    return any(
-        write.stmt.op in WRITES and dependence.may_precede(write, survey.sites[part.loads[load]])
-        for load in part.body.walk()
-        if load.op == "load"
-        for write in survey.accesses[load.target]
-    )
+    loads = (dependence.survey.sites[part.loads[load]] for load in part.body.walk() if load.op == "load")
+    return any(any(dependence.preceding(load, is_write)) for load in loads)
 
 
 class _Summer(Rewriter):

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from functools import cache, partial
 
 from adcc.ir.builder import Builder
-from adcc.ir.dependence import Dependence, commute, crosses_iterations
+from adcc.ir.dependence import Dependence, is_rival
 from adcc.ir.effects import LOOPS, STACK_ACCESSES
 from adcc.ir.nodes import Block, Buffer, Lanes, Operator, Role, Stmt, Value, const
 from adcc.ir.prune import prune
@@ -29,10 +29,10 @@ _BATCH = 128
 
 def vectorisable_loops(space: Space, vector_bits: int) -> dict[Stmt, int]:
     """The innermost loops whose trips could run in lanes, with their widths. Serial loops must start at constants."""
-    widths = {}
+    widths, decisive = {}, cache(partial(_decisive, space.loop.body))
     for loop in filter(_is_simple_and_long, space.loop.body.walk()):
         width, _ = choose_width(loop, Uniformity(loop.body, loop.body.params[0]), vector_bits)
-        if width > 1 and _has_independent_trips(loop, space.dependence) and _only_sums(loop, space.loop.body):
+        if width > 1 and _has_independent_trips(loop, space.dependence) and _only_sums(loop, decisive()):
             widths[loop] = width
     return widths
 
@@ -58,35 +58,27 @@ def _is_simple_and_long(stmt: Stmt) -> bool:
 
 def _has_independent_trips(loop: Stmt, dependence: Dependence) -> bool:
     depth = len(dependence.survey.sites[loop].loops) + 1
-    for sites in dependence.survey.accesses.values():
-        for a, b in itertools.combinations_with_replacement([site for site in sites if loop in site.loops], 2):
-            if not commute(a.stmt, b.stmt) and crosses_iterations(dependence.distances(a, b, depth)):
-                return False
-    return True
+    sites = itertools.chain(*dependence.survey.within(loop).values())
+    return not any(any(dependence.crossing(site, depth, partial(is_rival, site.stmt))) for site in sites)
 
 
-def _only_sums(loop: Stmt, within: Block) -> bool:
+def _only_sums(loop: Stmt, decisive: set[Value]) -> bool:
     """Whether all that the loop carries are sums that can be reordered."""
-    carried = zip(loop.body.params[1:], loop_updates(loop), strict=True)
-    if not all(_is_sum(loop, param, update) for param, update in carried):
-        return False
     # An adjoint may add in another order than its forward launch did, so no decision may rest on a reordered sum.
-    inexact = {result for result in loop.results if result.dtype.is_float}
-    for stmt in _after(loop, within):
-        used = [*stmt.args, *(value for block in stmt.blocks for value in block.yields)]
-        if stmt.op != "exceeds" and not inexact.isdisjoint(used):
-            if stmt.op in ("floor", "ceil", "round", "rem", "save", "for", "while"):
-                return False
-            if stmt.op == "accumulate" and stmt.operator in ("min", "max"):  # its adjoint looks for this very value
-                return False
-            if not all(result.dtype.is_float for result in stmt.results):
-                return False
-            inexact.update(stmt.results)
-    return True
+    is_decisive = any(result.dtype.is_float and result in decisive for result in loop.results)
+    return not is_decisive and _are_sums(loop)
 
 
-def _after(loop: Stmt, block: Block) -> Iterator[Stmt]:
-    return itertools.islice(itertools.dropwhile(lambda stmt: stmt is not loop, _inside_out(block)), 1, None)
+def _decisive(block: Block) -> set[Value]:
+    """The values that a decision may rest on."""
+    found: set[Value] = set()
+    for stmt in reversed(list(_inside_out(block))):
+        # The adjoint of an extreme looks for the very value.
+        is_extreme = stmt.op == "accumulate" and stmt.operator in ("min", "max")
+        decides = is_extreme or stmt.op in ("floor", "ceil", "round", "rem", "save", "for", "while")
+        if stmt.op != "exceeds" and (decides or any(x in found or not x.dtype.is_float for x in stmt.results)):
+            found.update(stmt.args, *(inner.yields for inner in stmt.blocks))
+    return found
 
 
 def _inside_out(block: Block) -> Iterator[Stmt]:
@@ -97,21 +89,21 @@ def _inside_out(block: Block) -> Iterator[Stmt]:
         yield stmt
 
 
-def _is_sum(loop: Stmt, param: Value, update: Value) -> bool:
-    """Whether `update` is `param` plus terms that do not depend on it, and nothing else looks at the running total."""
-    totals = {param}
+def _are_sums(loop: Stmt) -> bool:
+    """Whether each carried value gains only terms that depend on none, and nothing else looks at a running total."""
+    totals = {param: param for param in loop.body.params[1:]}  # with the carried value that each continues
     for stmt in _inside_out(loop.body):
         uses = [arg in totals for arg in stmt.args]
         if (stmt.op == "add" and sum(uses) == 1) or (stmt.op == "sub" and uses == [True, False]):
-            totals.add(stmt.result)
+            totals[stmt.result] = totals[stmt.args[uses.index(True)]]
         elif any(uses):
             return False
         for result, *sides in zip(stmt.results, *(block.yields for block in stmt.blocks), strict=True):
-            if not totals.isdisjoint(sides):
-                if not totals.issuperset(sides):
+            if any(side in totals for side in sides):
+                if len({totals.get(side) for side in sides}) > 1:
                     return False
-                totals.add(result)
-    return update in totals and sum(other in totals for other in loop_updates(loop)) == 1
+                totals[result] = totals[sides[0]]
+    return tuple(map(totals.get, loop_updates(loop))) == loop.body.params[1:]
 
 
 class _Vectoriser(Rewriter):

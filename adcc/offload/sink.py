@@ -1,9 +1,10 @@
 """Turns `x[i] += v` inside a serial loop that does not move `i` into a running total and one update after it."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 
 from adcc.ir.builder import Variable
-from adcc.ir.dependence import Dependence, commute
+from adcc.ir.dependence import Dependence, is_rival
 from adcc.ir.nodes import Block, Buffer, Operator, Stmt, Value, const
 from adcc.ir.ops import identity
 from adcc.ir.prune import prune
@@ -20,31 +21,30 @@ _Element = tuple[Buffer, tuple[Value, ...], Operator]
 def sink_accumulations(stage: Block) -> Block:
     survey = Survey(stage)
     dependence = Dependence(survey)
+    inside = cache(lambda loop: {result for stmt in loop.body.walk() for result in stmt.results})
     moves: dict[Stmt, list[Stmt]] = {}
     for sites in survey.accesses.values():
         for site in sites:
-            if site.stmt.op == "accumulate" and not site.stmt.results and (loop := _destination(site, dependence)):
+            if (
+                site.stmt.op == "accumulate"
+                and not site.stmt.results
+                and (loop := _destination(site, dependence, inside))
+            ):
                 moves.setdefault(loop, []).append(site.stmt)
     return prune(_Sinker(moves, dependence.ranges).run(stage)) if moves else stage
 
 
-def _destination(site: Site, dependence: Dependence) -> Stmt | None:
+def _destination(site: Site, dependence: Dependence, inside: Callable[[Stmt], set[Value]]) -> Stmt | None:
     """The outermost serial loop that the update can be moved out of."""
     survey = dependence.survey
     for depth, loop in enumerate(site.loops, 1):
         if loop.op == "parallel" or any(survey.level(index) >= depth for index in site.stmt.indices):
             continue
-        inside = {result for stmt in loop.body.walk() for result in stmt.results}
-        if not all(_can_recompute(index, inside) for index in site.stmt.indices):
+        if not all(_can_recompute(index, inside(loop)) for index in site.stmt.indices):
             continue
         # A guarded update becomes unconditional, which could create a conflict between parallel iterations.
         reach = depth if site.guards == survey.sites[loop].guards else 1
-        rivals = [
-            other
-            for other in survey.accesses[site.stmt.target]
-            if other.loops[:reach] == site.loops[:reach] and not commute(site.stmt, other.stmt)
-        ]
-        if all(dependence.distances(site._replace(guards=()), other, reach) is None for other in rivals):
+        if not any(dependence.meeting(site._replace(guards=()), reach, partial(is_rival, site.stmt))):
             return loop
     return None
 

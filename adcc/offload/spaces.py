@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from adcc.ir.builder import Builder
-from adcc.ir.dependence import Dependence, commute
-from adcc.ir.effects import WRITES
+from adcc.ir.dependence import Dependence, is_rival, is_write
 from adcc.ir.nodes import Block, Buffer, Const, Role, Stmt, Value, const
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import loop_bounds
@@ -79,15 +78,11 @@ class Space:
 
     def is_unwritten(self, load: Site) -> bool:
         """Whether nothing in the loop can write what it reads."""
-        return self._meets_none(load, lambda other: other.op in WRITES)
+        return not any(self.dependence.meeting(load, 1, is_write))
 
     def is_isolated(self, update: Site) -> bool:
         """Whether only accumulations of its own kind touch its elements, so that it may be put off."""
-        return self._meets_none(update, lambda other: not commute(update.stmt, other))
-
-    def _meets_none(self, site: Site, matters: Callable[[Stmt], bool]) -> bool:
-        others = (other for other in self.survey.accesses[site.stmt.target] if matters(other.stmt))
-        return all(self.dependence.distances(site, other, 1) is None for other in others)
+        return not any(self.dependence.meeting(update, 1, partial(is_rival, update.stmt)))
 
 
 def rebuild_loop(like: Stmt, bounds: Sequence[Ends], names: Sequence[str], body: Callable[..., object]) -> Block:

@@ -36,6 +36,7 @@ class Accesses:
         self._neighbours: dict[Stmt, list[Stmt]] = {}
         self._loaded_early: dict[Stmt, Term] = {}
         self._waiting: list[_Scatter] = []
+        self._behind: set[Buffer] = set()  # those that they write
         self._spilled_offsets: dict[Term, str] = {}
 
     def enter_lanes(self, body: Block) -> None:
@@ -225,10 +226,11 @@ class Accesses:
             offsets = self.v.lane_numbers()
         if offsets and offsets not in self._spilled_offsets:
             self._spilled_offsets[offsets] = self._spill(offsets)
+        self._behind.add(stmt.target)
         self._waiting.append(_Scatter(stmt, address.pointer, self._spill(self.v.vector(stmt.args[-1])), offsets))
 
     def _catch_up(self, buffer: Buffer) -> None:
-        if any(scatter.stmt.buffer is buffer for scatter in self._waiting):
+        if buffer in self._behind:
             self.flush()
 
     def flush(self) -> None:
@@ -236,7 +238,7 @@ class Accesses:
         if not self._waiting:
             return
         op, waiting, spilled = self.op, self._waiting, self._spilled_offsets
-        self._waiting, self._spilled_offsets = [], {}
+        self._waiting, self._behind, self._spilled_offsets = [], set(), {}
 
         def one_lane(lane: Term) -> None:
             def element(memory: str, like: Term | Buffer) -> Term:

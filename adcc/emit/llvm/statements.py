@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 from adcc.emit.abi import INTERRUPTED, SLOT, Layout
 from adcc.emit.llvm.accesses import Accesses
@@ -13,7 +13,7 @@ from adcc.emit.llvm.sums import scaled_sums
 from adcc.emit.llvm.text import UNLIKELY, Function, Term, constant
 from adcc.emit.llvm.values import Values
 from adcc.ir.effects import ACCESSES, LOOPS, WRITES
-from adcc.ir.nodes import Block, Const, Role, Stmt, Value
+from adcc.ir.nodes import Block, Buffer, Const, Role, Stmt, Value
 from adcc.ir.ops import OPS
 from adcc.ir.rewrite import free_values, loop_initials
 from adcc.ir.types import I32, I64
@@ -34,6 +34,7 @@ class Statements:
         self.v = Values(function, layout, args)
         self.op = self.v.op
         self.buffers = Buffers(self.v)
+        self.lane_widths = cache(_lane_widths)
         self.accesses = Accesses(self.v, self.buffers)
         self.fused: dict[Stmt, Stmt] = {}
         self.is_duplicating = False
@@ -79,7 +80,8 @@ class Statements:
         elif stmt.op == "prefetch":
             self.accesses.prefetch(stmt)
         elif stmt.op == "allocate":
-            self.buffers.allocate(stmt, _width_of_users(stmt, within) if stmt.target.role is Role.PER_LANE else 1)
+            is_per_lane = stmt.target.role is Role.PER_LANE
+            self.buffers.allocate(stmt, _width_of_copies(stmt, self.lane_widths(within)) if is_per_lane else 1)
         else:
             return self.accesses.write(stmt)
         return None
@@ -276,8 +278,11 @@ class Statements:
         f.branch(self.op("gt", count, 0).name, spawn)
 
 
-def _width_of_users(allocation: Stmt, within: Block) -> int:
-    loops = (stmt for stmt in within.walk() if stmt.op == "lanes")
-    users = (loop for loop in loops if any(stmt.buffer is allocation.buffer for stmt in loop.body.walk()))
-    width = next((loop.lanes.width for loop in users), 1)
-    return min(width, _WIDEST_LANE_COPY // allocation.target.dtype.numpy.itemsize)
+def _lane_widths(block: Block) -> dict[Buffer | None, int]:
+    """For each buffer, the width of the first loop over lanes that uses it."""
+    loops = [stmt for stmt in block.walk() if stmt.op == "lanes"]
+    return {stmt.buffer: loop.lanes.width for loop in reversed(loops) for stmt in loop.body.walk()}
+
+
+def _width_of_copies(allocation: Stmt, widths: dict[Buffer | None, int]) -> int:
+    return min(widths.get(allocation.buffer, 1), _WIDEST_LANE_COPY // allocation.target.dtype.numpy.itemsize)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from adcc.ir.builder import Builder
-from adcc.ir.effects import ACCESSES, LOOPS, STACK_ACCESSES
+from adcc.ir.effects import ACCESSES, LOOPS, SERIAL_LOOPS, STACK_ACCESSES
 from adcc.ir.nodes import Block, Buffer, Const, Lanes, Stmt, Value
 from adcc.ir.ops import OPS
 from adcc.ir.rewrite import Rewriter, free_values, loop_bounds, nest_loops
@@ -112,7 +112,7 @@ def choose_width(loop: Stmt, uniformity: Uniformity, vector_bits: int) -> tuple[
         return 1, "it uses what an atomic returns"
     scattered = sum(stmt.op in ACCESSES and memory_stride(stmt, uniformity, usual=True) is None for stmt in stmts)
     arithmetic = sum(statement_cost(stmt) for stmt in stmts if stmt.op in OPS)
-    if scattered > arithmetic:
+    if scattered > arithmetic or _scatters_in_ragged_loops(loop, uniformity):
         return 1, "it does little but follow indices"
     width = register_lanes(loop, vector_bits)
     _, start, stop = loop_bounds(loop)[-1]
@@ -123,6 +123,16 @@ def choose_width(loop: Stmt, uniformity: Uniformity, vector_bits: int) -> tuple[
     while trips is not None and width > 1 and width // 2 >= trips:
         width //= 2
     return width, "it has one iteration"
+
+
+def _scatters_in_ragged_loops(loop: Stmt, uniformity: Uniformity) -> bool:
+    """Where lanes make different numbers of trips, and each walks through memory of its own, few operations gain."""
+    ragged = (stmt for stmt in loop.body.walk() if stmt.op in SERIAL_LOOPS and uniformity.diverges(stmt))
+    stmts = {stmt for inner in ragged for stmt in inner.body.walk()}
+    scattered = [s for s in stmts if s.op in ACCESSES and memory_stride(s, uniformity, usual=True) is None]
+    writes = sum(stmt.op != "load" for stmt in scattered)
+    saved = sum(statement_cost(stmt) for stmt in stmts if stmt.op in OPS)
+    return bool(writes) and 3 * len(scattered) + 4 * writes > saved
 
 
 def register_lanes(loop: Stmt, vector_bits: int) -> int:

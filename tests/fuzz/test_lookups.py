@@ -11,7 +11,7 @@ from tests.fuzz.compare import Unsuitable, compare, outcome, trial_for
 
 SEEDS = range(5, 19)
 FAULTS = {
-    "every test passes": mock.patch.object(inspector._Verifier, "end", lambda self: None),
+    "every test passes": mock.patch.object(inspector._Verifier, "iteration", lambda *args: None),
     "runs are not scanned": mock.patch.object(counters.Counter, "_scan", lambda *args: None),
 }
 

@@ -69,6 +69,7 @@ LOOPS = {
         "for k in range(lengths[i]): a[take(count, 1, 1)] = sin(x[i + k])\nx[4 * N - 1 - take(count, 2, 2)] = 0.0",
         None,
     ),
+    "rows of slots": ("a[N * cells[i] + take(count, cells[i], 2)] *= x[i]", None),
     "bins": ("a[bases[cells[i]] + take(count, cells[i], 1)] = sin(x[i])", "bases"),
     "two bins each": ("a[take(count, cells[i], 1) + N * cells[i]] = x[i] * take(count, 3 - cells[i], 1)", None),
 }
@@ -147,6 +148,25 @@ def test_an_answer_is_remembered_for_each_set_of_indices():
         assert (versions.NOTE in watcher.notes()) == (not flaw)
         marks.append(watcher.written["a.owner"])
     assert marks == [N, 0, N, 0, 0]
+
+
+@pytest.mark.parametrize("rows", [N, N - 1, 50 * N], ids=["even", "odd", "sparse"])
+def test_a_change_to_any_entry_of_a_table_is_noticed(rows):
+    n = min(rows, N)
+    table = np.int32(np.stack([np.arange(rows), np.arange(rows) + rows], 1))
+    ids, links, a = field(np.int32(np.arange(n))), field(table), field(np.ones(2 * rows))
+
+    @ti.kernel
+    def step():
+        for i in range(n):
+            a[links[ids[i], 0]] = ti.sin(a[links[ids[i], 1]])
+
+    watcher = Watcher(step)
+    assert versions.NOTE in watcher.notes()
+    for row, column in itertools.product((0, n // 2 - 1, n // 2, n - 1), (0, 1)):
+        links[row, column] = 1
+        assert versions.NOTE not in watcher.notes()
+        links[row, column] = table[row, column]
 
 
 def test_an_answer_depends_on_the_arguments_and_on_the_arrays_sizes():

@@ -9,7 +9,7 @@ commit      count[c] += the sum of all runs
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from adcc.ir.builder import Builder
@@ -17,6 +17,7 @@ from adcc.ir.iterations import rank
 from adcc.ir.nodes import Apart, Block, Buffer, Const, Role, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Recomputer, Rewriter, Speculator, loop_bounds
+from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Site, Survey
 from adcc.ir.types import I32, I64
 from adcc.offload.cost import trip_count
@@ -26,7 +27,7 @@ from adcc.offload.inspection.foresight import Foresight, quiet_prelude
 
 _SHORTEST_RUN = 16
 _MOST_ITERATIONS = 1 << 27  # each takes memory
-_NONE = -1
+_MOST_DISTINCT_STEP = 16  # that so many iterations can take without wrapping
 
 
 def is_counter(sites: Sequence[Site]) -> bool:
@@ -97,7 +98,9 @@ class Counter:
         """Whether there is room for the iterations, and they are worth a visit to every counter."""
         b, sizes = copier.b, Recomputer(copier.b)
         is_dense = b.op("le", sizes[self.bins], b.op("mul", iterations, bins_per_iteration))
-        return b.op("and", b.op("le", iterations, sizes[self.room]), is_dense)
+        return b.op(
+            "and", b.op("le", iterations, sizes[self.room]), b.op("and", is_dense, b.op("gt", sizes[self.bins], 0))
+        )
 
     def count(self, serial: Flag, failed: Flag) -> Block:
         def note(update: Stmt, copier: Rewriter) -> None:
@@ -113,7 +116,35 @@ class Counter:
 
     def filled(self) -> Block:
         """The stage, with the slots looked up."""
-        return prune(_Filler(self).run(self.stage))
+        stage = prune(_Filler(self).run(self.stage))
+        if (loop := parallel_loop(stage)) and (apart := (*loop.apart.buffers, *self._only_at_slots())):
+            loop.attr = Apart(apart)
+        return stage
+
+    def _only_at_slots(self) -> Iterator[Buffer]:
+        """Those that are read and written only at slots, if no two iterations can get the same one."""
+        survey, steps = self.foresight.survey, [update.args[-1] for update in self.columns]
+        sizes = [step.value for step in steps if isinstance(step, Const) and step.value > 0]
+        if len(sizes) < len(steps) or sum(sizes) > _MOST_DISTINCT_STEP or self.buffer.dtype.bits < 32:
+            return
+        if any(len(survey.sites[update].loops) > 1 for update in self.columns):
+            return
+        taken = [
+            [survey.form(value) for value in (update.result, *(update.indices[axis] for axis in self.axes))]
+            for update in self.columns
+            if update.results
+        ]
+
+        def layout(access: Stmt) -> tuple[int, ...]:
+            """The axes that have the slot and its counter's indices."""
+            forms = [survey.form(index) for index in access.indices]
+            found = (tuple(map(forms.index, parts)) for parts in taken if all(part in forms for part in parts))
+            return next(found, ()) if access.op != "accumulate" else ()
+
+        for buffer, sites in survey.accesses.items():
+            layouts = {layout(site.stmt) for site in sites if site.loops}
+            if len(layouts) == 1 and () not in layouts:
+                yield buffer
 
     def commit(self, serial: Flag) -> Block:
         def add(copier: Rewriter, key: Value) -> None:
@@ -158,16 +189,12 @@ class Counter:
         trips = [trip_count(b, *ends) for ends in copier.bounds(self.stage.stmts[-1])]
         iterations, length = b.reduce("mul", trips, const(1, I64)), sizes[self.length]
 
-        def take(entry: list[Value], key: Value) -> None:
-            at = [self.place(b, run, key)]
-            total = b.load(self.totals, at)
-            b.store(self.totals, at, b.op("add", total, b.load(self.slots, entry)))
-            b.store(self.slots, entry, total)
-
         def visit(iteration: Value) -> None:
             for entry in (self.entry(b, iteration, column) for column in range(self.width)):
-                key = b.load(self.keys, entry)
-                b.branch(b.op("ne", key, _NONE), partial(take, entry, key))
+                at = [self.place(b, run, b.load(self.keys, entry) if self.axes else const(0))]
+                total = b.load(self.totals, at)
+                b.store(self.totals, at, b.op("add", total, b.load(self.slots, entry)))
+                b.store(self.slots, entry, total)
 
         def trip(step: Value) -> None:
             iteration = b.op("add", b.op("mul", run, length), step)
@@ -203,12 +230,13 @@ class _Tally(Cautious):
 
     def iteration(self, indices: Sequence[Value]) -> None:
         b, counter = self.b, self.counter
-        self.keys = [b.variable(const(_NONE, counter.keys.dtype), "key") for _ in range(counter.width)]
+        self.keys = [b.variable(const(0, counter.keys.dtype), "key") for _ in range(counter.width)]
         self.amounts = [b.variable(const(0, counter.slots.dtype), "amount") for _ in range(counter.width)]
         super().iteration(indices)
         for column, (key, amount) in enumerate(zip(self.keys, self.amounts, strict=True)):
             entry = counter.entry(b, _number(self, self.outer), column)
-            b.store(counter.keys, entry, b.read(key))
+            if counter.axes:
+                b.store(counter.keys, entry, b.read(key))
             b.store(counter.slots, entry, b.read(amount))
         b.branch(b.op("not", self.is_sound), partial(self.failed.set, b))
 

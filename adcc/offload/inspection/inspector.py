@@ -15,20 +15,18 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 from adcc.ir.builder import Builder
-from adcc.ir.effects import ACCESSES
 from adcc.ir.iterations import rank
 from adcc.ir.nodes import FALSE, Block, Buffer, Const, Role, Stmt, Value, const
-from adcc.ir.ops import OPS
 from adcc.ir.prune import prune
-from adcc.ir.rewrite import Rewriter, free_values
-from adcc.ir.types import I32, I64, U64
+from adcc.ir.rewrite import Rewriter
+from adcc.ir.types import I32, U64
 from adcc.offload.inspection.caution import Cautious
 from adcc.offload.inspection.claims import Claim, Kind
+from adcc.offload.inspection.fingerprints import Fingerprint
 from adcc.offload.inspection.flags import Flag
 from adcc.offload.inspection.foresight import Foresight
 
 _MEMO_BITS = 10
-_GOLDEN = 0x9E3779B97F4A7C15
 _SUMMED = -1
 _ROUNDS = ((Kind.READ,), (Kind.SUM, Kind.LAST_SUM), (Kind.OWN,))
 
@@ -49,18 +47,17 @@ class Inspector:
 
     def __init__(self, sliced: Block, serial: Flag) -> None:
         self.sliced, self.serial, self.is_new = sliced, serial, Flag("is_new")
-        self.key = Buffer("fingerprint", U64, (), Role.TEMPORARY)
+        self.fingerprint = Fingerprint(sliced)
+        self.key = self.fingerprint.cell
         self.memo = Buffer("answers", U64, [const(1 << _MEMO_BITS)], Role.MEMO)
 
     def start(self, b: Builder) -> None:
         """For a task before the others."""
-        b.store(self.key, (), const(_GOLDEN, U64))
+        self.fingerprint.start(b)
 
     def tasks(self) -> list[Block]:
         stores = [stmt for stmt in self.sliced.walk() if stmt.op == "store"]
-        tasks = [self._recall()]
-        if any(map(_is_source, self.sliced.stmts[-1].body.walk())):
-            tasks.insert(0, _Fingerprint(self.sliced, self.key).task(self.serial.is_clear))
+        tasks = [*self.fingerprint.tasks(self.serial.is_clear), self._recall()]
         for kinds in _ROUNDS:
             if tables := dict.fromkeys(stmt.target for stmt in stores if _kind(stmt) in kinds):
                 tasks.append(_Marker(self.sliced, kinds).task(self.is_new.is_set, list(tables)))
@@ -81,13 +78,8 @@ class Inspector:
 
     def _recall(self) -> Block:
         copier = Rewriter()
-        b, loop = copier.b, copier.prelude(self.sliced)
-        extents = [n for stmt in loop.body.walk() if stmt.op in ACCESSES for n in stmt.target.shape if not n.stmt]
-        key = b.load(self.key, ())
-        for value in dict.fromkeys([*loop.args, *free_values(loop.body), *extents]):
-            if not (isinstance(value, Const) or value.dtype.is_float):
-                key = _mixed(b, key, copier[value])
-        key = b.op("and", b.op("hash", key), -2)
+        b = copier.b
+        key = b.op("and", self.fingerprint.finish(copier), -2)
         b.store(self.key, (), key)
         answer, is_settled = b.op("xor", b.load(self.memo, self._slot(b, key)), key), self.serial.is_set(copier)
         self.is_new.set(b, b.op("and", b.op("gt", answer, 1), b.op("not", is_settled)))
@@ -100,50 +92,14 @@ def _kind(claim: Stmt) -> Kind:
     return Kind(claim.args[-1].value)
 
 
-def _is_source(stmt: Stmt) -> bool:
-    """Floats steer only through the integers that are made of them, which change far less often."""
-    comes_in = stmt.op == "load" or (stmt.op in OPS and stmt.args[-1].dtype.is_float)
-    return comes_in and not stmt.result.dtype.is_float
-
-
-def _mixed(b: Builder, key: Value, value: Value) -> Value:
-    word = b.bitcast(value, U64) if value.dtype is I64 else b.cast(value, U64)
-    return b.op("hash", b.op("xor", b.op("add", key, _GOLDEN), word))
-
-
 class _Ranked(Cautious):
     def iteration(self, indices: Sequence[Value]) -> None:
         self.rank = rank(self.b, self.bounds(self.outer), indices)
-        self.begin()
         super().iteration(indices)
-        self.end()
-
-    def begin(self) -> None: ...
-
-    def end(self) -> None: ...
 
     def mark(self, claim: Stmt) -> Value:
         kind = _kind(claim)
         return self.rank if kind is Kind.OWN else const(0 if kind is Kind.READ else _SUMMED, self.rank.dtype)
-
-
-class _Fingerprint(_Ranked):
-    def __init__(self, sliced: Block, key: Buffer) -> None:
-        super().__init__(sliced)
-        self.key = key
-
-    def begin(self) -> None:
-        b = self.b
-        self.own = b.variable(b.op("mul", b.cast(self.rank, U64), _GOLDEN), "fingerprint")
-
-    def stmt(self, stmt: Stmt) -> None:
-        if stmt.op != "store":
-            super().stmt(stmt)
-        if _is_source(stmt):
-            self.b.write(self.own, _mixed(self.b, self.b.read(self.own), self[stmt.result]))
-
-    def end(self) -> None:
-        self.b.accumulate(self.key, (), self.b.read(self.own))
 
 
 class _Marker(_Ranked):
@@ -178,5 +134,6 @@ class _Verifier(_Ranked):
         self.require(b.choose(self.can_reach(stmt), holds, FALSE))
         return None
 
-    def end(self) -> None:
+    def iteration(self, indices: Sequence[Value]) -> None:
+        super().iteration(indices)
         self.b.branch(self.b.op("not", self.is_sound), partial(self.serial.set, self.b))

@@ -401,7 +401,7 @@ class Log:
 
 def is_alive(writer: Writer) -> bool:
     """Whether all its storages are."""
-    for track in writer.memory.values() if isinstance(writer, Source) else [writer]:  # noqa: SIM110, which is slower
+    for track in writer.memory.values() if isinstance(writer, Source) else [writer]:  # any() is slower
         if type(track) is Track and track.storage() is None:
             return False
     return True

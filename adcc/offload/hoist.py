@@ -43,6 +43,8 @@ class _Hoister(Prover):
     def can_move(self, stmt: Stmt, loop: Site) -> bool:
         if stmt.op != "load":
             return stmt.op in SPECULATABLE
+        if any(outer.op == "parallel" and outer.attr and outer.attr.covers(stmt.target) for outer in loop.loops):
+            return False  # a test at launch vouches only for the loads that are made
         is_invariant = self.survey.level(stmt.result) <= len(loop.loops)
         return is_invariant and not self.doubtful_axes(loop._replace(stmt=stmt))
 

@@ -34,7 +34,7 @@ class Budget:
 
     def calls_for_checkpoints(self) -> bool:
         """Ask when the meter is high."""
-        if not (self.is_strict or self.limit):
+        if self.meter.bytes > self._mark and not (self.is_strict or self.limit):
             self.limit = (backend_for(settings.options.arch).available_memory() + self.meter.bytes) // 2
             self._mark = self.limit // 2
             self.review_at(self._review)

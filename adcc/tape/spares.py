@@ -62,7 +62,7 @@ class Loan:
         if (copy := _spares.take(form := (view.shape, view.strides, view.dtype), view.nbytes)) is None:
             copy = view.copy(order="K")
         else:
-            np.copyto(copy, view)
+            native.copy(copy, view)
         self._copies.setdefault(form, []).append(copy)
         return copy
 

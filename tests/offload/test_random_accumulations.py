@@ -71,13 +71,14 @@ def check(seed):
     program = define(random_kernel(seed), **names)._specialise(2)[0]
     target = replace(host_target(), vector_bits=int(rng.choice([128, 256, 512])))
     pipeline = Pipeline(program.kernel, Options(deterministic=seed % 5 > 0, chunk_work=int(rng.choice([4, 40]))))
-    for variant in (Variant(), Variant("adjoint")):
+    replayed = {buffer for stage in pipeline.stage_adjoints for buffer in stage.replayed}
+    for variant, restored_later in ((Variant(), ()), (Variant("adjoint"), replayed)):
         results = []
         for kernel in (pipeline.after(name, variant, target).kernel for name in ("adjoint", "offload")):
             memory = {buffer: storage.values.copy() for buffer, storage in program.fields.items()}
             memory |= {buffer.grad: values.copy() for buffer, values in memory.items() if buffer.needs_grad}
             interpret(kernel, memory, [2])
-            results.append([values.tolist() for values in memory.values()])
+            results.append([values.tolist() for buffer, values in memory.items() if buffer not in restored_later])
         assert results[0] == results[1]
 
 

@@ -13,6 +13,7 @@ from adcc.runtime.native.calls import entry
 from adcc.runtime.native.library import view_support
 
 _CHUNK_BYTES = 128 << 10
+_CACHE_LINE = 64
 _MAX_CHUNKS = 4096
 _NUMPY_BYTES = 512 << 10  # NumPy is done with less than this sooner than a call can be planned and shared out.
 _STREAM_BYTES = 16 << 20  # More than this will not stay in the cache, so zeroing goes around it.
@@ -60,11 +61,18 @@ def copy(dst: np.ndarray, src: np.ndarray) -> None:
 
 
 def zero(dst: np.ndarray) -> None:
-    if dst.nbytes < _NUMPY_BYTES:
+    if dst.size * _CACHE_LINE < _NUMPY_BYTES or _reach(dst.shape, dst.strides) < _NUMPY_BYTES:
         dst.fill(0)
     else:
         function, block = zero_call(dst)
         entry(function)(block)
+
+
+@functools.lru_cache(maxsize=1024)
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """About how many bytes pass through the cache, which for a column is a line for each item."""
+    steps = [abs(stride) for extent, stride in zip(shape, strides, strict=True) if extent > 1]
+    return math.prod(shape) * min([*steps, _CACHE_LINE])
 
 
 def _check(dst: np.ndarray, src: np.ndarray) -> None:
@@ -89,7 +97,7 @@ def _plan(
     row = axes[0]
     is_dense = (row.dst_stride, row.src_stride) == dense_step and row.extent * item >= 64
     items = math.prod(axis.extent for axis in axes)
-    chunks = min(max(items * item // _CHUNK_BYTES, min(items, 1)), _MAX_CHUNKS)
+    chunks = min(max(_reach(shape, dst_strides) // _CHUNK_BYTES, min(items, 1)), _MAX_CHUNKS)
     layout = [dense_kind if is_dense else item, len(axes), *(number for axis in axes for number in axis)]
     return (
         view_support().address("adcc_move"),

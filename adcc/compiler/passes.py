@@ -28,6 +28,7 @@ from adcc.offload.hoist import hoist_invariants
 from adcc.offload.inspection.sums import inspect_sums
 from adcc.offload.inspection.versions import Policy, inspect_at_launch
 from adcc.offload.lower import count_from_constants, decide_branches, drop_derivative_marks
+from adcc.offload.recurrences import carry_recurrences
 from adcc.offload.sink import sink_accumulations
 from adcc.offload.tuning import Tuning
 from adcc.offload.vectorise import arrange_axes
@@ -209,6 +210,7 @@ PASSES: dict[str, dict[str, Pass]] = {
         "count-from-constants": _each(count_from_constants),
         "hoist-invariants": _each(hoist_invariants),
         "split-chosen-indices": _each(split_chosen_indices),
+        "carry-recurrences": _each(carry_recurrences),
         "map-to-threads": _map_to_threads,
     },
     "cuda": {**_SHARED, "claim-gradients": _each(claim_gradients), "map-to-grid": _map_to_grid},

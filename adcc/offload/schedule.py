@@ -24,7 +24,7 @@ _FEWEST_BANDS = 8
 _WIDEST_BAND = 16
 FEW_CHUNKS = 16
 # For each element of the chunks' copies: with few chunks, and with more, which only a larger machine gains from.
-WORK_PER_ELEMENT = (12, 384)
+WORK_PER_ELEMENT = (12, 1536)
 MOST_COPIED = 2**30  # elements, so that an i32 can index the copies
 _MANY_CHUNKS, _MOST_CHUNKS = 64, 256
 _LONG_CHUNK = 8  # times the usual work, which chunks have beyond the many

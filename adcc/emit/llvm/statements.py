@@ -8,6 +8,7 @@ from functools import cache, partial
 
 from adcc.emit.abi import INTERRUPTED, SLOT, Layout
 from adcc.emit.llvm.accesses import Accesses
+from adcc.emit.llvm.agreement import holds_in_all_lanes
 from adcc.emit.llvm.buffers import Buffers
 from adcc.emit.llvm.sums import scaled_sums
 from adcc.emit.llvm.text import UNLIKELY, Function, Term, constant
@@ -104,10 +105,10 @@ class Statements:
         v = self.v
         sides = [partial(self.yielding, block, (), stmt.results) for block in stmt.blocks]
         if not v.varies(stmt.args[0]):
-            return self.f.branch(v.scalar(stmt.args[0]).name, sides[0], sides[1])
+            return self.f.branch(v.scalar(stmt.args[0]).name, sides[0], sides[1], _odds(stmt))
         if not self.is_mostly_taken(stmt):
             return self.masked_sides(stmt, sides)
-        is_ragged = self.op.any(self.op("not", v.vector(stmt.args[0])))
+        is_ragged = self.op("not", holds_in_all_lanes(v, stmt.args[0])).name
         was_duplicating, self.is_duplicating = self.is_duplicating, True
         results = self.f.branch(is_ragged, partial(self.masked_sides, stmt, sides), sides[0], UNLIKELY)
         self.is_duplicating = was_duplicating
@@ -124,6 +125,15 @@ class Statements:
     def masked_sides(self, stmt: Stmt, sides: Sequence[Callable[[], list[Term]]]) -> list[Term]:
         v = self.v
         condition, outcomes = v.vector(stmt.args[0]), []
+        if not stmt.blocks[1].stmts and self.needs_a_running_lane(stmt.body):
+            mask, usual = v.within_mask(condition), sides[1]()
+
+            def blended() -> list[Term]:
+                return [
+                    self.op("select", condition, *pair) for pair in zip(self.under(mask, sides[0]), usual, strict=True)
+                ]
+
+            return self.f.branch(self.op.any(mask), blended, usual.copy, _odds(stmt))
         for block, side, holds in zip(stmt.blocks, sides, (condition, self.op("not", condition)), strict=True):
             mask = v.within_mask(holds)
             run = partial(self.under, mask, side)
@@ -276,6 +286,12 @@ class Statements:
 
         count = v.scalar(stmt.args[0])
         f.branch(self.op("gt", count, 0).name, spawn)
+
+
+def _odds(branch: Stmt) -> str:
+    """Only a derivative's rule for the ends of a type's range branches on `exceeds`."""
+    test = branch.args[0].stmt
+    return UNLIKELY if test is not None and test.op == "exceeds" else ""
 
 
 def _lane_widths(block: Block) -> dict[Buffer | None, int]:

@@ -8,7 +8,7 @@ from functools import partial
 from adcc.ir.builder import Builder
 from adcc.ir.effects import ACCESSES, LOOPS, SERIAL_LOOPS, STACK_ACCESSES
 from adcc.ir.nodes import Block, Buffer, Const, Lanes, Stmt, Value
-from adcc.ir.ops import OPS
+from adcc.ir.ops import ELEMENTARY, OPS
 from adcc.ir.rewrite import Rewriter, free_values, loop_bounds, nest_loops
 from adcc.ir.stages import parallel_loop
 from adcc.ir.types import F16
@@ -18,6 +18,7 @@ from adcc.offload.uniformity import Uniformity
 _SHORTEST_VECTOR_AXIS = 5
 _MOST_LANES = 64
 _LONGEST_WIDENED_LOG = 256  # trips, so that it stays in the cache
+_FEWEST_WIDENED_TRIPS = 256
 _MOST_WIDENED_STATEMENTS = 800  # times the registers for each value, to keep compile time down
 
 
@@ -145,12 +146,14 @@ def _registers_for_a_value(loop: Stmt, uniformity: Uniformity, vector_bits: int)
     """Several, where inner loops would otherwise wait for what they carry, or sum across the lanes on every trip."""
     stmts = list(loop.body.walk())
     loops = [stmt for stmt in stmts if stmt.op in LOOPS]
+    if not loops:
+        return _registers_in_a_flat_loop(loop, stmts, uniformity)
     inside = [stmt for inner in loops for stmt in inner.body.walk()]
     strides = {memory_stride(stmt, uniformity, usual=True) for stmt in inside if stmt.op in ACCESSES}
     sums_lanes = any(stmt.op == "accumulate" and not uniformity.varies(*stmt.indices) for stmt in inside)
     sides = (side for stmt in stmts if stmt.op == "if" and uniformity.varies(*stmt.args) for side in stmt.blocks)
     has_idle_lanes = any(map(uniformity.diverges, loops)) or any(s.op in LOOPS for side in sides for s in side.walk())
-    if not loops or has_idle_lanes or not strides <= {0, 1}:
+    if has_idle_lanes or not strides <= {0, 1}:
         return 1 + sums_lanes
     live = max(_live_floats(inner, uniformity) for inner in loops)
     registers = 32 if vector_bits == 512 else 16
@@ -163,6 +166,19 @@ def _registers_for_a_value(loop: Stmt, uniformity: Uniformity, vector_bits: int)
     while count > 1 and (count * live > registers or count * len(stmts) > _MOST_WIDENED_STATEMENTS):
         count //= 2
     return max(count, 1 + sums_lanes)
+
+
+def _registers_in_a_flat_loop(loop: Stmt, stmts: Sequence[Stmt], uniformity: Uniformity) -> int:
+    """Several for a short body, since the processor alone overlaps too few trips of a slow function or a reduction."""
+    trips = static_trips(*loop_bounds(loop)[-1][1:])
+    strides = [(stmt.op, memory_stride(stmt, uniformity)) for stmt in stmts if stmt.op in ACCESSES]
+    if 8 * len(stmts) > _MOST_WIDENED_STATEMENTS or any(stride not in (0, 1) for _, stride in strides):
+        return 1
+    if trips is not None and trips < _FEWEST_WIDENED_TRIPS:
+        return 1
+    if ("accumulate", 0) in strides or any(stmt.op in ELEMENTARY or stmt.op == "sqrt" for stmt in stmts):
+        return 4
+    return 1 if trips is None else 2
 
 
 def _live_floats(loop: Stmt, uniformity: Uniformity) -> int:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from adcc.emit.llvm import maths
+from adcc.emit.llvm.maths.writer import bit_pattern
 from adcc.emit.llvm.text import UNLIKELY, Function, Term, constant, sequence, type_name
 from adcc.ir.ops import COMPARISONS, ELEMENTARY, HASH_STEPS, INTEGER_DIVISIONS
 from adcc.ir.types import BOOL, F16, F32, F64, I32, I64, DType
@@ -84,16 +85,25 @@ class Operations:
         """b / c^2 nearly always lies well within range, and then so does all that it is computed from."""
         inverse, limits = self("div", 1, c), np.finfo(a.dtype.numpy)
         factor = self("mul", self("mul", b, inverse), inverse)
-        size = self("abs", factor)
-        is_usual = self("and", self("gt", size, float(limits.tiny / limits.eps)), self("lt", size, math.inf))
-        is_rare = self("and", self("not", is_usual), self("ne", b, 0))
-        usual = self("mul", a, factor)
+        is_unusual, usual = self._is_outside(factor, float(limits.tiny / limits.eps)), self("mul", a, factor)
 
         def mended() -> list[Term]:
-            return [self("select", is_rare, self._library("wide_ratio", a, b, c), usual)]
+            is_rare = self("and", is_unusual, self("ne", b, 0))
 
-        (product,) = self.f.branch(self.any(is_rare), mended, lambda: [usual], UNLIKELY)
+            def widely() -> list[Term]:
+                return [self("select", is_rare, self._library("wide_ratio", a, b, c), usual)]
+
+            return self.f.branch(self.any(is_rare), widely, lambda: [usual], UNLIKELY)
+
+        (product,) = self.f.branch(self.any(is_unusual), mended, lambda: [usual], UNLIKELY)
         return self("select", self("ne", a, 0), product, 0)
+
+    def _is_outside(self, a: Term, least: float) -> Term:
+        """Whether it is smaller than `least` or not finite. Doubling its bits drops the sign."""
+        whole = I32 if a.dtype is F32 else I64
+        bits, lowest = self.bitcast(a, whole), whole.limits[0]
+        low, high = (2 * bit_pattern(end, a.dtype.bits) for end in (least, math.inf))
+        return self("ge", self("add", self("add", bits, bits), lowest - low), lowest + high - low)
 
     def _integer(self, op: str, *args: Term) -> Term:
         a, signed = args[0], args[0].dtype.is_signed

@@ -105,7 +105,7 @@ class Rewriter:
         stmt: Stmt,
         before_trip: Callable[[Value, Sequence[Value]], object] = lambda counter, carried: None,
         after_trip: Callable[[], object] = lambda: None,
-    ) -> None:
+    ) -> Stmt:
         """Copies a `for` or `while`, with extra statements at either end of its body."""
         counter, *params = stmt.body.params
         initial = self.all(loop_initials(stmt))
@@ -125,6 +125,7 @@ class Rewriter:
             copy = self.b.repeat(self[stmt.args[0]], trip, counter.name)
         copy.note = stmt.note
         self.bind(stmt.results, map(self.b.read, carried))
+        return copy
 
     def custom(self, stmt: Stmt) -> None:
         args, count = self.all(stmt.args), len(stmt.results)

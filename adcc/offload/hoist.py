@@ -1,7 +1,7 @@
 """Moves loads, and arithmetic on them, out of loops that do not change them."""
 
 from adcc.ir.effects import LOOPS, SPECULATABLE
-from adcc.ir.nodes import Block, Stmt, Value
+from adcc.ir.nodes import Apart, Block, Stmt, Value
 from adcc.ir.ops import ELEMENTARY
 from adcc.ir.survey import Site
 from adcc.offload.bounds import Prover
@@ -43,7 +43,7 @@ class _Hoister(Prover):
     def can_move(self, stmt: Stmt, loop: Site) -> bool:
         if stmt.op != "load":
             return stmt.op in SPECULATABLE
-        if any(outer.op == "parallel" and outer.attr and outer.attr.covers(stmt.target) for outer in loop.loops):
+        if any(isinstance(outer.attr, Apart) and outer.attr.covers(stmt.target) for outer in loop.loops):
             return False  # a test at launch vouches only for the loads that are made
         is_invariant = self.survey.level(stmt.result) <= len(loop.loops)
         return is_invariant and not self.doubtful_axes(loop._replace(stmt=stmt))

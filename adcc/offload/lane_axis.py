@@ -102,7 +102,7 @@ class _Cost:
         for stmt in block.stmts:
             total += self.access(stmt) if stmt.op in ACCESSES else statement_cost(stmt)
             is_ragged = stmt.op in LOOPS and self.uniformity.diverges(stmt)
-            total += sum(map(self.block, stmt.blocks)) * _runs(self.space, stmt) * (1.5 if is_ragged else 1)
+            total += sum(map(self.block, stmt.blocks)) * _runs(self.space, stmt) * (2 if is_ragged else 1)
         return total
 
     def access(self, stmt: Stmt) -> float:

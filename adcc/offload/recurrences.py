@@ -16,6 +16,7 @@ from adcc.ir.nodes import Block, Stmt, Value, const
 from adcc.ir.rewrite import Rewriter
 from adcc.ir.survey import Site, Survey
 
+NOTE = "what a trip writes for the next one stays in a register"
 _LONGEST_BODY = 200  # in a longer one, other work hides the wait
 
 
@@ -82,7 +83,8 @@ class _Carrier(Rewriter):
             for load, write in links.items():
                 self.is_first[load], self.loaded[load] = b.op("eq", index, first), b.read(self.written[write])
 
-        return self.copy_loop(stmt, start_trip)
+        self.copy_loop(stmt, start_trip).note = "\n".join([*stmt.note.splitlines(), NOTE])
+        return None
 
     def stmt(self, stmt: Stmt) -> None:
         b = self.b

@@ -24,7 +24,7 @@ _FEWEST_BANDS = 8
 _WIDEST_BAND = 16
 FEW_CHUNKS = 16
 # For each element of the chunks' copies: with few chunks, and with more, which only a larger machine gains from.
-WORK_PER_ELEMENT = (12, 1536)
+WORK_PER_ELEMENT = (12, 384)
 MOST_COPIED = 2**30  # elements, so that an i32 can index the copies
 _MANY_CHUNKS, _MOST_CHUNKS = 64, 256
 _LONG_CHUNK = 8  # times the usual work, which chunks have beyond the many
@@ -139,6 +139,8 @@ class Schedule:
             size = b.op("max", b.reduce("add", (self.windows[shared].size for shared in copied), const(0, I64)), 1)
             few, many = (b.op("mul", size, factor) for factor in WORK_PER_ELEMENT)
             chunks = b.op("min", chunks, self._shares(few, FEW_CHUNKS, many))
+            beyond_many = b.op("floordiv", self.work, b.op("mul", many, _LONG_CHUNK))
+            chunks = b.op("min", chunks, b.op("max", beyond_many, _MANY_CHUNKS))
             chunks = b.op("min", chunks, b.op("floordiv", const(MOST_COPIED, I64), size))
         if not self.scatters:
             return b.op("max", b.op("min", self._power_of_two(chunks), self.granules), 1)

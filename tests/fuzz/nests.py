@@ -1,4 +1,4 @@
-"""Seeded random loop nests: sums of products in any order and layout, scatters by data, and chosen indices.
+"""Seeded random loop nests: sums of products in any order and layout, scatters by data, scans, and chosen indices.
 
 Some write what they read, or leave their fields. A program has the same form as those of `generate.py`.
 """
@@ -19,7 +19,9 @@ class _NestWriter(Writer):
         self.extents = {name: self.pick(options) for name, options in lengths.items()}
         self.is_dynamic = self.chance(0.35)
         self.indent = 1
-        self.pick([*[self.products] * 4, self.nearest, self.scatter, self.scatter, self.walls, self.search])()
+        self.pick(
+            [*[self.products] * 4, self.nearest, self.scatter, self.scatter, self.walls, self.search, *[self.scan] * 2]
+        )()
         body, self.lines, self.indent = self.lines, [], 0
         arrays = [name for name in self.shapes if self.is_dynamic and self.chance(0.6)]
         for name, shape in self.shapes.items():
@@ -95,11 +97,11 @@ class _NestWriter(Writer):
             self.say(f"{self.pick([f'{out} =', f'{out} =', f'{out} +=', 'loss[None] +='])} {value}")
             return None
 
-    def guarded(self, line):
+    def guarded(self, line, beyond_k="j"):
         if self.chance(0.8):
             return self.say(line)
         with self.suite(
-            f"if {self.pick(['k < j', 'i + k > 3', 'k != i', 't == 0', self.element(['i', 'k']) + ' > 0.1'])}:"
+            f"if {self.pick([f'k < {beyond_k}', 'i + k > 3', 'k != i', 't == 0', self.element(['i', 'k']) + ' > 0.1'])}:"
         ):
             return self.say(line)
 
@@ -164,6 +166,23 @@ class _NestWriter(Writer):
                     else update.format(place, f"{self.number()} * {mass}")
                 )
                 self.say(line)
+
+    def scan(self):
+        rows, length = self.extents["i"], self.extents["k"]
+        layout = self.pick(["i, {}", "i, {}", "{}, i", f"i * {length + self.pick([0, 1, 3])} + {{}}"])
+        self.shapes["y"] = (max(rows, length) + 3,) * 2 if "," in layout else ((rows + 1) * (length + 3),)
+        ahead, behind = self.pick([("k + 1", "k"), ("k + 2", "k + 1"), (f"{length - 1} - k", f"{length} - k")])
+
+        def place(usual):
+            return f"y[{layout.format(self.pick([usual] * 14 + [ahead, behind, 'k + 2', 'k + t', '1']))}]"
+
+        with ExitStack() as stack:
+            self.loops(stack, ["i"])
+            self.loops(stack, ["k"])
+            for _ in range(self.pick([1, 1, 2])):
+                value = self.pick(["0.5 * {} + {}", "ti.sin({} * {})"]).format(place(behind), self.element(["i", "k"]))
+                self.guarded(f"{place(ahead)} {self.pick(['=', '=', '+='])} {value}", "5")
+            self.say(*[f"loss[None] += {place(behind)} ** 2"] * self.chance(0.3))
 
     def walls(self):
         rows, columns = self.extents["i"], self.extents["j"] = self.pick([(9, 8), (17, 9), (3, 33)])

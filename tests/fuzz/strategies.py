@@ -1,7 +1,7 @@
 """Which of the compiler's strategies a program reached, read off its offloaded IR."""
 
 from adcc.ir.nodes import Cause, Role
-from adcc.offload import choices, compaction, inner_lanes, nests, packing, products, tiles, zeros
+from adcc.offload import choices, compaction, inner_lanes, nests, packing, products, recurrences, tiles, zeros
 from adcc.offload.cuda import accumulations
 from adcc.offload.inspection import sums, versions
 from adcc.offload.schedule import Strategy
@@ -32,6 +32,7 @@ IN_NESTS = {
     "zeros": zeros.NOTE,
     "compaction": compaction.NOTE,
     "choices": choices.NOTE,
+    "recurrences": recurrences.NOTE,
 }
 
 

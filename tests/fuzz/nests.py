@@ -100,9 +100,8 @@ class _NestWriter(Writer):
     def guarded(self, line, beyond_k="j"):
         if self.chance(0.8):
             return self.say(line)
-        with self.suite(
-            f"if {self.pick([f'k < {beyond_k}', 'i + k > 3', 'k != i', 't == 0', self.element(['i', 'k']) + ' > 0.1'])}:"
-        ):
+        tests = [f"k < {beyond_k}", "i + k > 3", "k != i", "t == 0", f"{self.element(['i', 'k'])} > 0.1"]
+        with self.suite(f"if {self.pick(tests)}:"):
             return self.say(line)
 
     def nearest(self):

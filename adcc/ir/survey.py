@@ -1,7 +1,7 @@
 """Loop and invariance analysis: where each statement of a stage sits, and in which loops each value can change."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from adcc.ir.affine import Forms
@@ -99,7 +99,7 @@ class Survey:
         return max([rewritten, *map(self.level, load.args)])
 
 
-def implied(condition: Value, holds: bool) -> Iterator[Guard]:
+def implied(condition: Value, holds: bool, may_split: Callable[[Value], bool] = bool) -> Iterator[Guard]:
     """The simple conditions whose conjunction says that `condition` is `holds`."""
     pending, seen = [(condition, holds)], set()
     while pending:
@@ -108,7 +108,7 @@ def implied(condition: Value, holds: bool) -> Iterator[Guard]:
         if guard in seen:
             continue
         seen.add(guard)
-        if stmt is not None and stmt.op in ("not", "and" if holds else "or"):
+        if stmt is not None and stmt.op in ("not", "and" if holds else "or") and may_split(condition):
             pending += [(arg, holds != (stmt.op == "not")) for arg in reversed(stmt.args)]
         else:
             yield guard

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import adcc as ti
+from adcc.runtime.config import settings
 from tests.fuzz.machines import cpu_level, cpu_levels
-from tests.support import define, field
+from tests.support import close, define, field, noise
 
 COUNT = 500
 CONDITIONS = [
@@ -40,3 +41,16 @@ def test_every_lane_takes_its_own_side_even_where_the_index_wraps(cpu):
 
 def compiled(condition):
     return compile(condition, "<condition>", "eval")
+
+
+@pytest.mark.parametrize("cpu", cpu_levels())
+def test_part_of_the_condition_is_computed_before_the_threads_start(cpu, monkeypatch):
+    monkeypatch.setitem(settings.overrides, "chunk_work", 8)
+    with cpu_level(cpu):
+        ti.init(default_fp=ti.f64, offline_cache=False)
+        a, w, y = field(noise(9, 4)), field(noise(6, 9, 12, seed=1)), field(np.zeros((8, 12)))
+        body = "for i, j, k in ti.ndrange((t, 4), (t, 12), 9):\n  for c in range(3):\n"
+        body += "   if k < j: y[2 * i, j] += a[k, i] * w[2 * c, k, j]"
+        kernel = define(f"def kernel(t: int):\n {body}", a=a, w=w, y=y)
+        (by_a,) = ti.ad.vjp(lambda: kernel(0), y, [a], np.ones((8, 12)))
+        close(by_a, np.triu(w.to_numpy()[::2].sum(0), 1).sum(1)[:, None] * np.ones(4))

@@ -15,7 +15,8 @@ _OPPOSITE = {"lt": "ge", "ge": "lt", "gt": "le", "le": "gt", "eq": "ne", "ne": "
 
 def holds_in_all_lanes(v: Values, condition: Value) -> Term:
     """It may also be false where an index wraps between the lanes."""
-    parts = sorted(implied(condition, True), key=lambda part: v.varies(part[0]))
+    # The operands of what all lanes agree on may be in another function.
+    parts = sorted(implied(condition, True, v.varies), key=lambda part: v.varies(part[0]))
     return functools.reduce(partial(v.op, "and"), (_everywhere(v, *part) for part in parts))
 
 

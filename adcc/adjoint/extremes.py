@@ -16,14 +16,14 @@ from functools import partial
 
 from adcc.adjoint.origins import LoadTagger
 from adcc.ir.builder import Builder
-from adcc.ir.dependence import Dependence, commute
+from adcc.ir.dependence import Dependence, commute, is_rival
 from adcc.ir.effects import OBSERVABLE, WRITES
 from adcc.ir.iterations import in_parallel, rank, rank_type
 from adcc.ir.nodes import FALSE, Block, Buffer, Const, Role, Stmt, Value, const
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter
 from adcc.ir.stages import parallel_loop
-from adcc.ir.survey import Survey
+from adcc.ir.survey import Site, Survey
 
 _MOST_POLLED = 16
 
@@ -37,11 +37,15 @@ def shared_extremes(stage: Block, has_gradient: Callable[[Buffer], bool]) -> fro
         return frozenset()
     dependence = Dependence(Survey(view))
 
+    def is_undisturbed(site: Site) -> bool:
+        """Minima and maxima may share a buffer, as a bounding box's corners do, but not an element."""
+        is_extreme = site.stmt.op == "accumulate" and site.stmt.operator in ("min", "max") and not site.stmt.results
+        return is_extreme and bool(site.loops) and not any(dependence.meeting(site, 1, partial(is_rival, site.stmt)))
+
     def qualifies(buffer: Buffer) -> bool:
         sites = dependence.survey.accesses[buffer]
-        return all(commute(site.stmt, sites[0].stmt) for site in sites) and any(
-            any(dependence.crossing(site, 1, bool)) for site in sites if site.loops
-        )
+        is_pure = all(commute(site.stmt, sites[0].stmt) for site in sites) or all(map(is_undisturbed, sites))
+        return is_pure and any(any(dependence.crossing(site, 1, bool)) for site in sites if site.loops)
 
     return frozenset(filter(qualifies, candidates))
 

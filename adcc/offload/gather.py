@@ -28,6 +28,7 @@ from adcc.ir.nodes import FALSE, MAX_EXTENT, TRUE, Block, Buffer, Stmt, Value, c
 from adcc.ir.prune import Slices, prune
 from adcc.ir.ranges import Ranges
 from adcc.ir.rewrite import Recomputer, Rewriter, loop_bounds, substitute
+from adcc.ir.sequentialise import contested
 from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Site, Survey
 from adcc.offload.bounds import in_bounds
@@ -74,9 +75,21 @@ def scatter_to_gather(stage: Block) -> list[Block]:
     near_limits = _axes_near_limits(loop, by_offset, dependence.ranges)
     if not all(_stays_near_zero(target, near_limits) for updates in by_offset.values() for target in updates.values()):
         return [stage]
+    gather = prune(_gather(stage, loop, slices, near_limits))
+    if _races(gather):
+        return [stage]
     moved = {update for updates in by_offset.values() for update in updates}
     rest = prune(substitute(stage, moved.__contains__))
-    return [prune(_gather(stage, loop, slices, near_limits)), *([rest] if parallel_loop(rest) else [])]
+    return [gather, *([rest] if parallel_loop(rest) else [])]
+
+
+def _races(gather: Block) -> bool:
+    """It updates every element, even those that a red-black sweep only reads."""
+    loop = parallel_loop(gather)
+    loaded = {stmt.buffer for stmt in gather.walk() if stmt.op == "load"}
+    if loop is None or not any(stmt.op == "accumulate" and stmt.buffer in loaded for stmt in gather.walk()):
+        return False
+    return bool(contested(loop, Dependence(Survey(gather)), None))
 
 
 def _find_stencils(loop: Stmt, dependence: Dependence) -> dict[_Offset, dict[Stmt, _Target]]:

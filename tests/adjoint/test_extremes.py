@@ -128,3 +128,27 @@ def test_second_order_and_values_that_the_loop_overwrites():
     with ti.ad.Tape(loss):
         run()
     close(x.grad, 3 * values**2 * is_top)
+
+
+@pytest.mark.parametrize("top", [1, 0])
+def test_a_bounding_box_is_parallel_unless_its_corners_share_an_element(top):
+    ti.init(default_fp=ti.f64)
+    points = noise(5000, 2)
+    x, box, loss = field(points), field([[9.0, 9.0], [-9.0, -9.0]]), field(0.0)
+
+    @ti.kernel
+    def bound():
+        for i, axis in x:
+            ti.atomic_min(box[0, axis], x[i, axis])
+            ti.atomic_max(box[top, axis], 2 * x[i, axis])
+
+    with ti.ad.Tape(loss):
+        bound()
+        box.grad.fill(1)
+    expected = np.zeros_like(points)
+    if top:
+        expected[points.argmin(0), [0, 1]], expected[points.argmax(0), [0, 1]] = 1, 2
+    else:
+        expected[-1] = 2  # the last point lowers the element to at most itself, and then raises it
+    close(x.grad, expected)
+    assert is_parallel(bound) or not top

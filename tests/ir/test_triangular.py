@@ -90,6 +90,13 @@ def test_a_sweep_whose_clamped_neighbour_may_be_the_cell_itself_is_parallel_both
     assert "serial" not in dump("offload", kernel, 1, direction="adjoint")
 
 
+@pytest.mark.parametrize("update", ["= 0.25 * ({})", "+= 0.25 * ({}) - u[i, j]"])
+def test_a_linear_sweep_is_not_made_a_gather_that_would_race(update):
+    around = "u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1]"
+    body = f"for i, j in ti.ndrange((1, N - 1), (1, N - 1)):\n  if (i + j) % 2 == k: u[i, j] {update.format(around)}"
+    assert "serial" not in dump("offload", checked_kernel(body, (0, 1)), 1, direction="adjoint")
+
+
 def test_random_sweeps_agree_with_the_oracle():
     reached = [compare(trial_for(seed, "sweeps")._replace(steps=("offload",))) for seed in range(20)]
     assert 0 < sum("in order" in found for found in reached) < len(reached)

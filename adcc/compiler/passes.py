@@ -11,6 +11,7 @@ from adcc.adjoint.overwrites import StageAdjoint, adjoint_kernel, differentiate
 from adcc.adjoint.standalone import Standalone, standalone_adjoint
 from adcc.adjoint.tangent import tangent
 from adcc.compiler.options import Options
+from adcc.ir.induction import count_trips
 from adcc.ir.nodes import Block, Buffer, Kernel, Role
 from adcc.ir.powers import unroll_powers
 from adcc.ir.rewrite import map_stages
@@ -184,6 +185,7 @@ def _map_to_grid(unit: Unit, context: Context) -> Unit:
 STAGING: dict[str, Pass] = {
     "skip-bad-accesses": _skip_bad_accesses,
     "simplify": _each(simplify),
+    "count-trips": _each(count_trips),
     "split-stages": lambda unit, _: Unit(split_stages(unit.kernel)),
     "multiversion": _multiversion,
 }

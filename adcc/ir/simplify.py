@@ -65,7 +65,7 @@ class _Simplifier(Rewriter):
             self.contents.note(buffer, indices, value)
 
     def compound(self, stmt: Stmt) -> None:
-        if stmt.op == "if" and all(map(_can_speculate, stmt.blocks)):
+        if stmt.op == "if" and all(map(self.can_speculate, stmt.blocks)):
             sides = [self.inline(block) for block in stmt.blocks]
             self.bind(
                 stmt.results, [self.b.op("select", self[stmt.args[0]], *pair) for pair in zip(*sides, strict=True)]
@@ -80,12 +80,13 @@ class _Simplifier(Rewriter):
         super().stmt(stmt)
         self.contents.forget(written)
 
+    def can_speculate(self, block: Block) -> bool:
+        """Only integer work: it makes `a and b` one condition that the analyses can read, and has no gradient."""
+        stmts = list(itertools.islice(block.walk(), _MOST_SPECULATED + 1))
+        is_test = any(value.dtype is BOOL and not isinstance(value, Const) for value in block.yields)
+        return len(stmts) <= (_MOST_SPECULATED if is_test else _MOST_SELECTED) and all(map(self.is_harmless, stmts))
 
-def _can_speculate(block: Block) -> bool:
-    """Only integer work: it makes `a and b and c` one condition that the analyses can read, and has no gradient."""
-    stmts = list(itertools.islice(block.walk(), _MOST_SPECULATED + 1))
-    is_test = any(value.dtype is BOOL and not isinstance(value, Const) for value in block.yields)
-    return len(stmts) <= (_MOST_SPECULATED if is_test else _MOST_SELECTED) and all(
-        (stmt.op in SPECULATABLE or stmt.op == "if") and not any(result.dtype.is_float for result in stmt.results)
-        for stmt in stmts
-    )
+    def is_harmless(self, stmt: Stmt) -> bool:
+        is_known = stmt.op == "load" and self.contents.get(stmt.target, self.all(stmt.args)) is not None
+        is_pure = is_known or stmt.op in SPECULATABLE or stmt.op == "if"
+        return is_pure and not any(result.dtype.is_float for result in stmt.results)

@@ -113,17 +113,18 @@ class _LookupWriter(Writer):
 
     def segment(self):
         self.say("first = starts[i]", "carried = 1.0", *["a[first] = 1.0"] * self.chance(0.4))
-        is_while = self.chance(0.2)
-        self.say(*["s = first - 1"] * is_while)
-        head = "while s + 1 < first + lengths[i]:" if is_while else "for s in range(first, first + lengths[i]):"
-        with self.suite(head):
-            self.say(*["s += 1"] * is_while, f"carried *= {self.value(self.pick(['x[s]', 'a[s]']))}")
+        steps = self.pick(["by itself"] * 3 + ["first", "last"])
+        self.say(*{"first": ["s = first - 1"], "last": ["s = first"]}.get(steps, []))
+        heads = {"first": "while s + 1 < first + lengths[i]:", "last": "while s < first + lengths[i]:"}
+        with self.suite(heads.get(steps, "for s in range(first, first + lengths[i]):")):
+            self.say(*["s += 1"] * (steps == "first"), f"carried *= {self.value(self.pick(['x[s]', 'a[s]']))}")
             if self.chance(0.4):
                 with self.suite(f"if {self.pick(['carried < 0.4321', self.condition('a[s]')])}:"):
-                    self.say(self.pick(["break", "break", "continue"]))
+                    self.say(self.pick(["break", "break", "break" if steps == "last" else "continue"]))
             self.update(self.pick(["a[s + 1]", "a[s + 1]", "a[s]", "b[s]"]), "a[s]", "x[s]", "carried")
             if self.chance(0.4):
                 self.say("rows[ids[i], 0] += 0.2 * carried")
+            self.say(*["s += 1"] * (steps == "last"))
         self.update("rows[ids[i], 1]", "carried", "rows[ids[i], 0]")
 
     def counted(self):

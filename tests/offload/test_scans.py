@@ -4,6 +4,7 @@ import numpy as np
 
 import adcc as ti
 from adcc.offload.inner_lanes import SPLIT
+from adcc.offload.inspection.versions import NOTE as NO_RACE
 from tests.support import close, dump, field, noise
 
 
@@ -37,3 +38,39 @@ def test_compositing_of_segments_shorter_and_longer_than_a_batch():
     close(loss[None], expected.real)
     close(x.grad.to_numpy() @ direction, expected.imag / 1e-30)
     assert all(SPLIT in dump("offload", composite, direction=way) for way in ("forward", "adjoint"))
+
+
+def test_rays_that_count_their_own_samples_and_stop_when_opaque():
+    ti.init(default_fp=ti.f64)
+    lengths = np.resize([0, 1, 5, 40, 90], 600)
+    starts = np.cumsum(lengths) - lengths
+    density, direction = 0.2 * noise(lengths.sum()), noise(lengths.sum(), seed=1)
+    table, x, weight = field(np.int32([starts, lengths]).T.copy()), field(density), field(0 * density)
+    taken = field(np.zeros(600, np.int32))
+
+    @ti.kernel
+    def composite():
+        for r in range(600):
+            light, k = 1.0, 0
+            while k < table[r, 1]:
+                weight[table[r, 0] + k] = light * x[table[r, 0] + k]
+                light *= ti.exp(-x[table[r, 0] + k])
+                if light < 0.01:
+                    break
+                k += 1
+            taken[r] = k
+
+    def plain(x):
+        weights, counts = np.zeros_like(x), []
+        for start, length in zip(starts, lengths, strict=True):
+            own = x[start : start + length]
+            counts.append(np.sum(np.exp(-np.cumsum(own.real)) >= 0.01))
+            weights[start : start + length] = own * np.exp(own - np.cumsum(own)) * (np.arange(length) <= counts[-1])
+        return weights, counts
+
+    assert all(NO_RACE in dump("offload", composite, direction=way) for way in ("forward", "adjoint"))
+    composite()
+    close(weight, plain(density)[0])
+    close(taken, plain(density)[1])
+    (by_x,) = ti.ad.vjp(composite, weight, [x], np.ones_like(density))
+    close(by_x @ direction, plain(density + 1e-30j * direction)[0].sum().imag / 1e-30)

@@ -163,6 +163,12 @@ class Interpreting(Context):
         with np.errstate(all="ignore"), contextlib.suppress(() if is_one_stage else KernelError):
             interpret(self.product(program, "adjoint"), memory, scalars)
         if is_one_stage and not Oracle.has_tied:  # at a tie, the interpreter's rounding would pick a side
+            if program.pipeline.stage_adjoints[0].winners:  # they are found by the very bits of the forward launch
+                for buffer, storage in bound.items():
+                    storage.values[...] = before[buffer]
+                self.binding(program, "forward").run(scalars, arrays)
+                for buffer in restored & bound.keys():
+                    bound[buffer].values[...] = before[buffer]
             self.binding(program, "adjoint").run(scalars, arrays)
             _agree("the interpreted adjoint", gradients, {buffer: memory[buffer] for buffer in gradients})
         for buffer, storage in bound.items():

@@ -22,6 +22,7 @@ from adcc.offload.bounds import insert_checks, skip_bad_accesses
 from adcc.offload.choices import split_chosen_indices
 from adcc.offload.cuda.accumulations import map_to_grid
 from adcc.offload.cuda.scattered_stores import claim_gradients, is_scattered_store
+from adcc.offload.cuda.separate_sums import separate_sums
 from adcc.offload.cuda.tasks import DeviceKernel
 from adcc.offload.distribute import map_to_threads
 from adcc.offload.gather import scatter_to_gather
@@ -201,6 +202,8 @@ _SHARED: dict[str, Pass] = {
     "test-at-launch": _test_at_launch,
     "scatter-to-gather": _regrouping(scatter_to_gather),
     "arrange-axes": _regrouping(lambda task: [arrange_axes(task)]),
+}
+_SINKING: dict[str, Pass] = {
     "sink-accumulations": _each(sink_accumulations),
     "decide-branches": _each(decide_branches),
     "sequentialise-again": _SEQUENTIALISE,  # a condition that was dropped may have kept two iterations apart
@@ -208,6 +211,7 @@ _SHARED: dict[str, Pass] = {
 PASSES: dict[str, dict[str, Pass]] = {
     "cpu": {
         **_SHARED,
+        **_SINKING,
         "test-sums-at-launch": _splitting(lambda task, context: inspect_sums(task, context.options.chunk_work)),
         "count-from-constants": _each(count_from_constants),
         "hoist-invariants": _each(hoist_invariants),
@@ -215,5 +219,11 @@ PASSES: dict[str, dict[str, Pass]] = {
         "carry-recurrences": _each(carry_recurrences),
         "map-to-threads": _map_to_threads,
     },
-    "cuda": {**_SHARED, "claim-gradients": _each(claim_gradients), "map-to-grid": _map_to_grid},
+    "cuda": {
+        **_SHARED,
+        "separate-sums": _splitting(lambda task, _: separate_sums(task)),
+        **_SINKING,
+        "claim-gradients": _each(claim_gradients),
+        "map-to-grid": _map_to_grid,
+    },
 }

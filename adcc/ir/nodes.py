@@ -90,6 +90,7 @@ class Role(enum.Enum):
     TEMPORARY = "temporary"  # made by `allocate`, or shared by the tasks of a stage
     MEMO = "memo"  # starts at zero, and lasts as long as the compiled code
     PER_LANE = "per_lane"  # made by `allocate`; each lane accumulates in its own copy, and a load combines them
+    PER_BLOCK = "per_block"  # made by `allocate`, in the shared memory of a GPU's block of threads
 
 
 # Short of 2**31, so that an index plus a stencil's offset provably does not wrap.

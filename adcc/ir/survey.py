@@ -9,6 +9,7 @@ from adcc.ir.effects import ACCESSES, LOOPS, WRITES
 from adcc.ir.nodes import Block, Buffer, Stmt, Value
 from adcc.ir.ops import ELEMENTARY, OPS
 from adcc.ir.rewrite import loop_bounds
+from adcc.ir.types import F16
 
 Guard = tuple[Value, bool]
 
@@ -52,7 +53,7 @@ class Survey:
         return self._within[loop]
 
     def host_knows(self, value: Value) -> bool:
-        """Whether Python can compute the value, to the bit, from the kernel's parameters."""
+        """Whether the host can compute the value, to the bit, from the kernel's parameters."""
         return self._known.get(value, _TO_HOST) == _TO_HOST
 
     def from_launch(self, value: Value) -> bool:
@@ -70,7 +71,8 @@ class Survey:
         for stmt in block.stmts:
             if stmt.op in OPS:
                 level = 0
-                latest = _AT_LAUNCH if stmt.op in ELEMENTARY else _TO_HOST  # libraries round differently
+                # Libraries round differently, and a C++ host has no f16.
+                latest = _AT_LAUNCH if stmt.op in ELEMENTARY or stmt.args[0].dtype is F16 else _TO_HOST
                 for arg in stmt.args:
                     if arg in levels:
                         level = levels[arg] if levels[arg] > level else level

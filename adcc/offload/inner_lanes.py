@@ -29,10 +29,10 @@ _BATCH = 128
 
 def vectorisable_loops(space: Space, vector_bits: int) -> dict[Stmt, int]:
     """The innermost loops whose trips could run in lanes, with their widths. Serial loops must start at constants."""
-    widths, decisive = {}, cache(partial(_decisive, space.loop.body))
+    widths, decisive = {}, cache(partial(decisive_values, space.loop.body))
     for loop in filter(_is_simple_and_long, space.loop.body.walk()):
         width, _ = choose_width(loop, Uniformity(loop.body, loop.body.params[0]), vector_bits)
-        if width > 1 and _has_independent_trips(loop, space.dependence) and _only_sums(loop, decisive()):
+        if width > 1 and _has_independent_trips(loop, space.dependence) and only_sums(loop, decisive()):
             widths[loop] = width
     return widths
 
@@ -62,14 +62,14 @@ def _has_independent_trips(loop: Stmt, dependence: Dependence) -> bool:
     return not any(any(dependence.crossing(site, depth, partial(is_rival, site.stmt))) for site in sites)
 
 
-def _only_sums(loop: Stmt, decisive: set[Value]) -> bool:
+def only_sums(loop: Stmt, decisive: set[Value]) -> bool:
     """Whether all that the loop carries are sums that can be reordered."""
     # An adjoint may add in another order than its forward launch did, so no decision may rest on a reordered sum.
     is_decisive = any(result.dtype.is_float and result in decisive for result in loop.results)
     return not is_decisive and _are_sums(loop)
 
 
-def _decisive(block: Block) -> set[Value]:
+def decisive_values(block: Block) -> set[Value]:
     """The values that a decision may rest on."""
     found: set[Value] = set()
     for stmt in reversed(list(_inside_out(block))):

@@ -28,14 +28,14 @@ def reshape_nests(b: Builder, stage: Block, tuning: Tuning) -> Iterator[Block]:
     if not _has_loops(loop) and len(loop.body.params) < 3:
         yield stage
     elif loop.attr is not None:
-        yield skip_zero_gradients(choose_lanes(Space(_alone(b, stage)), tuning)) if _has_loops(loop) else stage
+        yield skip_zero_gradients(choose_lanes(Space(alone(b, stage)), tuning)) if _has_loops(loop) else stage
     else:
-        for part in filter(parallel_loop, separate_products(b, Space(_alone(b, stage)), tuning)):
+        for part in filter(parallel_loop, separate_products(b, Space(alone(b, stage)), tuning)):
             yield from _reshape(b, part, tuning) if _has_loops(part.stmts[-1]) else [part]
 
 
 def _reshape(b: Builder, stage: Block, tuning: Tuning) -> Iterator[Block]:
-    stage = choose_lanes(_collapsed(b, Space(_alone(b, stage))), tuning)
+    stage = choose_lanes(_collapsed(b, Space(alone(b, stage))), tuning)
     if any(stmt.op == "lanes" for stmt in stage.walk()):
         yield skip_zero_gradients(stage)
         return
@@ -47,7 +47,7 @@ def _has_loops(loop: Stmt) -> bool:
     return any(stmt.op in LOOPS for stmt in loop.body.walk())
 
 
-def _alone(b: Builder, stage: Block) -> Block:
+def alone(b: Builder, stage: Block) -> Block:
     """The stage's parallel loop, with what comes before it moved to `b`."""
     if len(stage.stmts) == 1:
         return stage
@@ -56,15 +56,22 @@ def _alone(b: Builder, stage: Block) -> Block:
 
 
 def _collapsed(b: Builder, space: Space) -> Space:
-    """`for i: for j: (for k: ...)` as `for i, j`, where that is as parallel."""
+    """The innermost loops stay, to become lanes."""
+    inner = space.loop.body.stmts[-1]
+    wider = collapse(b, space) if inner.op == "for" and _has_loops(inner) else None
+    return space if wider is None else _collapsed(b, wider)
+
+
+def collapse(b: Builder, space: Space) -> Space | None:
+    """A loop that ends in a `for`, with that as one more axis, if it is then as parallel."""
     loop = space.loop
     *prefix, inner = loop.body.stmts
-    if inner.op != "for" or inner.results or not _has_loops(inner) or not space.is_rectangular(inner.body.params[0]):
-        return space
+    if inner.results or not space.is_rectangular(inner.body.params[0]):
+        return None
     if size(Block(stmts=prefix)) > _COSTLIEST_PREFIX or not all(s.op in SPECULATABLE | {"load"} for s in prefix):
-        return space
+        return None
     if any(stmt.op == "print" or (stmt.op == "check" and stmt.message.level != "error") for stmt in inner.body.walk()):
-        return space
+        return None
 
     def body(builder: Builder, *indices: Value) -> None:
         copier = Rewriter(builder)
@@ -74,7 +81,8 @@ def _collapsed(b: Builder, space: Space) -> Space:
     axes = [*loop_bounds(loop), *loop_bounds(inner)]
     bounds = [(Recomputer(b)[start], Recomputer(b)[stop]) for _, start, stop in axes]
     wider = Space(rebuild_loop(loop, bounds, [index.name for index, _, _ in axes], body))
-    if any(next(wider.dependence.conflicts(wider.loop, buffer), None) for buffer in wider.survey.accesses):
-        return space
-    wider.loop.note = "\n".join(dict.fromkeys([*loop.note.splitlines(), COLLAPSED]))
-    return _collapsed(b, wider)
+    unproved = (buffer for buffer in wider.survey.accesses if not loop.apart.covers(buffer))
+    if any(next(wider.dependence.conflicts(wider.loop, buffer), None) for buffer in unproved):
+        return None
+    wider.loop.note, wider.loop.attr = "\n".join(dict.fromkeys([*loop.note.splitlines(), COLLAPSED])), loop.attr
+    return wider

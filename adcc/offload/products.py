@@ -11,7 +11,6 @@ The adjoint of a matrix product keeps the forward order, so it would update memo
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from adcc.ir.builder import Builder
 from adcc.ir.nodes import TRUE, Block, Buffer, Stmt, Value, const
 from adcc.ir.ops import OPS
 from adcc.ir.prune import prune
-from adcc.ir.rewrite import Recomputer, Rewriter, nest_loops, pure_ancestors
+from adcc.ir.rewrite import Recomputer, Rewriter, nest_loops
 from adcc.ir.simplify import simplify
 from adcc.ir.survey import Site
 from adcc.offload.bounds import in_bounds
@@ -36,7 +35,6 @@ _MOST_NESTS = 8
 _MOST_SUMS_IN_A_NEST = 12
 _COSTLIEST_TERM = 16
 _FEWEST_TERMS = 8
-_MOST_HELD = 1 << 22
 
 
 @dataclass
@@ -70,7 +68,7 @@ def separate_products(b: Builder, space: Space, tuning: Tuning) -> list[Block]:
         return [space.stage]
     sums = [one for group in nests for one in group]
     wanted = dict.fromkeys(value for one in sums for value in one.held)
-    held = {value: _Held(b, space, value, finder.around[value]) for value in wanted}
+    held = {value: _Held(b, space, value, space.around[value]) for value in wanted}
     rest = prune(_Remainder({one.site.stmt for one in sums}, held).run(space.stage))
     return [rest, *(hoist_invariants(simplify(_nest(b, space, group, held))) for group in nests)]
 
@@ -78,14 +76,6 @@ def separate_products(b: Builder, space: Space, tuning: Tuning) -> list[Block]:
 class _Finder:
     def __init__(self, space: Space) -> None:
         self.space = space
-        self.around: dict[Value, tuple[Value, ...]] = {}  # the counters around each value that the loop computes
-        self._note(space.loop.body, space.axes)
-
-    def _note(self, block: Block, counters: tuple[Value, ...]) -> None:
-        for stmt in block.stmts:
-            self.around.update(dict.fromkeys(stmt.results, counters))
-            for inner in stmt.blocks:
-                self._note(inner, counters + inner.params[:1])
 
     def sum_at(self, site: Site) -> _Sum | None:
         space, update = self.space, site.stmt
@@ -94,7 +84,7 @@ class _Finder:
         counters = space.counters(site)
         if len(counters) < 3 or any(loop.op == "while" for loop in site.loops):
             return None
-        leaves = {leaf for index in update.indices for leaf in self._leaves(index)}
+        leaves = {leaf for index in update.indices for leaf in space.leaves(index)}
         free, summed = ([k for k in counters if (k in leaves) is wanted] for wanted in (True, False))
         if len(free) < max(len(leaves), 2) or not all(map(space.is_rectangular, counters)):
             return None
@@ -103,13 +93,6 @@ class _Finder:
         found = _Sum(site, free, summed, set(), [])
         return found if self._slice(found, counters) and space.is_isolated(site) else None
 
-    def _leaves(self, value: Value) -> set[Value]:
-        """What a value is purely computed from, but for what is known before the loop."""
-        is_fixed = self.space.survey.is_fixed
-        steps = pure_ancestors(value, is_fixed)
-        used = {value, *(arg for step in steps for arg in step.args)}
-        return {leaf for leaf in used - {step.result for step in steps} if not is_fixed(leaf)}
-
     def _slice(self, found: _Sum, counters: Sequence[Value]) -> bool:
         """Finds how to get the term and its conditions. Each operand must serve many terms, or nothing is gained."""
         space, cost = self.space, 0
@@ -117,15 +100,15 @@ class _Finder:
         while pending:
             value = pending.pop()
             stmt = value.stmt
-            if stmt is None or value not in self.around:
+            if stmt is None or value not in space.around:
                 if value in counters or space.survey.is_fixed(value):
                     continue
                 return False
             if stmt in found.steps or value in found.held:
                 continue
-            is_inside = len(self.around[value]) == len(counters)
+            is_inside = len(space.around[value]) == len(counters)
             if stmt.op == "load" and space.is_unwritten(space.survey.sites[stmt]):
-                moving = {leaf for index in stmt.indices for leaf in self._leaves(index)}
+                moving = {leaf for index in stmt.indices for leaf in space.leaves(index)}
                 is_repeatable = space.volume(k for k in counters if k not in moving) >= _FEWEST_TERMS
             else:
                 is_repeatable = stmt.op in OPS and (
@@ -135,19 +118,11 @@ class _Finder:
                 found.steps.add(stmt)
                 pending += stmt.args
                 cost += statement_cost(stmt)
-            elif not is_inside and self._can_hold(value):
+            elif not is_inside and space.can_hold(value):
                 found.held.append(value)
             else:
                 return False
         return cost <= _COSTLIEST_TERM
-
-    def _can_hold(self, value: Value) -> bool:
-        space, counters = self.space, self.around[value]
-        ends = list(map(space.static_ends, counters))
-        if math.prod(end[1] - end[0] if end else math.inf for end in ends) <= _MOST_HELD:
-            return True
-        sites = (site for sites in space.survey.accesses.values() for site in sites)
-        return any(tuple(space.counters(site)) == counters and space.spans(site, counters) for site in sites)
 
 
 def _branches(space: Space, site: Site) -> list[Stmt]:

@@ -10,13 +10,14 @@ from adcc.ir.builder import Builder
 from adcc.ir.dependence import Dependence, is_rival, is_write
 from adcc.ir.nodes import Block, Buffer, Const, Role, Stmt, Value, const
 from adcc.ir.ranges import Ranges
-from adcc.ir.rewrite import loop_bounds
+from adcc.ir.rewrite import loop_bounds, pure_ancestors
 from adcc.ir.survey import Site, Survey
 from adcc.ir.types import I64
 
 Ends = tuple[Value, Value]
 _GUESSED_TRIPS = 64
 _MOST_BOUNDED_TRIPS = 1 << 16
+_MOST_HELD = 1 << 22
 _CACHE_LINE = 64
 
 
@@ -75,6 +76,33 @@ class Space:
         alone = [form.only(lambda atom: not self.survey.is_fixed(atom)).terms.keys() for form in forms]
         always = not site.guards and all(loop.op != "while" for loop in site.loops)
         return always and all(map(self.is_rectangular, self.counters(site))) and all({k} in alone for k in counters)
+
+    def leaves(self, value: Value) -> set[Value]:
+        """What a value is purely computed from, but for what is known before the loop."""
+        is_fixed = self.survey.is_fixed
+        steps = pure_ancestors(value, is_fixed)
+        used = {value, *(arg for step in steps for arg in step.args)}
+        return {leaf for leaf in used - {step.result for step in steps} if not is_fixed(leaf)}
+
+    @cached_property
+    def around(self) -> dict[Value, tuple[Value, ...]]:
+        """The counters around each value that the loop computes. A `while` counts its trips."""
+        found: dict[Value, tuple[Value, ...]] = {}
+        pending = [(self.loop.body, self.axes)]
+        for block, counters in pending:
+            for stmt in block.stmts:
+                found.update(dict.fromkeys(stmt.results, counters))
+                pending += [(inner, counters + inner.params[:1]) for inner in stmt.blocks]
+        return found
+
+    def can_hold(self, value: Value) -> bool:
+        """Whether memory with an element for each trip of the loops around it is small, or no larger than a buffer."""
+        counters = self.around[value]
+        ends = list(map(self.static_ends, counters))
+        if math.prod(end[1] - end[0] if end else math.inf for end in ends) <= _MOST_HELD:
+            return True
+        sites = (site for sites in self.survey.accesses.values() for site in sites)
+        return any(tuple(self.counters(site)) == counters and self.spans(site, counters) for site in sites)
 
     def is_unwritten(self, load: Site) -> bool:
         """Whether nothing in the loop can write what it reads."""

@@ -57,7 +57,7 @@ def histogram():
         ("atomic(Add(), counts", "update(Add(), counts", "two threads race"),
         ("iteration < 600u", "iteration <= 600u", "unallocated memory"),
         ("  __syncthreads();\n", "  if (threadIdx.x < 40) __syncthreads();\n", "barrier"),
-        ("reduce_block(Add()", "if (threadIdx.x != 5) reduce_block(Add()", "never reach"),
+        ("reduce_block(Add()", "if (threadIdx.x != 5) reduce_block(Add()", "barrier"),
         ("= args.x.value", "= (const f64*)ADDRESS", "the host's memory"),
     ],
 )

@@ -4,12 +4,13 @@ import itertools
 import random
 import sys
 from collections import Counter
+from contextlib import nullcontext
 from unittest import mock
 
 import adcc as ti
 from adcc.compiler.passes import Variant
 from adcc.lang import registry
-from adcc.offload.cuda import accumulations
+from adcc.offload.cuda import accumulations, separate_sums
 from tests.cuda_host import host_driver, install
 from tests.fuzz import strategies
 from tests.fuzz.compare import Loaded, Unsuitable, bits, compare_first_order, generated, strict_warnings
@@ -28,8 +29,12 @@ def compare(seed, reorder=lambda order: None, family=None):
     ti.init(ti.cuda, default_fp=ti.f64, offline_cache=False, deterministic=deterministic, bounds=bounds)
     # These programs are so small that their sums would otherwise all fit in each thread's own copies.
     copies = mock.patch.object(accumulations, "_MOST_COPIES_PER_THREAD", choices.choice([0, 1, 256]))
+    least = {"_LEAST_WORK": 1, "_LONG_LOOP": 2, "_FEWEST_TERMS": choices.choice([1, 2])}
+    least |= {"_FEW_ELEMENTS": choices.choice([1, 4]), "_FEW_THREADS": choices.choice([4, 1 << 15, 1 << 15])}
+    separated = mock.patch.multiple(separate_sums, **least) if choices.random() < 0.75 else nullcontext()
+    in_blocks = mock.patch.object(accumulations, "_LEAST_UPDATES_IN_SHARED", choices.choice([0, 16]))
     observed = mock.patch.object(registry, "compile_observers", [lambda kernel, args, made: programs.append(made)])
-    with copies, observed, strict_warnings():
+    with copies, separated, in_blocks, observed, strict_warnings():
         program = Loaded(source, seed)
         reorder(seed)
         try:

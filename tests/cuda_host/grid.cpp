@@ -171,6 +171,7 @@ HostDim host_grid_size() { return {blocks}; }
 void host_barrier(int line) {
   if (!at_barrier.empty() && line != barrier_line) stop("threads wait at different barriers");
   barrier_line = line;
+  if (blocks == 1 && at_barrier.size() + 1 == threads.size()) users.clear();  // it orders all that came before
   wait_with(at_barrier, threads.size());
 }
 

@@ -2,7 +2,7 @@
 
 from adcc.ir.nodes import Cause, Role
 from adcc.offload import choices, compaction, inner_lanes, nests, packing, products, recurrences, tiles, zeros
-from adcc.offload.cuda import accumulations
+from adcc.offload.cuda import accumulations, separate_sums
 from adcc.offload.inspection import sums, versions
 from adcc.offload.schedule import Strategy
 
@@ -16,7 +16,13 @@ _CPU_NOTES = {
     "inner lanes": "which are vectorised instead",
     "scalar": "scalar: it does little but follow indices",
 }
-_CUDA_NOTES = {**_SHARED, **{strategy.name.lower(): strategy.value for strategy in accumulations.Strategy}}
+_CUDA_NOTES = {
+    **_SHARED,
+    **{strategy.name.lower(): strategy.value for strategy in accumulations.Strategy},
+    "own task": separate_sums.OWN_TASK,
+    "cut": separate_sums.CUT,
+    "collapsed": nests.COLLAPSED,
+}
 _TESTS = {"tested races": versions.NOTE, "tested sums": sums.NOTE, "split scans": inner_lanes.SPLIT}
 _TABLES = {"winners": ".winner", "counters": ".slots"}
 

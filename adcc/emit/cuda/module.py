@@ -18,8 +18,8 @@ from adcc.ir.types import DType
 from adcc.offload.cuda.tasks import DeviceKernel, Task
 
 # These mirror prelude.cuh.
-LAUNCH = struct.Struct("=5Q")  # the reports' address, the launch's number, the first site, the arena and its size
-REPORT_HEADER_SLOTS, FAILURE_SLOTS, NOTE_SLOTS = 4, 1 << 16, 1 << 20
+LAUNCH = struct.Struct("=5Q")  # the reports' address, the turn, the first site, the arena and its size
+REPORT_HEADER_SLOTS, FAILURE_SLOTS, NOTE_SLOTS = 5, 1 << 16, 1 << 20
 END_OF_LOG = 2**64 - 1
 
 _CHANNELS = ("value", "grad", "dual", "grad_dual")
@@ -109,7 +109,7 @@ class _Writer:
         self.lines += out.lines
 
     def unpack(self, task: Task, out: Lines, names: Names) -> None:
-        stmts = [stmt for stmt in task.body.walk() if stmt.buffer]
+        stmts = [stmt for stmt in task.walk() if stmt.buffer]
         written = {stmt.buffer for stmt in stmts if stmt.op in WRITES}
         written.update(reduction.partials for reduction in task.reductions)
         buffers = dict.fromkeys([*(stmt.target for stmt in stmts), *task.temporaries])
@@ -119,7 +119,7 @@ class _Writer:
             if address := self.address(buffer, task, pointer):
                 out.plain(f"{pointer} __restrict__ {names[buffer]} = {address};")
         extents = [extent for buffer in buffers for extent in buffer.shape[1:]]
-        used = {*free_values(task.body), *extents}
+        used = {*(value for part in (task.body, *task.epilogue) for value in free_values(part)), *extents}
         for value in self.layout.inputs:
             if value in used:
                 out.plain(f"const {type_name(value.dtype)} {names[value]} = args.{names[value]};")

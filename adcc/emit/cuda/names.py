@@ -19,7 +19,7 @@ _RESERVED = """
     i8 i16 i32 i64 u8 u16 u32 u64 f16 f32 f64 args launch scratch temporary iteration finish warned
     add sub mul neg magnitude shl shr popcount clz minimum maximum truncdiv rem floordiv mod hash to_integer scale
     bit_cast infinity not_a_number is_cancelled fail say first_time first_iteration grid_size trips update atomic
-    reduce_block unscale ratio wide_ratio
+    reduce_block warp_total add_by_warp fill_by_block unscale ratio wide_ratio
 """
 MATHS = {
     **{name: name for name in ("exp", "log", "sin", "cos", "tan", "tanh", "asin", "acos", "atan2", "pow")},

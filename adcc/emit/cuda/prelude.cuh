@@ -118,7 +118,7 @@ template <class T> struct Channels { T *value, *grad, *dual, *grad_dual; };
 // Records of a site's number, an iteration and the site's values.
 template <u64 capacity> struct Log { u64 slots[capacity]; };
 struct Reports {
-  u64 failed_launch, first_failure, failures_used, notes_used;
+  u64 cancelled[2], first_failure, failures_used, notes_used;
   Log<1 << 16> failures;
   Log<1 << 20> notes;
 };
@@ -126,12 +126,15 @@ struct Reports {
 // Memory for stacks that grow.
 struct Arena { u64 used, bytes[1]; };
 
-struct Launch { Reports* reports; u64 number, first_site; Arena* arena; u64 arena_bytes; };
+struct Launch { Reports* reports; u64 turn, first_site; Arena* arena; u64 arena_bytes; };
 
-// After an error, later launches do nothing. All threads of one launch agree on the answer.
+// After an error, later launches do nothing. Launches take turns 0 and 1, and each reads a word that only its
+// neighbours write. So the load is an ordinary one, which a cache serves, and all threads agree on the answer.
+ADCC_INLINE void cancel_next(const Launch& launch) { launch.reports->cancelled[1 - launch.turn] = 1; }
 ADCC_INLINE bool is_cancelled(const Launch& launch) {
-  const u64 failed = *(volatile u64*)&launch.reports->failed_launch;
-  return failed != 0 && failed != launch.number;
+  if (!launch.reports->cancelled[launch.turn]) return false;
+  cancel_next(launch);
+  return true;
 }
 
 template <u64 capacity, class... T> ADCC_INLINE void append(Log<capacity>& log, u64& used, T... values) {
@@ -146,7 +149,7 @@ template <u64 capacity, class... T> ADCC_INLINE void append(Log<capacity>& log, 
 template <class... T> __device__ __noinline__ void fail(Launch launch, u32 site, i64 iteration, T... values) {
   Reports& to = *launch.reports;
   const u64 earliness = ~u64(iteration + 1);
-  atomicMax(&to.failed_launch, launch.number);
+  cancel_next(launch);
   if (atomicMax(&to.first_failure, earliness) < earliness)
     append(to.failures, to.failures_used, launch.first_site + site, iteration, values...);
 }
@@ -227,16 +230,37 @@ ADCC_INTEGER_ATOMICS(u64, u64)
 ADCC_ATOMIC(Add, f32, atomicAdd, f32)
 ADCC_ATOMIC(Add, f64, atomicAdd, f64)
 
+// For the first lane: the values of all 32, combined in a fixed order.
+template <class Op, class T> ADCC_INLINE T warp_total(Op, T total) {
+  for (int distance = 16; distance > 0; distance /= 2) {
+    const Wide<T> other = __shfl_down_sync(0xffffffffu, Wide<T>(bit_cast<Bits<T>>(total)), distance);
+    total = Op::apply(total, bit_cast<T>(Bits<T>(other)));
+  }
+  return total;
+}
+
+// A warp whose lanes all add to one element, as with sorted indices, needs only one atomic.
+template <class T> ADCC_INLINE void add_by_warp(T& element, T value) {
+#if __CUDA_ARCH__ >= 700
+  if (int agree; __activemask() == 0xffffffffu && __match_all_sync(0xffffffffu, u64(&element), &agree)) {
+    value = warp_total(Add(), value);
+    if (threadIdx.x % 32) return;
+  }
+#endif
+  atomicAdd(&element, value);
+}
+
+template <class T, int size> ADCC_INLINE void fill_by_block(T (&copy)[size], T value) {
+  for (int k = threadIdx.x; k < size; k += blockDim.x) copy[k] = value;
+  __syncthreads();
+}
+
 // Combines the threads' copies in a fixed order, into the block's row of `partials`. Blocks are whole warps.
 template <class Op, class T, int size> ADCC_INLINE void reduce_block(Op, T (&own)[size], T* partials) {
   __shared__ T of_warp[8][size];
 #pragma unroll(size <= 16 ? size : 1)  // a long array does not fit in registers
   for (int k = 0; k < size; ++k) {
-    T total = own[k];
-    for (int distance = 16; distance > 0; distance /= 2) {
-      const Wide<T> other = __shfl_down_sync(0xffffffffu, Wide<T>(bit_cast<Bits<T>>(total)), distance);
-      total = Op::apply(total, bit_cast<T>(Bits<T>(other)));
-    }
+    const T total = warp_total(Op(), own[k]);
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32][k] = total;
   }
   __syncthreads();

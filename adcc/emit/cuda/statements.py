@@ -34,8 +34,10 @@ class Statements:
         self.task, self.out, self.names, self.sites, self.sums = task, out, names, sites, sums
         self.known: dict[Value, Expression] = {}
         self.in_parallel_loop = False
-        self.leaves_early = False  # whether a thread may fail in a loop that has reductions
-        self.uses = count_uses(task.body.walk())
+        self.leaves_early = False  # whether a thread may fail in a loop after which the block meets
+        self.uses = count_uses(task.walk())
+        self.operators = {stmt.target: stmt.operator for stmt in task.walk() if stmt.op == "allocate"}
+        self.in_epilogue = False
         self.inlined: set[Value] = set()
 
     def __getitem__(self, value: Value) -> Expression:
@@ -48,6 +50,14 @@ class Statements:
             element, name = type_name(stack.dtype), self.names[stack]
             self.out.put(f"{element} {name}[{stack.static_size}];" if stack.shape else f"Stack<{element}> {name};")
         self.block(self.task.body)
+        if self.leaves_early:
+            self.out.plain("finish:  // a thread that failed must still meet the others")
+        for own, partials, operator in self.task.reductions:
+            self.out.put(f"{call('reduce_block', _operator(operator), self.names[own], self.names[partials])};")
+        self.in_epilogue = True
+        for part in self.task.epilogue:
+            self.out.plain("__syncthreads();")
+            self.block(part)
 
     def block(self, block: Block) -> None:
         self.inlined |= inlined_values(block, self.uses)
@@ -95,7 +105,10 @@ class Statements:
         return f"{self.names[buffer]}[{' + '.join(terms + [str(fixed)] * bool(fixed or not terms))}]"
 
     def emit_load(self, stmt: Stmt) -> None:
-        self.compute(stmt.result, Expression(self.element(stmt) + ".total()" * (stmt.buffer in self.sums)))
+        if stmt.target.role is Role.PER_LANE:
+            self.define(stmt.result, call("warp_total", _operator(self.operators[stmt.target]), self.element(stmt)))
+        else:
+            self.compute(stmt.result, Expression(self.element(stmt) + ".total()" * (stmt.buffer in self.sums)))
 
     def emit_store(self, stmt: Stmt) -> None:
         self.out.put(f"{self.element(stmt)} = {self[stmt.args[-1]]};")
@@ -109,19 +122,21 @@ class Statements:
     def emit_atomic(self, stmt: Stmt) -> None:
         if stmt.buffer in self.sums:
             self.out.put(f"{self.element(stmt)} += {self[stmt.args[-1]]};")
+        elif stmt.operator == "add" and stmt.target.dtype in (F32, F64) and not (stmt.results or self.in_epilogue):
+            self.effect(stmt, call("add_by_warp", self.element(stmt), self[stmt.args[-1]]))
         else:
             self.effect(stmt, call("atomic", _operator(stmt.operator), self.element(stmt), self[stmt.args[-1]]))
 
     def emit_allocate(self, stmt: Stmt) -> None:
-        own, element = stmt.target, self.names.new("copy")
-        assert own.role is Role.PER_LANE
-        kind, name, start = (
-            type_name(own.dtype),
-            self.names[own],
-            literal(identity(stmt.operator, own.dtype), own.dtype),
-        )
-        self.out.put(f"{kind} {name}[{own.static_size}];")
-        self.out.put(f"for ({kind}& {element} : {name}) {element} = {start};")
+        own, dtype = stmt.target, stmt.target.dtype
+        kind, name, start = type_name(dtype), self.names[own], literal(identity(stmt.operator, dtype), dtype)
+        if own.role is Role.PER_BLOCK:  # in whole words, which atomics on narrow elements work on
+            self.out.put(f"__shared__ __align__(8) {kind} {name}[{-(-(own.static_size or 0) // 4) * 4}];")
+            self.out.put(f"{call('fill_by_block', name, start)};")
+        else:
+            element = self.names.new("copy")
+            self.out.put(f"{kind} {name}[{own.static_size}];")
+            self.out.put(f"for ({kind}& {element} : {name}) {element} = {start};")
 
     def emit_save(self, stmt: Stmt) -> None:
         name, (position, value) = self.names[stmt.target], map(self.__getitem__, stmt.args)
@@ -144,7 +159,7 @@ class Statements:
     def report_if(self, bad: str, message: Message, stmt: Stmt, values: Sequence[Value]) -> None:
         report = self.report(message, stmt, values)
         if message.level == "error":
-            jumps = self.in_parallel_loop and bool(self.task.reductions)
+            jumps = self.in_parallel_loop and bool(self.task.reductions or self.task.epilogue)
             self.out.put(f"if ({bad}) {{ {report}; {'goto finish' if jumps else 'return'}; }}")
             self.leaves_early |= jumps
         else:
@@ -230,10 +245,14 @@ class Statements:
         extents = [self.extent(start, stop, is_narrow) for _, start, stop in axes]
         total = " * ".join(map(str, extents))
         kind = "u32" if is_narrow else "i64"
-        steps = f"iteration = first_iteration<{kind}>(); iteration < {total}; iteration += grid_size<{kind}>()"
+        first, step = f"first_iteration<{kind}>()", f"grid_size<{kind}>()"
+        first, step = ("threadIdx.x", "blockDim.x") if self.in_epilogue else (first, step)
+        steps = f"iteration = {first}; iteration < {total}; iteration += {step}"
         self.in_parallel_loop = True
         with self.out.braces(f"for ({kind} {steps})"):
             for axis, (index, start, stop) in enumerate(axes):
+                if not self.uses[index]:
+                    continue
                 offset = Expression(" / ".join(["iteration", *map(str, extents[axis + 1 :])]), PRODUCT)
                 offset = Expression(f"{offset} % {extents[axis]}", PRODUCT) if axis else offset
                 if self[start].span != (0, 0):
@@ -242,7 +261,6 @@ class Statements:
                     f"const {index.dtype} {self.count(index, self[start], self[stop])} = {offset.within(SUM)};"
                 )
             self.block(stmt.body)
-        self.reduce()
 
     def extent(self, start: Value, stop: Value, is_narrow: bool) -> Expression:
         if trips := static_trips(start, stop):
@@ -250,12 +268,6 @@ class Statements:
         extent = Value(I64, "extent")
         self.define(extent, call("trips", self.settled(start), self.settled(stop)))
         return self[extent]
-
-    def reduce(self) -> None:
-        if self.leaves_early:
-            self.out.plain("finish:  // a thread that failed must still meet the others")
-        for own, partials, operator in self.task.reductions:
-            self.out.put(f"{call('reduce_block', _operator(operator), self.names[own], self.names[partials])};")
 
 
 def _updates_many_copies(stmt: Stmt) -> bool:

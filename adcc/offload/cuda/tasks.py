@@ -4,6 +4,8 @@ A task's body is serial code for one thread, or a few statements that every thre
 These statements have a meaning of their own in it:
 
     allocate, of a PER_LANE buffer    each thread has a copy, which starts at the operator's identity
+    load, of a PER_LANE buffer        the copies of a whole warp, combined; only the first lane may use it
+    allocate, of a PER_BLOCK buffer   each block has a copy, likewise
     atomic                            on one of the task's `sums`, a sum that does not depend on the order
 """
 
@@ -22,8 +24,9 @@ from adcc.offload.cost import trip_count
 
 WARP, BLOCK = 32, 256
 LONG_FOR_ONE_THREAD = 10_000
-_BLOCKS_FOR_UNKNOWN_SIZE = 256
+_BLOCKS_FOR_UNKNOWN_SIZE = 1024
 _ONE_THREAD = "one-thread"
+_OWN = Role.TEMPORARY, Role.PER_BLOCK
 
 
 class Reduction(NamedTuple):
@@ -38,7 +41,8 @@ class Reduction(NamedTuple):
 class Task:
     """`blocks`, `serial_trips` and the sizes of temporaries follow from the kernel's parameters alone.
 
-    `sums` are temporaries that must be cleared first. A temporary lives until the end of the stage.
+    `sums` are temporaries that must be cleared first. A temporary lives until the end of the stage. The parts of the
+    `epilogue` each end in a parallel loop, which every block runs by itself once all its threads have come that far.
     """
 
     body: Block
@@ -46,12 +50,16 @@ class Task:
     threads: int
     reductions: tuple[Reduction, ...] = ()
     sums: tuple[Buffer, ...] = ()
+    epilogue: tuple[Block, ...] = ()
     serial_loop: Stmt | None = None
     serial_trips: Value | None = None
 
+    def walk(self) -> Iterator[Stmt]:
+        return (stmt for part in (self.body, *self.epilogue) for stmt in part.walk())
+
     @property
     def temporaries(self) -> list[Buffer]:
-        used = [stmt.target for stmt in self.body.walk() if stmt.buffer and stmt.buffer.role is Role.TEMPORARY]
+        used = [stmt.target for stmt in self.walk() if stmt.buffer and stmt.buffer.role is Role.TEMPORARY]
         return list(dict.fromkeys([*used, *(reduction.partials for reduction in self.reductions)]))
 
     @property
@@ -70,12 +78,12 @@ class DeviceKernel:
     @property
     def flattened(self) -> Kernel:
         """With a stage for each task, for dumps."""
-        return replace(self.kernel, stages=tuple(task.body for task in self.tasks()))
+        return replace(self.kernel, stages=tuple(part for task in self.tasks() for part in (task.body, *task.epilogue)))
 
     def float_atomics(self) -> list[Stmt]:
         """The updates whose rounding depends on the order in which threads arrive."""
         atomics = (stmt for stmt in self.flattened.walk() if stmt.op == "atomic" and stmt.operator in ("add", "mul"))
-        return [stmt for stmt in atomics if stmt.target.dtype.is_float and stmt.target.role is not Role.TEMPORARY]
+        return [stmt for stmt in atomics if stmt.target.dtype.is_float and stmt.target.role not in _OWN]
 
 
 def has_growing_stack(block: Block) -> bool:
@@ -91,13 +99,13 @@ def iterations(b: Builder, loop: Stmt, survey: Survey) -> Value | None:
     return b.reduce("mul", (trip_count(b, rebuilt[start], rebuilt[stop]) for start, stop in bounds), const(1, I64))
 
 
-def grid(b: Builder, count: Value | None, most_blocks: int) -> tuple[Value, int]:
+def grid(b: Builder, count: Value | None, most_blocks: int, least_blocks: int = 0) -> tuple[Value, int]:
     """Blocks and threads. They depend on the problem's size alone, never on the device, so neither do the results."""
     if count is None:
         return const(min(most_blocks, _BLOCKS_FOR_UNKNOWN_SIZE), I64), BLOCK
     threads = min(BLOCK, max(-(-count.value // WARP), 1) * WARP) if isinstance(count, Const) else BLOCK
-    # An empty loop still gets a block, since the checks before it may fail.
-    return b.op("min", b.op("max", b.op("floordiv", b.op("add", count, threads - 1), threads), 1), most_blocks), threads
+    blocks = b.op("floordiv", b.op("add", count, threads - 1), threads)
+    return b.op("min", b.op("max", blocks, least_blocks), most_blocks), threads
 
 
 def serial_task(stage: Block) -> Task:

@@ -33,7 +33,7 @@ class Device:
         self.lock = threading.RLock()
         self._stream, self._stream_owner = 0, object()
         self._lenders: dict[int, object] = {}
-        self._launch_numbers = itertools.count(1)
+        self._launch_numbers = itertools.cycle((0, 1))
         self._in_flight: dict[object, Mapping[int, tuple[object, ReportSite]]] = {}
         self._arena: tuple[object, int, int] = None, 0, 0
         self._report_owner, self._reports = self.allocate(REPORT_BYTES)

@@ -134,7 +134,7 @@ class _Stage:
 
     def __init__(self, tasks: Sequence[Task], layout: Layout) -> None:
         self.tasks = [(task, task.temporaries, task.has_growing_stack) for task in tasks]
-        stmts = [stmt for task in tasks for stmt in task.body.walk()]
+        stmts = [stmt for task in tasks for stmt in task.walk()]
         # A valid program can have its derivative refused, and must be able to catch that where it asked for it.
         self.waits = any(stmt.op == "print" or stmt.attr in LOOSE_AT_A_TIE.values() for stmt in stmts)
         self.buffers = [stmt.target for stmt in stmts if stmt.buffer and stmt.buffer.role in (Role.FIELD, Role.ARRAY)]

@@ -29,7 +29,7 @@ class Reports:
     """`read(offset, size)` gives bytes of the device's struct. `sites` has the task and site of each number."""
 
     def __init__(self, read: Callable[[int, int], bytes], sites: Mapping[int, tuple[object, ReportSite]]) -> None:
-        _, _, failures, notes = struct.unpack(f"={REPORT_HEADER_SLOTS}Q", read(0, HEADER_BYTES))
+        *_, failures, notes = struct.unpack(f"={REPORT_HEADER_SLOTS}Q", read(0, HEADER_BYTES))
         self._sites = sites
         self._overflowed = notes > NOTE_SLOTS
         self.failures = list(self._records(read(HEADER_BYTES, SLOT * min(failures, FAILURE_SLOTS))))

@@ -71,9 +71,9 @@ def copy_bandwidth(_, options):
     """In GB/s, counting what is read and what is written."""
     device = backend_for("cuda").device
     adcc.init(adcc.cuda)
-    size = min(device.driver.free_bytes() // 8, 1 << 30)
+    size = min(device.free_bytes() // 8, 1 << 30)
     source, destination = (backend_for("cuda").zeros(np.dtype("u1"), (size,), (1,)) for _ in range(2))
-    return 2 * size / 1e6 / milliseconds(lambda: device.copy(destination.address, source.address, size), adcc.sync)
+    return 2 * size / 1e6 / milliseconds(lambda: destination.__setitem__(..., source), adcc.sync)
 
 
 def on_cpu(workload, options):

@@ -38,7 +38,8 @@ class Express:
         if compiled.taped_launches < OFTEN or not self._is_possible or type(context) is not Recorder:
             return
         program, key = compiled.program, (compiled, *[id(args[k]) for k in self._others])
-        if program.kernel.results or program.kernel.seed or program.sets_gradients or program.backend.on_device:
+        needs_scratch = program.backend.on_device and program.layout.cells  # a route keeps it in the block
+        if program.kernel.results or program.kernel.seed or program.sets_gradients or needs_scratch:
             compiled.taped_launches = -(2**62)
             return
         if self._tape != context.serial or len(self._counts) > _MOST_COUNTED:
@@ -54,7 +55,7 @@ class Express:
         if len(late) < len(compiled.captured) or compiled not in compilations:
             return None
         earlier = tuple([other.guard for other in compilations[: compilations.index(compiled)]])
-        witnesses, may_run_long = compiled.witnesses, compiled.may_run_long
+        witnesses, may_run_long = compiled.witnesses, compiled.may_run_long and not compiled.program.backend.on_device
         return Call(args, self._rules, late, compiled.guard, earlier, witnesses, may_run_long, compiled.is_brief)
 
     @cached_property

@@ -76,6 +76,7 @@ def init(arch: Any = None, default_fp: Any = None, default_ip: Any = None, **opt
     registry.clear()
     registry.init_options = options
     log.release()
+    backend_for(settings.options.arch).give_back()
     stopwatch.restart(bool(options.get("kernel_profiler")))
     defaults.fp, defaults.ip = fp, ip
     requested = {_OPTIONS[name]: v for name, v in options.items() if name in _OPTIONS and v is not None}

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,13 @@ class Backend:
     def borrow(self, array: Any) -> memory.Array:
         """Another library's GPU array, without a copy. Raises ValueError with the reason if it cannot be used."""
         raise ValueError("it is in a GPU's memory, but kernels run on the CPU")
+
+    def holding(self, *, is_firm: bool) -> AbstractContextManager[None]:
+        """Around launches that may be sent in batches. If it `is_firm`, no other library is called among them."""
+        return nullcontext()
+
+    def give_back(self) -> None:
+        """Lets other libraries have the memory that dead fields had."""
 
     def synchronise(self) -> None:
         """Waits for all launches, and raises what went wrong in them."""

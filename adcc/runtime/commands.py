@@ -9,9 +9,9 @@ from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from adcc.runtime import memory, native
+from adcc.runtime.arch import backend_for
+from adcc.runtime.config import settings
 from adcc.runtime.monitors import monitors, timing
 from adcc.runtime.program import Program
 from adcc.runtime.reports import deferred, raise_failure
@@ -41,14 +41,16 @@ def python(work: object) -> Command:
 
 
 def restore(array: memory.Array, copy: memory.Array) -> Command:
-    if not (isinstance(array, np.ndarray) and array.flags.writeable):
+    if memory.on_device(array):
+        return _new(Command, (*array.move_call(copy.address, copy.strides), (array, copy)))
+    if not array.flags.writeable:
         return python(Restore(memory.put_back, array, copy))
     return Command(*native.copy_call(array, copy), (array, copy))
 
 
 def zero(array: memory.Array) -> Command:
     if memory.on_device(array):
-        return python(partial(memory.zero, array))
+        return _new(Command, (*array.move_call(0, [0] * array.ndim), array))
     return Command(*native.zero_call(array), array)
 
 
@@ -139,7 +141,11 @@ class Commands:
 
     def _run(self, start: int, stop: int) -> None:
         if start < stop:
-            status, index = self._replay.run(start, stop)
+            if settings.options.arch == "cpu":  # a closed loop with PyTorch comes here at every step
+                status, index = self._replay.run(start, stop)
+            else:
+                with backend_for(settings.options.arch).holding(is_firm=True):
+                    status, index = self._replay.run(start, stop)
             if status or deferred:
                 raise_failure(status, self.blocks[min(index, stop - 1)])
 

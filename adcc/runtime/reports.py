@@ -36,9 +36,10 @@ def _receive(block: int, text: bytes, values: int) -> None:
 
 
 @contextmanager
-def silenced(block: bytes) -> Iterator[None]:
+def silenced(block: bytes, is_repeat: bool = True) -> Iterator[None]:
     """Around a launch that has run before, and so should print nothing."""
-    _silenced.add(address := _address(block))
+    address = _address(block)
+    _silenced.update([address] * is_repeat)
     try:
         yield
     finally:

@@ -16,7 +16,6 @@ from adcc.tape.elements import ElementLogs, StageLog
 from adcc.tape.late import LateAdjoint
 from adcc.tape.snapshot import Saved
 from adcc.tape.steps import Launch
-from adcc.tape.sweep import LEAST_BOX
 from adcc.tape.watch import Watch
 
 
@@ -70,19 +69,19 @@ class ByStages:
         if (watch := self._watches[buffer]) is None:
             return []
         box = box_of(*self._step.inputs)
-        elements = self._elements(buffer, watch, box) if watch.nbytes >= LEAST_BOX else None
+        elements = self._elements(buffer, watch, box) if watch.nbytes >= watch.least_logged else None
         return restoring(watch.save(box)) if elements is None else elements
 
     def save_needed(self, buffer: int, box_of: BoxOf) -> list[Command]:
         if (watch := self._watches[buffer]) is None:
             return []
         box = box_of(*self._step.inputs)
-        elements = self._elements(buffer, watch, box, if_needed=True) if watch.nbytes >= LEAST_BOX else None
+        elements = self._elements(buffer, watch, box, if_needed=True) if watch.nbytes >= watch.least_logged else None
         return restoring(watch.before_write(box)) if elements is None else elements
 
     def _elements(self, buffer: int, watch: Watch, box: Box, *, if_needed: bool = False) -> list[Command] | None:
         site = self._logs.sites(self._prepared.program)[self._stage, buffer]
-        if site.is_dense or watch.foreign or (size := watch.size_within(box)) < LEAST_BOX:
+        if site.is_dense or watch.foreign or (size := watch.size_within(box)) < watch.least_logged:
             return None
         if (if_needed and not watch.needs_any(box)) or site.is_copied(size):
             return None

@@ -6,6 +6,8 @@ from functools import cached_property
 from itertools import chain
 
 from adcc.parse.trace import error
+from adcc.runtime.arch import backend_for
+from adcc.runtime.config import settings
 from adcc.runtime.storage import Storage, refuse_moved
 from adcc.tape.activity import Activity
 from adcc.tape.budget import PLAIN_SHARE, Budget
@@ -22,6 +24,10 @@ from adcc.tape.steps import Custom, HostWrite, Launch, Step, Steps, launches
 from adcc.tape.zeros import noting_zeros
 
 _FIRST_REVIEW = 256 << 10  # of what is saved for undeclared memory
+
+
+def _holding() -> AbstractContextManager[None]:
+    return backend_for(settings.options.arch).holding(is_firm=False)
 
 
 class BackwardPass:
@@ -78,7 +84,7 @@ class Journal(Context):
     @contextmanager
     def intercepting(self) -> Iterator[None]:
         try:
-            with super().intercepting():
+            with super().intercepting(), _holding():
                 yield
         finally:
             self._routes.close()
@@ -177,7 +183,7 @@ class Journal(Context):
         self.inputs.start_pass()
         is_plain = self.notes_zeros and self._runner is self._undo and not self._undo.has_failed
         watches = self._undo.watches if is_plain else {}
-        with noting_zeros(self.storages, watches), closing(self._runner.rewind()) as works:
+        with _holding(), noting_zeros(self.storages, watches), closing(self._runner.rewind()) as works:
             backward = BackwardPass(chain(works, [self.inputs.end_pass]), self.activity, call)
             if lead:
                 lead(backward)

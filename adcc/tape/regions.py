@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ctypes import Structure
 
+from adcc.runtime.cuda.queue import COPY, MOVE_WORDS, Move
 from adcc.runtime.native.cpython import CONTENTS, new_bytes
-from adcc.runtime.native.words import Object, Word, inline, memcpy, native, record, stack
+from adcc.runtime.native.words import Object, Word, call, inline, memcpy, native, record, stack
 
 MOST_BOXES = 6
 MOST_ENDS = 128  # NumPy's arrays have at most 64 axes
@@ -17,7 +18,7 @@ class Grid(Structure):
     """An array. A box in it has `ends` words, as in `compiler/boxes.py`.
 
     `axes` has two words for each axis, the one with the shortest stride first: where its ends are in a box, and its
-    stride in bytes.
+    stride in bytes. An array on a device has its `mover`, and the `first_word` of a block for that.
     """
 
     ends: Word
@@ -25,6 +26,8 @@ class Grid(Structure):
     base: Word
     itemsize: Word
     axes: Word
+    mover: Word
+    first_word: Word
 
 
 def region_words(ends: int) -> int:
@@ -159,8 +162,29 @@ def remove_within(region: Word, box: Word, ends: Word) -> None:
 
 
 @native
+def _move_on_device(grid: Grid, box: Word, copy: Word, is_restore: Word) -> None:
+    move: Move = stack(MOVE_WORDS)
+    place, count, axes, axis = grid.base, 1, grid.axes, move + 40
+    move.queue, move.filling, move.item, move.operation, move.rank = grid.first_word, 0, grid.itemsize, COPY, 0
+    for k in range(0, grid.ends, 2):
+        extent, stride = box[axes[k] + 1] - box[axes[k]] + 1, axes[k + 1]
+        place += box[axes[k]] * stride
+        if extent > 1 and move.rank and stride == axis[0] * axis[2 - is_restore]:
+            axis[0] *= extent
+        elif extent > 1:
+            axis, move.rank = axis + 24, move.rank + 1
+            axis[0], axis[2 - is_restore], axis[1 + is_restore] = extent, stride, count * grid.itemsize
+        count *= extent
+    move.to, move.source, move.count = place if is_restore else copy, copy if is_restore else place, count
+    call(grid.mover, move)
+
+
+@native
 def _move(grid: Grid, box: Word, copy: Word, is_restore: Word) -> None:
     """Between the array and a dense copy of the box, in runs that are as long as the strides allow."""
+    if grid.mover:
+        _move_on_device(grid, box, copy, is_restore)
+        return
     place, run, first, axes = grid.base, grid.itemsize, 0, grid.axes
     counters = stack(MOST_ENDS)
     for k in range(0, grid.ends, 2):

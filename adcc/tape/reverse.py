@@ -106,6 +106,7 @@ class UndoLog(Runner):
             added.functions, added.blocks, added.subjects, added.for_python, natives().restore_address, deferred, []
         )
         self._ledger.gauge, self._ledger.borrow = ctypes.addressof(self.meter), self._loan.room
+        self._ledger.stretch = self._loan.stretch.buffer_info()[0]
         self._account = Account(self._ledger, self.meter, self._loan)
         self._spans: dict[Step, tuple[int, int]] = {}  # of the commands, for each step that may have saved something
 

@@ -1,6 +1,10 @@
 """Reuses the memory of saved copies. Faulting in new pages costs several times as much as the copy itself."""
 
 import threading
+from array import array as Words
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +13,7 @@ from adcc.runtime.monitors import monitors
 
 _SMALLEST = 32 << 10
 _MOST_KEPT = 256 << 20
+_SLACK = 8  # on a device, at most one part in so many is taken before it is needed
 
 _Form = tuple[object, ...]
 
@@ -49,6 +54,13 @@ class Loan:
 
     def __init__(self) -> None:
         self._copies: dict[_Form, list[np.ndarray]] = {}
+        self._on_device: list[object] = []
+        self._device_bytes = 0
+
+    @cached_property
+    def stretch(self) -> Words:
+        """Where the unused part of the latest `room` on a device starts and stops."""
+        return Words("q", [0, 0])
 
     def __del__(self) -> None:
         for form, copies in self._copies.items():
@@ -66,8 +78,16 @@ class Loan:
         self._copies.setdefault(form, []).append(copy)
         return copy
 
-    def room(self, size: int) -> int:
-        """The address of so many bytes."""
+    def room(self, size: int, subject: Sequence[Any]) -> int:
+        """The address of so many bytes, beside the array with which a watch's `subject` ends."""
+        if memory.on_device(subject[-1]):
+            device = subject[-1].device
+            taken = max(size, min(self._device_bytes // _SLACK, device.largest_stretch) // size * size)
+            owner, address = device.allocate(taken)
+            self._on_device.append(owner)
+            self._device_bytes += taken
+            self.stretch[0], self.stretch[1] = address + size, address + taken
+            return address
         if (array := _spares.take(form := (size,), size)) is None:
             array = np.empty(size, np.uint8)
         self._copies.setdefault(form, []).append(array)

@@ -28,6 +28,7 @@ class Watched(Structure):
 
     `saved` is the box around all that has been saved. A region `is_whole` if it is known to hold every element.
     For as long as it has `marks_left`, it knows where adjoints have `added` to the gradient, and `zeroed` it for good.
+    A box of `least_logged` bytes may be worth saving element by element.
     """
 
     ends: Word
@@ -35,6 +36,8 @@ class Watched(Structure):
     base: Word
     itemsize: Word
     axes: Word
+    mover: Word
+    first_word: Word
     needed: Word
     is_whole: Word
     saved: Word
@@ -45,6 +48,7 @@ class Watched(Structure):
     added: Word
     zeroed: Word
     marks_left: Word
+    least_logged: Word
 
 
 @record
@@ -73,7 +77,8 @@ class Ledger(Structure):
     """An undo log: the columns of its `Commands`, and its gauge.
 
     If it `keeps_whole` watches, it lists in `shortened` the subjects of those that have come to need less.
-    `borrow(size)` gives the address of memory for a large copy. Marks mean nothing if any launch is `unfinished`.
+    `borrow(size, subject)` gives the address of memory for a large copy. On a device it may give more: `stretch` has
+    where the rest starts and stops. Marks mean nothing if any launch is `unfinished`.
     """
 
     functions: Object
@@ -86,6 +91,7 @@ class Ledger(Structure):
     keeps_whole: Word
     gauge: Word
     borrow: Object
+    stretch: Word
     unfinished: Word
 
 
@@ -239,9 +245,9 @@ def _plan_saves(plan: Plan, watch: Watched, write: Word, first: Word) -> Word:
         elif not overlap(box, watch.needed, written, ends):
             continue
         size = volume(written, ends) * watch.itemsize
-        if not watch.can_copy or size >= _LEAST_SHARED:
+        if not watch.can_copy or (size >= _LEAST_SHARED and not watch.mover):
             return 0
-        if size >= LEAST_BOX:
+        if size >= watch.least_logged:
             if tally.is_logged or tally.copied + size >= tally.next_trial:
                 return 0
             tally.copied += size
@@ -258,13 +264,20 @@ def _plan_saves(plan: Plan, watch: Watched, write: Word, first: Word) -> Word:
 
 
 @inline
-def _copy(ledger: Ledger, watch: Word, box: Word, size: Word) -> Object:
-    if size < LEAST_BOX:
-        return regions.saved_copy(watch, box, 0)
-    argument = stack(1)
-    argument[0] = py.new_int(size)
-    address = py.call_with(ledger.borrow, argument, 1, 0) if argument[0] else 0
-    copy = regions.saved_copy(watch, box, py.int_value(address, stack(1))) if address else 0
+def _copy(ledger: Ledger, grid: Word, box: Word, size: Word) -> Object:
+    watch: Watched = grid
+    stretch = ledger.stretch
+    if watch.mover:
+        size = size + 15 & -16
+        if stretch[0] + size <= stretch[1]:
+            stretch[0] += size
+            return regions.saved_copy(grid, box, stretch[0] - size)
+    elif size < LEAST_BOX:
+        return regions.saved_copy(grid, box, 0)
+    argument = stack(2)
+    argument[0], argument[1] = py.new_int(size), watch.subject
+    address = py.call_with(ledger.borrow, argument, 2, 0) if argument[0] else 0
+    copy = regions.saved_copy(grid, box, py.int_value(address, stack(1))) if address else 0
     drop(argument[0])
     drop(address)
     return copy

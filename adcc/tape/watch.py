@@ -13,6 +13,7 @@ from adcc.compiler.boxes import Box, intersection, is_empty, shared_size, slices
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.runtime import memory, native
 from adcc.runtime.commands import Restore
+from adcc.runtime.cuda.queue import MOST_AXES
 from adcc.runtime.monitors import monitors
 from adcc.runtime.storage import Storage
 from adcc.tape import regions, sweep
@@ -99,13 +100,15 @@ class Watch:
         self._ends = ends = 2 * values.ndim
         self.whole: Box = tuple(words[:ends])
         start, step = words.buffer_info()[0], 8 * ends
-        self.state = state = Watched(ends, start, 0, values.itemsize, start + 3 * step, start + 4 * step)
+        self.state = state = Watched(ends, start, 0, values.itemsize, start + 3 * step, needed=start + 4 * step)
         self.subject = state, words, values
         state.saved, state.is_foreign, state.subject = start + step, foreign, id(self.subject)
         state.added = state.needed + 8 * regions.region_words(ends)
         state.zeroed = state.added + 8 * regions.region_words(ends)
-        if self.is_on_host and not foreign and len(arrays) == 1 and values.flags.writeable:
-            state.base, state.can_copy = native.address(values), True
+        if not foreign and len(arrays) == 1 and values.flags.writeable and (self.is_on_host or ends <= 2 * MOST_AXES):
+            state.base, state.can_copy = memory.address(values), True
+            state.mover, state.first_word = (0, 0) if self.is_on_host else values.device.mover
+        self.least_logged = state.least_logged = LEAST_BOX if self.is_on_host else values.device.least_logged_box
         self.address, self._box = ctypes.addressof(state), start + 2 * step
         self._last_box: Box = ()
         self._last_views: list[memory.Array] = []

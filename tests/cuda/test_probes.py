@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import adcc as ti
+from adcc.runtime.cuda.device import Device
 from adcc.tape.recorder import Recorder
 from tests.support import close, complex_step, noise
 from tests.tape.test_footprints import SIZE, Rollouts
@@ -20,7 +21,8 @@ def test_new_inputs_agree_with_plain_python(host):
 
 
 @pytest.mark.parametrize("kind", ["counter_read_before_the_loop", "steered_by_itself"])
-def test_logged_elements_are_put_back(kind, host):
+def test_logged_elements_are_put_back(kind, host, monkeypatch):
+    monkeypatch.setattr(Device, "least_logged_box", 16 << 10)
     rollouts = Rollouts()
     run = rollouts.runner(getattr(rollouts, kind)())
     gradient = np.frombuffer(rollouts.taped(run)[1])

@@ -5,7 +5,7 @@ import pytest
 
 import adcc as ti
 from adcc.ir.diagnostics import KernelError
-from adcc.runtime.arch import backend_for
+from adcc.runtime.cuda import device
 from adcc.tape import budget
 from tests.support import close, define, field, noise
 
@@ -121,8 +121,7 @@ def test_stacks_grow(gpu):
 
 
 def test_stacks_that_do_not_fit_are_an_error(gpu, monkeypatch):
-    device = backend_for("cuda").device
-    monkeypatch.setattr(device, "_arena", (*device.allocate(8 + 50_000), 50_000))
+    monkeypatch.setattr(device, "_LARGEST_ARENA", 50_000)
     with pytest.raises(KernelError, match=r"(?s)no room for this loop's intermediate values.*while k"):
         iterated_sine(500)
 
@@ -250,7 +249,7 @@ def test_lent_arrays_are_used_in_place_and_in_order_with_their_streams(host):
     x, y = Lent(noise(300), stream=5), Lent(np.zeros(300), stream=9)
     before = host.counts.copy()
     double(x, y)
-    assert host.counts - before == {"launches": 1}
+    assert [(host.counts - before)[name] for name in ("launches", "waits", "uploads")] == [1, 0, 0]
     assert [host.sees_results(stream) for stream in (5, 9, 11)] == [True, True, False]
     close(y.memory, 2 * noise(300))
 

@@ -1,5 +1,6 @@
 """Plants faults in emitted code, to show that the stand-in for a GPU catches them."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -78,7 +79,7 @@ def test_a_missing_barrier_gives_a_wrong_sum(host, monkeypatch):
 def test_work_on_a_stream_that_did_not_wait_is_refused(host):
     address = ti.ndarray(float, 4)._storage.addresses[0]
     with pytest.raises(DeviceFault, match="not ordered"):
-        host.clear(address, 8, 77)
+        host.upload(address, ctypes.addressof(ctypes.c_double()), 8, 77)
 
 
 def run_script(write, ending, *options):

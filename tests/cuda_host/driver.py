@@ -3,11 +3,13 @@
 import collections
 import ctypes
 import functools
+import itertools
 import threading
 import weakref
 from ctypes import c_bool, c_char_p, c_size_t, c_uint, c_ulonglong, c_void_p
 
 from tests.cuda_host import toolchain
+from tests.cuda_host.libcuda import CLEAR, COPY, LAUNCH, Function, LibCuda
 
 _ADDRESS_SPACE, _RED_ZONE, _PAGE = 16 << 30, 256, 1 << 16
 _LOCK = threading.RLock()
@@ -18,9 +20,12 @@ class DeviceFault(Exception):
 
 
 def _one_at_a_time(method):
+    """And after all that native code has sent."""
+
     @functools.wraps(method)
     def locked(*args, **kwargs):
         with _LOCK:
+            args[0]._catch_up()
             return method(*args, **kwargs)
 
     return locked
@@ -28,10 +33,6 @@ def _one_at_a_time(method):
 
 class _Owner:
     pass
-
-
-class _Function:
-    entry = None
 
 
 @functools.cache
@@ -52,11 +53,13 @@ def _runner():
 class HostDriver:
     """One for each process. `order` is 0 (blocks and threads count up), 1 (down), or a seed that shuffles them."""
 
-    device = 0
+    device, context, side_stream, event = 0, 1, 2**40, 1
 
     def __init__(self, order=2, capacity=2 << 30):
         self.order_of_threads, self.capacity = order, capacity
-        self.counts = collections.Counter()
+        self._counts, self.libcuda = collections.Counter(), LibCuda()
+        self.library, self._functions = self.libcuda.library, weakref.WeakValueDictionary()
+        self._released, self._fault = collections.deque(), None
         self.edit = lambda text: text  # tests plant faults here
         self._runner = _runner()
         self._start = self._runner.host_start(_ADDRESS_SPACE)
@@ -76,55 +79,79 @@ class HostDriver:
         self._taken += size
         self._queue.append((self._runner.host_allocate, address, size))
         owner = _Owner()
-        weakref.finalize(owner, self._release, address, size, room).atexit = False
+        weakref.finalize(owner, self._released.append, (address, size, room)).atexit = False
         return owner, address
 
-    def _release(self, address, size, room):
-        self._queue.append((self._runner.host_free, address))
-        self._free[room].append(address)
-        self._taken -= size
+    def _catch_up(self):
+        """A fault waits for the next wait, as a GPU's does."""
+        released = len(self._released)
+        for kind, stream, words, arguments in self.libcuda.take():
+            try:
+                self._follow(kind, stream, words, arguments)
+            except DeviceFault as fault:
+                self._fault = self._fault or fault
+        for _ in range(released):
+            address, size, room = self._released.popleft()
+            self._queue.append((self._runner.host_free, address))
+            self._free[room].append(address)
+            self._taken -= size
 
+    def _follow(self, kind, stream, words, arguments):
+        if kind == LAUNCH:
+            function, blocks, threads = self._functions.get(words[0]), *words[1:]
+            if not (function and 0 < blocks < 2**31 and 0 < threads <= 1024):
+                raise DeviceFault(f"a launch of {blocks} blocks of {threads} threads, of {function}")
+            self._send(stream, self._run, function, arguments, blocks, threads, self.order_of_threads)
+        elif kind == CLEAR:
+            self._send(stream, self._checked, words[:1], words[2], ctypes.memset, *words[:2])
+        elif kind == COPY:
+            self._send(stream, self._checked, words[:2], words[2], ctypes.memmove, *words[:2])
+        elif self._caught_up is not None and words[0] in self._caught_up:
+            self._caught_up.add(stream)
+
+    @property
+    def counts(self):
+        return self._counts + self.libcuda.counts
+
+    @_one_at_a_time
     def free_bytes(self):
         return self.capacity - self._taken
 
-    def clear(self, address, size, stream):
-        self._send(stream, self._checked, [address], size, ctypes.memset, address, 0)
+    def give_back(self):
+        pass
 
-    def copy(self, destination, source, size, stream):
-        self._send(stream, self._checked, [destination, source], size, ctypes.memmove, destination, source)
-
+    @_one_at_a_time
     def upload(self, destination, source, size, stream):
-        self.counts["uploads"] += 1
+        self._counts["uploads"] += 1
         contents = ctypes.string_at(source, size)
         self._send(stream, self._checked, [destination], size, ctypes.memmove, destination, contents)
 
+    @_one_at_a_time
     def download(self, destination, source, size, stream):
         self._send(stream, self._checked, [source], size, ctypes.memmove, destination, source)
         self.synchronise(stream)
 
     @_one_at_a_time
     def load(self, text, names, *, use_cache):
-        functions = [_Function() for _ in names]
+        functions = [Function(text, name) for name in names]
+        self._functions |= {function.ptr: function for function in functions}
         self._uncompiled.append((self.edit(text), names, functions))
         return functions
 
-    def launch(self, function, blocks, threads, arguments, stream):
-        if not (0 < blocks < 2**31 and 0 < threads <= 1024):
-            raise DeviceFault(f"a launch of {blocks} blocks of {threads} threads")
-        self.counts["launches"] += 1
-        self._send(stream, self._run, function, arguments, blocks, threads, self.order_of_threads)
-
-    def order(self, first, then):
-        if self._caught_up is not None and first in self._caught_up:
-            self._caught_up.add(then)
+    def mark(self, stream):
+        waits = self._counts["waits"]
+        return lambda: self._counts["waits"] > waits
 
     @_one_at_a_time
     def synchronise(self, stream):
         self._send(stream, int)
-        self.counts["waits"] += 1
+        self._counts["waits"] += 1
         used = -(-self._used // _PAGE) * _PAGE
         self._runner.host_open_memory(used, True)
         try:
+            if self._fault:
+                fault, self._fault = self._fault, None
+                raise fault
             self._compile()
             while self._queue:
                 action, *arguments = self._queue.popleft()
@@ -137,25 +164,27 @@ class HostDriver:
             self._runner.host_open_memory(used, False)
         self._caught_up = None
 
+    @_one_at_a_time
     def sees_results(self, stream):
         return self._caught_up is None or stream in self._caught_up
 
     def device_of(self, address):
         return 0 if self._start <= address < self._start + self._used else -1
 
-    @_one_at_a_time
     def _send(self, stream, *work):
-        if not self.sees_results(stream):
+        if self._caught_up is not None and stream not in self._caught_up:
             raise DeviceFault(f"stream {stream} is not ordered after the work before it")
         self._caught_up = {stream}
         self._queue.append(work)
 
     def _compile(self):
         waiting, self._uncompiled = self._uncompiled, []
-        built = toolchain.compile_together([module[:2] for module in waiting]) if waiting else []
-        for (_, _, functions), entries in zip(waiting, built, strict=True):
-            for function, entry in zip(functions, entries, strict=True):
-                function.entry = entry
+        for _, alike in itertools.groupby(waiting, lambda module: toolchain.prelude_of(module[0])):
+            modules = list(alike)
+            built = toolchain.compile_together([module[:2] for module in modules])
+            for (_, _, functions), entries in zip(modules, built, strict=True):
+                for function, entry in zip(functions, entries, strict=True):
+                    function.entry = entry
 
     def _checked(self, addresses, size, action, *arguments):
         if not all(self._runner.host_is_allocated(address, size) for address in addresses):

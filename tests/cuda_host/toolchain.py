@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -55,11 +56,24 @@ def grid_runner():
     return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
 
 
+def new_libcuda():
+    """A copy of the library, which so has variables of its own."""
+    source, toolkit = HERE / "libcuda.cpp", Path(shutil.which("nvcc") or "/nowhere/bin/nvcc").resolve().parents[1]
+    flags = [*_COMMON, "-O1", "-shared", "-Wl,-Bsymbolic", f"-I{toolkit / 'include'}"]
+    path = _kept(source.read_text() + str(flags), ".so", lambda draft: _gxx(*flags, source, "-o", draft))
+    with tempfile.TemporaryDirectory() as folder:
+        return ctypes.CDLL(shutil.copy(path, folder))
+
+
+def prelude_of(text):
+    return text.partition(_END_OF_PRELUDE)[0] + _END_OF_PRELUDE
+
+
 def compile_together(modules):
     """For each (text, names), an (entry, start, end) for each name. The texts are included as they are."""
     lines = [f'#include "{HERE / "device.h"}"', '#include "prelude.cuh"']
     # All texts start with the same prelude, whose guard then skips the copies.
-    prelude = modules[0][0].partition(_END_OF_PRELUDE)[0] + _END_OF_PRELUDE
+    prelude = prelude_of(modules[0][0])
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "prelude.cuh").write_text(prelude)

@@ -14,7 +14,6 @@ from adcc.emit.cuda.statements import Statements
 from adcc.ir.effects import WRITES
 from adcc.ir.nodes import Buffer, Role
 from adcc.ir.rewrite import free_values
-from adcc.ir.types import DType
 from adcc.offload.cuda.tasks import DeviceKernel, Task
 
 # These mirror prelude.cuh.
@@ -23,11 +22,6 @@ REPORT_HEADER_SLOTS, FAILURE_SLOTS, NOTE_SLOTS = 5, 1 << 16, 1 << 20
 END_OF_LOG = 2**64 - 1
 
 _CHANNELS = ("value", "grad", "dual", "grad_dual")
-
-
-def sum_bytes(dtype: DType) -> int:
-    """The size of one order-free sum."""
-    return SLOT * (4 if dtype.bits == 64 else 3)
 
 
 class Module(NamedTuple):

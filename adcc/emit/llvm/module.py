@@ -1,5 +1,7 @@
 """An offloaded kernel as an LLVM module."""
 
+from collections.abc import Sequence
+
 from adcc.emit.abi import Layout
 from adcc.emit.llvm.statements import Statements
 from adcc.emit.llvm.text import Function, Module
@@ -15,12 +17,16 @@ def emit_llvm(kernel: Kernel, symbol: str = "kernel") -> str:
         Statements(function, layout, "%args").block(stage)
         function.close()
     if symbols != [symbol]:
-        whole = Function(module, symbol, "ptr %args")
-        for name in symbols:
-            status = whole.call(name, "i32", "ptr %args")
-            whole.leave_if(whole.get(f"icmp ne i32 {status}, 0"), status)
-        whole.close()
+        join_stages(Function(module, symbol, "ptr %args"), symbols)
     return module.text()
+
+
+def join_stages(whole: Function, symbols: Sequence[str]) -> None:
+    """Ends the function with a call of each, until one fails."""
+    for name in symbols:
+        status = whole.call(name, "i32", "ptr %args")
+        whole.leave_if(whole.get(f"icmp ne i32 {status}, 0"), status)
+    whole.close()
 
 
 def stage_symbol(symbol: str, stage: int, stages: int) -> str:

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from adcc.runtime import memory
-from adcc.runtime.cuda.device import Device
-from adcc.runtime.native.views import Axis, merged_axes
+from adcc.runtime import memory, native
+from adcc.runtime.cuda.moves import move_block
+from adcc.runtime.cuda.queue import ADD, COPY, DIGEST
 
-_MOST_AXES = 16
-_MOVE = struct.Struct(f"=3Q3q{3 * _MOST_AXES}q")  # see move.cu
+
+class Memory(Protocol):
+    """A device, as its arrays need it."""
+
+    largest_stretch: int
+    least_logged_box: int
+
+    @property
+    def mover(self) -> tuple[int, int]: ...
+
+    def allocate(self, size: int) -> tuple[object, int]: ...
+
+    def upload(self, destination: int, source: int, size: int) -> None: ...
+
+    def download(self, destination: int, source: int, size: int) -> None: ...
 
 
 class Flags(NamedTuple):
@@ -36,7 +48,7 @@ class DeviceArray:
 
     def __init__(
         self,
-        device: Device,
+        device: Memory,
         owner: object,
         address: int,
         dtype: np.dtype,
@@ -51,13 +63,13 @@ class DeviceArray:
         self.strides = packed_strides(shape, dtype.itemsize) if strides is None else tuple(strides)
 
     @classmethod
-    def empty(cls, device: Device, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> DeviceArray:
+    def empty(cls, device: Memory, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> DeviceArray:
         return cls(device, *device.allocate(memory.reach(shape, strides, dtype.itemsize)), dtype, shape, strides)
 
     @classmethod
-    def zeros(cls, device: Device, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> DeviceArray:
+    def zeros(cls, device: Memory, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> DeviceArray:
         array = cls.empty(device, dtype, shape, strides)
-        device.clear(array.address, memory.reach(shape, strides, dtype.itemsize))
+        cls(device, None, array.address, np.dtype("u1"), [memory.reach(shape, strides, dtype.itemsize)])._move(0, [0])
         return array
 
     def zeros_like(self) -> DeviceArray:
@@ -112,7 +124,6 @@ class DeviceArray:
         contents, packed = np.empty(self.shape, self.dtype), self if self.flags.c_contiguous else self.copy()
         if self.size:
             self.device.download(contents.ctypes.data, packed.address, self.nbytes)
-            self.device.deliver_reports()
         return contents
 
     def _view(self, key: Any) -> DeviceArray:
@@ -133,9 +144,12 @@ class DeviceArray:
     def _upload(self, value: Any) -> None:
         contents = np.empty(np.shape(value), self.dtype)
         contents[...] = value
+        if not contents.ndim:  # as a kernel's argument, since an upload may wait for the device
+            self._move(0, [0] * self.ndim, int.from_bytes(contents.tobytes(), "little"))
+            return
         strides = np.broadcast_to(contents, self.shape).strides
-        if contents.size == 1:  # as a kernel's argument, since an upload may wait for the device
-            self._move(0, strides, int.from_bytes(contents.tobytes(), "little"))
+        if contents.size == 1:
+            self._upload(contents.reshape(()))
         elif contents.size == self.size and self.flags.c_contiguous:
             self.device.upload(self.address, contents.ctypes.data, self.nbytes)
         else:
@@ -143,18 +157,26 @@ class DeviceArray:
             self.device.upload(staged.address, contents.ctypes.data, contents.nbytes)
             self._move(staged.address, strides)
 
-    def _move(self, source: int, source_strides: Sequence[int], filling: int = 0) -> None:
-        """Copies from the address `source` or, if that is 0, fills with the bits of `filling`."""
-        if not self.size:
-            return
-        merged = merged_axes(map(Axis, self.strides, source_strides, self.shape))
-        axes = [(axis.extent, axis.dst_stride, axis.src_stride) for axis in merged]
-        is_dense = not axes or axes == [(self.size, self.itemsize, self.itemsize if source else 0)]
-        if is_dense and source:
-            self.device.copy(self.address, source, self.nbytes)
-        elif is_dense and not filling:
-            self.device.clear(self.address, self.nbytes)
-        else:
-            numbers = [number for axis in axes for number in axis] + [0] * (3 * (_MOST_AXES - len(axes)))
-            header = (self.address, source, filling, self.itemsize, self.size, len(axes))
-            self.device.move(self.size, _MOVE.pack(*header, *numbers))
+    def add(self, other: DeviceArray) -> None:
+        """Floats of the same type and shape."""
+        self._move(other.address, other.strides, operation=ADD)
+
+    def digest(self) -> bytes:
+        """Of the contents, which stay on the device."""
+        words = self.zeros(self.device, np.dtype("u8"), (2,), (8,))
+        packed = self if self.flags.c_contiguous else self.copy()
+        total = DeviceArray(self.device, words, words.address, self.dtype, (self.size,), (0,))
+        total._move(packed.address, (self.itemsize,), operation=DIGEST)
+        return words.download().tobytes()
+
+    def move_call(
+        self, source: int, strides: Sequence[int], filling: int = 0, operation: int = COPY
+    ) -> tuple[int, bytes]:
+        """The function and the block that copy from the address `source` or, if that is 0, fill with those bits."""
+        function, first = self.device.mover
+        places = self.address, source, self.itemsize, self.shape, self.strides, strides
+        return function, move_block(first, *places, filling, operation)
+
+    def _move(self, source: int, strides: Sequence[int], filling: int = 0, operation: int = COPY) -> None:
+        function, block = self.move_call(source, strides, filling, operation)
+        native.entry(function)(block)

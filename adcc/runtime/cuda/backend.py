@@ -1,9 +1,11 @@
 """The GPU as a back end."""
 
 import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,7 @@ class CudaBackend(Backend):
         return DeviceArray.zeros(self.device, dtype, shape, strides)
 
     def available_memory(self) -> int:
-        return self.device.driver.free_bytes()
+        return self.device.free_bytes()
 
     def executable(self, build: Build, variant: Variant) -> Any:
         kernel, options = build.pipeline.device_kernel(variant), build.pipeline.options
@@ -41,8 +43,8 @@ class CudaBackend(Backend):
         return DeviceExecutable(self.device, kernel, name, use_cache=options.offline_cache)
 
     def scratch(self, slots: int) -> tuple[DeviceArray, int]:
-        scratch = self.zeros(np.dtype(np.uint64), (slots,), (SLOT,))
-        return scratch, scratch.address
+        owner, address = self.device.scratch(SLOT * slots)
+        return DeviceArray(self.device, owner, address, np.dtype(np.uint64), (slots,)), address
 
     def scratch_array(self, scratch: DeviceArray) -> DeviceArray:
         return scratch
@@ -56,6 +58,13 @@ class CudaBackend(Backend):
     def synchronise(self) -> None:
         self.device.synchronise()
 
+    def holding(self, *, is_firm: bool) -> AbstractContextManager[None]:
+        return self.device.holding(is_firm=is_firm)
+
+    def give_back(self) -> None:
+        gc.collect()  # fields and their kernels refer to each other
+        self.device.give_back()
+
     def borrow(self, array: Any) -> DeviceArray:
         """Later launches are in order with that library's work."""
         interface = array.__cuda_array_interface__
@@ -66,10 +75,9 @@ class CudaBackend(Backend):
         if address and (theirs := self.device.driver.device_of(address)) != ours:
             raise ValueError(f"it is on GPU {theirs}, but the fields are on GPU {ours}")
         stream, owner = _stream_of(array, interface)
-        if stream is not None:
-            self.device.follow(0 if stream == _LEGACY_DEFAULT_STREAM else stream, owner)
+        loan = self.device.borrow(array, 0 if stream == _LEGACY_DEFAULT_STREAM else stream, owner)
         layout = np.dtype(interface["typestr"]), interface["shape"], interface.get("strides")
-        return DeviceArray(self.device, array, address, *layout, writeable=not is_read_only)
+        return DeviceArray(self.device, loan, address, *layout, writeable=not is_read_only)
 
     def _finish(self, process: int) -> None:
         """An error in a program's last launches would otherwise go unseen."""

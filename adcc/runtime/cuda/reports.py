@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from adcc.emit.abi import SLOT, ReportSite
@@ -26,9 +26,9 @@ class Record(NamedTuple):
 
 
 class Reports:
-    """`read(offset, size)` gives bytes of the device's struct. `sites` has the task and site of each number."""
+    """`read(offset, size)` gives bytes of the device's struct. `sites` gives the task and site of each number."""
 
-    def __init__(self, read: Callable[[int, int], bytes], sites: Mapping[int, tuple[object, ReportSite]]) -> None:
+    def __init__(self, read: Callable[[int, int], bytes], sites: Callable[[int], tuple[object, ReportSite]]) -> None:
         *_, failures, notes = struct.unpack(f"={REPORT_HEADER_SLOTS}Q", read(0, HEADER_BYTES))
         self._sites = sites
         self._overflowed = notes > NOTE_SLOTS
@@ -52,6 +52,6 @@ class Reports:
         offset = 0
         while offset < len(log) and int.from_bytes(log[offset : offset + SLOT], "little") != END_OF_LOG:
             number, iteration = _RECORD.unpack_from(log, offset)
-            task, site = self._sites[number]
+            task, site = self._sites(number)
             yield Record(task, iteration, site, struct.unpack_from(site.format, log, offset + _RECORD.size))
             offset += _RECORD.size + site.size

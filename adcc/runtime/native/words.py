@@ -43,7 +43,7 @@ class Foreign(NamedTuple):
 
 
 stack = Foreign("stack")  # the address of a constant number of words, which last until the function returns
-call = Foreign("call")  # calls the `i32 fn(ptr)` at an address
+call = Foreign("call")  # calls the function at an address, which takes words and returns an i32
 narrowed = Foreign("narrowed")  # the bits of the f32 nearest to an f64
 widened = Foreign("widened")  # and back
 memcpy = Foreign("memcpy")
@@ -261,7 +261,8 @@ class _Translator:
             return emit(f"ptrtoint ptr {self._slot(words=int(words[0]))} to i64")
         if callee is call:
             function = emit(f"inttoptr i64 {words[0]} to ptr")
-            return emit(f"sext i32 {emit(f'call i32 {function}(i64 {words[1]})')} to i64")
+            status = emit(f"call i32 {function}({operands.partition(', ')[2]})")
+            return emit(f"sext i32 {status} to i64")
         if callee in (narrowed, widened):
             casts = _NARROWING if callee is narrowed else _WIDENING
             return functools.reduce(lambda word, cast: emit(cast.format(word)), casts, words[0])

@@ -28,6 +28,7 @@ from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.runtime.watchers import differentiating
 from adcc.tape.agreement import disagreement, modes_agree, random_weights
+from adcc.tape.context import add_to
 from adcc.tape.foreign import LatestCopies
 from adcc.tape.host_graph import Reads
 from adcc.tape.observer import Observer
@@ -51,7 +52,7 @@ class Call:
         self, function: Function, template: Template, seed_of: Callable[[int], int], *, captures: bool = False
     ) -> None:
         self._function, self._template = function, template
-        self._captures = captures
+        self._captures, self._on_gpu = captures, False
         self.captured: dict[Storage, Any] = {}
         self._start = LatestCopies()
         self._journal: Sequence[Step] = ()
@@ -68,13 +69,14 @@ class Call:
         A caller that `lends` the inputs will not change them before the backward pass, so the tape need not copy them.
         """
         function, observer = self._function, _ForwardPass(note, is_quiet)
+        self._on_gpu = any(map(memory.on_device, inputs))
 
         def keep(storage: Storage) -> None:
             earlier = function.latest_copies.get(storage)
             self._start[storage] = function.latest_copies.of(storage)
             self.nbytes += OBJECT_BYTES + (self._start[storage] is not earlier) * storage.values.nbytes
             if note:
-                note(memory.to_host(storage.values))
+                note(storage.values)
 
         with lock, settings.drawing_from(self._stream):
             # Unlike on other tapes, a write by the host is never a new input.
@@ -88,7 +90,7 @@ class Call:
                 if self._captures:
                     leaves = [lent for lent in list[Any](recorder.tensors.values()) if lent.is_leaf]
                     self.captured = {recorder.use(lent.storage()): lent.tensor for lent in leaves}
-                results, drawn = _contents(outputs, 0, is_kept=reverses), self._stream.launches
+                results, drawn = self._contents(outputs, 0, is_kept=reverses), self._stream.launches
                 if reverses:
                     self.shelf.put(KeptTape(recorder, self._start, inputs, self._inputs, outputs))
             self._journal, function.latest_copies = recorder.journal, LatestCopies(self._start)
@@ -102,10 +104,11 @@ class Call:
         """The Jacobian times `tangents`."""
         self._announce(inputs)
         with lock, self._again(inputs[: len(self._inputs)], tangents, reverses=False) as (_, _, outputs):
-            pushed, weights = _contents(_floats(outputs), DUAL, is_kept=False), random_weights(_floats(outputs))
+            pushed, weights = self._contents(_floats(outputs), DUAL, is_kept=False), random_weights(_floats(outputs))
         if self._has_customs:
-            reverse = zip(self.pull(inputs, weights), tangents, strict=False)
-            if not modes_agree([*self._start, *outputs], zip(weights, pushed, strict=True), reverse):
+            reverse = zip(map(memory.to_host, self.pull(inputs, weights)), map(memory.to_host, tangents), strict=False)
+            forward = zip(weights, map(memory.to_host, pushed), strict=True)
+            if not modes_agree([*self._start, *outputs], forward, reverse):
                 raise disagreement(self._journal)
         return pushed
 
@@ -124,13 +127,27 @@ class Call:
             with (
                 tape.resumed() if tape else self._again(inputs, tangents, reverses=True) as (recorder, loaded, outputs)
             ):
-                seeds: dict[Storage, np.ndarray] = {}
+                seeded = set[Storage]()
                 for storage, cotangent in zip(_floats(outputs), cotangents, strict=True):
-                    seeds[storage] = seeds[storage] + cotangent if storage in seeds else cotangent
-                    storage.channel(GRAD)[...] = seeds[storage]
+                    if storage in seeded:
+                        add_to(storage, GRAD, None, cotangent)
+                    else:
+                        storage.channel(GRAD)[...] = cotangent
+                    seeded.add(storage)
                 recorder.backward()
                 channel = GRAD if tangents is None else GRAD | DUAL
-                return _contents([*_floats(loaded), *self.captured], channel, is_kept=tape is not None)
+                return self._contents([*_floats(loaded), *self.captured], channel, is_kept=tape is not None)
+
+    def _contents(self, storages: Sequence[Storage], channel: int, *, is_kept: bool) -> list[np.ndarray]:
+        """Copies, but for lent memory that no tape will use again. They lie where the inputs, or a parameter, do."""
+
+        def contents(storage: Storage) -> np.ndarray:
+            array = storage.channel(channel)
+            if isinstance(storage, Lent) and not is_kept:
+                return array
+            return array.copy(order="C") if self._on_gpu or storage in self.captured else memory.to_host(array)
+
+        return list(map(contents, storages))
 
     def _announce(self, inputs: Arrays) -> None:
         def recording(recorder: Recorder, begin: Callable[[], None]) -> tuple[Sequence[Storage], Sequence[Storage]]:
@@ -229,9 +246,3 @@ def _uses_gradients(name: str) -> Exception:
 
 def _floats(storages: Sequence[Storage]) -> list[Storage]:
     return [storage for storage in storages if storage.values.dtype.kind == "f"]
-
-
-def _contents(storages: Sequence[Storage], channel: int, *, is_kept: bool) -> list[np.ndarray]:
-    """Copies, but for lent memory that no tape will use again."""
-    pairs = ((storage.channel(channel), isinstance(storage, Lent) and not is_kept) for storage in storages)
-    return [array if is_spare else memory.to_host(array) for array, is_spare in pairs]

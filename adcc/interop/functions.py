@@ -1,4 +1,4 @@
-"""The two things that a bridge can wrap, each as a function from NumPy arrays to NumPy arrays."""
+"""The two things that a bridge can wrap, each as a function from arrays to arrays, which are NumPy's or a GPU's."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -192,9 +192,8 @@ class KernelFunction(Function):
     def load(self, context: Context, template: Template, arrays: Sequence[np.ndarray]) -> list[Storage]:
         written, storages = leaves(self.result_like(template)), list[Storage]()
         for number, array in enumerate(arrays):
-            storages.append(
-                Lent(array.copy() if Slot(number) in written else np.require(array, requirements=["C", "A"]))
-            )
+            is_usable = Slot(number) not in written and array.flags.c_contiguous and array.flags.aligned
+            storages.append(Lent(array if is_usable else array.copy()))
             if array.dtype.kind == "f":
                 storages[-1].channel(GRAD)
         return storages

@@ -27,6 +27,9 @@ from adcc.interop.functions import Spec
 from adcc.interop.isolation import refuse_open_tape
 from adcc.ir.diagnostics import AdccError
 from adcc.parse.trace import caller_span
+from adcc.runtime import memory
+from adcc.runtime.arch import backend_for
+from adcc.runtime.config import settings
 from adcc.runtime.native import ieee_floats
 
 _MARK = object()
@@ -34,25 +37,51 @@ _failures: deque[AdccError] = deque(maxlen=8)  # XLA passes on only their text
 
 
 def callback(work: Callable[..., Sequence[np.ndarray]], results: Sequence[Spec], *operands: Any) -> list[jax.Array]:
-    """`work` gets the operands as NumPy arrays, which last only until it returns."""
+    """`work` gets the operands as NumPy's arrays or, if JAX shares adcc's GPU, as that's. They last while it runs."""
+    gpu: Any = backend_for("cuda") if _shares_a_gpu() else None
+
+    def run(values: Any, convert: Callable[[Any], Any]) -> Sequence[np.ndarray]:
+        with ieee_floats():
+            return work(*jax.tree.map(convert, values))
 
     def on_host(*values: Any) -> Sequence[np.ndarray]:
-        with ieee_floats():
-            return work(*jax.tree.map(np.asarray, values))
+        with _noting_errors():
+            return run(values, np.asarray)
 
-    def under_xla(*values: Any) -> Sequence[np.ndarray]:
-        try:
-            return on_host(*values)
-        except AdccError as failure:
-            _failures.append(failure)
-            raise
+    def on_gpu(context: Any, outputs: Any, *values: Any) -> None:
+        borrow = functools.partial(gpu.borrow_by_dlpack, stream=_stream_of(context))
+        with _noting_errors():
+            for output, array in zip(outputs, run(values, borrow), strict=True):
+                borrow(output)[...] = array
 
     shapes = [jax.ShapeDtypeStruct(*spec) for spec in results]
     # Under `jit`, even a call on constants must wait for its turn, or it would keep the fields that tracing saw.
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in [*jax.tree.leaves(operands), *_awaited.bind(np.False_)]):
-        return [jnp.asarray(array) for array in on_host(*operands)]  # nothing to compile
+        arrays = run(operands, (lambda leaf: gpu.borrow_by_dlpack(jnp.asarray(leaf))) if gpu else np.asarray)
+        return [jnp.from_dlpack(a) if memory.on_device(a) else jnp.asarray(a) for a in arrays]  # nothing to compile
     with _own_errors():
-        return _awaited.bind(*jax.pure_callback(under_xla, shapes, *operands, vmap_method="sequential"))
+        if not gpu:
+            return _awaited.bind(*jax.pure_callback(on_host, shapes, *operands, vmap_method="sequential"))
+        from jax.experimental.buffer_callback import buffer_callback
+
+        return _awaited.bind(*buffer_callback(on_gpu, shapes, vmap_method="sequential")(*operands))
+
+
+def _shares_a_gpu() -> bool:
+    return settings.options.arch == "cuda" and jax.default_backend() == "gpu"
+
+
+def _stream_of(context: Any) -> int:
+    return context.stream
+
+
+@contextmanager
+def _noting_errors() -> Iterator[None]:
+    try:
+        yield
+    except AdccError as failure:
+        _failures.append(failure)
+        raise
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The side of JAX's callbacks that has NumPy arrays.
+"""The side of JAX's callbacks that has NumPy's arrays, or a GPU's.
 
 JAX may repeat a callback or drop it, so none can hand a record to another. The forward one returns a digest of all
 that decided its result. The backward one looks that up among the calls that are kept, and failing that runs forward
@@ -18,6 +18,7 @@ from adcc.interop.functions import Function, Spec, Template
 from adcc.interop.isolation import lock
 from adcc.interop.kept import allowance
 from adcc.parse.trace import error
+from adcc.runtime import memory
 
 DIGEST = Spec((16,), np.dtype(np.uint8))
 _KEPT_CALLS = 64
@@ -48,7 +49,10 @@ class Records:
 
         def note(*facts: Any) -> None:
             for fact in facts:
-                digest.update(np.ascontiguousarray(fact).data if isinstance(fact, np.ndarray) else repr(fact).encode())
+                if not memory.is_array(fact):
+                    digest.update(repr(fact).encode())
+                else:
+                    digest.update(fact.digest() if memory.on_device(fact) else np.ascontiguousarray(fact).data)
 
         note(*operands.inputs, operands.key)
         with lock:
@@ -63,7 +67,7 @@ class Records:
 
     def find(self, template: Template, digest: np.ndarray, operands: Operands) -> Call:
         """For a derivative. Of the calls that have had one, only the latest keeps its tape, as `jacrev` needs."""
-        name = digest.tobytes()
+        name = memory.to_host(digest).tobytes()
         with lock:
             if self._used and (latest := next(reversed(self._used))) != name:
                 self._used[latest].shelf.clear()
@@ -85,7 +89,8 @@ class Records:
 
     def _call(self, template: Template, key: np.ndarray | None) -> Call:
         name = self._function.name
-        first = None if key is None else int.from_bytes(hashlib.sha256(key.tobytes()).digest()[:8], "little")
+        words = b"" if key is None else memory.to_host(key).tobytes()
+        first = None if key is None else int.from_bytes(hashlib.sha256(words).digest()[:8], "little")
 
         def seed_of(number: int) -> int:
             if first is None:

@@ -1,4 +1,4 @@
-"""Between PyTorch's tensors and NumPy's arrays, without copies."""
+"""Between PyTorch's tensors and NumPy's arrays or a GPU's, without copies."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,17 +9,20 @@ import torch
 from adcc.interop.functions import Spec
 from adcc.ir.types import FROM_NUMPY
 from adcc.lang.dtypes import ArgumentError
-from adcc.lang.tensors import host_view
+from adcc.lang.tensors import host_view, on_gpu
 from adcc.parse.trace import error
+from adcc.runtime.config import settings
+from adcc.tape.torch_graph import as_tensor
 
 TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in FROM_NUMPY}
 _NUMPY_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
 
 
 def spec_of(tensor: torch.Tensor) -> Spec:
-    if tensor.device.type != "cpu":
-        message = f"a tensor is on the device `{tensor.device}`, but this function takes CPU tensors"
-        raise error("bad-array", message, "pass `tensor.cpu()`, which carries the gradient", ArgumentError)
+    if tensor.device.type not in ("cpu", settings.options.arch):
+        message = f"a tensor is on the device `{tensor.device}`, but kernels run on `{settings.options.arch}`"
+        remedy = "pass `tensor.cpu()`, which carries the gradient" + ", or use `ti.init(arch=ti.cuda)`" * tensor.is_cuda
+        raise error("bad-array", message, remedy, ArgumentError)
     if tensor.layout != torch.strided or tensor.is_nested:
         raise error("bad-array", "a tensor is sparse or nested", "pass a dense one", ArgumentError)
     if tensor.dtype not in _NUMPY_TYPES:
@@ -33,11 +36,14 @@ def gradient_may_follow(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def to_arrays(tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
-    return [host_view(tensor) for tensor in tensors]
+    if len({tensor.is_cuda for tensor in tensors}) > 1:
+        message = "some of the tensors are on the GPU, and some are not"
+        raise error("bad-array", message, "move them to one device with `.to(...)`", ArgumentError)
+    return [on_gpu(tensor) if tensor.is_cuda else host_view(tensor) for tensor in tensors]
 
 
 def to_tensors(arrays: Sequence[np.ndarray]) -> tuple[torch.Tensor, ...]:
-    return tuple(map(torch.from_numpy, arrays))
+    return tuple(map(as_tensor, arrays))
 
 
 @contextmanager

@@ -83,7 +83,8 @@ def _call(key: str, nesting: str, tensors: Tensors, numbers: Sequence[Any], mode
 @_call.register_fake
 def _call_shapes(key: str, nesting: str, tensors: Tensors, numbers: Sequence[Any], *rest: Any) -> Tensors:
     results = _prepare(key, nesting, tensors, numbers)[1]
-    outputs = [torch.empty(spec.shape, dtype=TORCH_TYPES[spec.dtype], device="cpu") for spec in results]
+    device = tensors[0].device if tensors else "cpu"
+    outputs = [torch.empty(spec.shape, dtype=TORCH_TYPES[spec.dtype], device=device) for spec in results]
     return [torch.empty((), dtype=torch.int64, device="cpu"), *outputs]
 
 

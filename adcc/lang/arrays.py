@@ -10,12 +10,11 @@ from adcc.ir.nodes import MAX_EXTENT
 from adcc.ir.types import FROM_NUMPY
 from adcc.lang.container import Container
 from adcc.lang.dtypes import ArgumentError
-from adcc.lang.tensors import LentTensor, host_view, is_tensor, released, unwatched
+from adcc.lang.tensors import LentTensor, borrowed, host_view, is_tensor, released, unwatched
 from adcc.parse.memory import Memory
 from adcc.parse.trace import error
 from adcc.parse.values import describe
-from adcc.runtime.arch import backend_for
-from adcc.runtime.config import settings
+from adcc.runtime.cuda.dlpack import CUDA
 from adcc.runtime.memory import address
 from adcc.runtime.storage import Storage
 from adcc.tape.context import current
@@ -32,7 +31,9 @@ class Foreign(NamedTuple):
 
 def is_array(value: Any) -> bool:
     """Whether this is a NumPy array, a tensor, or a GPU array such as CuPy's."""
-    return isinstance(value, np.ndarray) or is_tensor(value) or hasattr(type(value), "__cuda_array_interface__")
+    if isinstance(value, np.ndarray) or is_tensor(value) or hasattr(type(value), "__cuda_array_interface__"):
+        return True
+    return hasattr(type(value), "__dlpack_device__") and value.__dlpack_device__()[0] == CUDA
 
 
 def as_storage(obj: Any) -> Storage:
@@ -79,7 +80,7 @@ def memory_of(array: Any, label: str) -> Foreign:
         with unwatched():
             found = _tensor_memory(array, label)
     else:
-        found = Foreign(_borrowed(array, label))
+        found = Foreign(borrowed(array, label))
     values = found.values
     if values.dtype not in FROM_NUMPY and values.dtype.newbyteorder("=") not in FROM_NUMPY:
         message = f"{label} holds {values.dtype}, which kernels cannot use"
@@ -90,21 +91,9 @@ def memory_of(array: Any, label: str) -> Foreign:
     return found
 
 
-def _borrowed(array: Any, label: str) -> Any:
-    try:
-        values = backend_for(settings.options.arch).borrow(array)
-    except ValueError as failure:
-        remedy = "copy it to the host, or to the GPU that `ti.init(arch=ti.cuda)` uses"
-        raise error("bad-array", f"{label} cannot be used: {failure}", remedy, ArgumentError) from None
-    if not is_direct(values):
-        remedy = "pass a copy made by `tensor.contiguous()` or `cupy.ascontiguousarray`"
-        raise error("bad-array", f"{label} is on the GPU, but is not contiguous in C order", remedy, ArgumentError)
-    return values
-
-
 def _view(tensor: Any, label: str) -> np.ndarray:
     if tensor.is_cuda:
-        return _borrowed(tensor.detach(), label)
+        return borrowed(tensor.detach(), label)
     # Only `numpy()` keeps PyTorch from freeing the memory, and it does so for good.
     needs_pinning = (context := current()) is not None and context.outlives_block
     return tensor.detach().numpy() if needs_pinning or tensor.is_neg() else host_view(tensor)

@@ -17,7 +17,7 @@ from adcc.ir.nodes import GRAD, MAX_EXTENT, Kernel, Value, const
 from adcc.ir.types import DType
 from adcc.lang import registry
 from adcc.lang.dtypes import ArgumentError, BoundsError, resolve
-from adcc.lang.tensors import host_view, is_tensor, released, unwatched
+from adcc.lang.tensors import host_view, is_tensor, on_gpu, released, unwatched
 from adcc.parse.annotations import Template
 from adcc.parse.cells import assign, load
 from adcc.parse.functions import Function
@@ -26,6 +26,7 @@ from adcc.parse.trace import active, caller_span, current, error
 from adcc.parse.values import Tensor, describe, describe_shape, flatten, leaves
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
+from adcc.runtime.watchers import watchers
 from adcc.tape import context
 from adcc.tape.access import host_read, host_write
 from adcc.tape.taped_numbers import TapedArray, TapedFloat, node_of, plain, stacked
@@ -269,6 +270,10 @@ class Container(Memory):
         import torch
 
         tape, storage = context.current(), self._from_python("to_torch")
+        if device is not None and torch.device(device).type == "cuda" and _can_stay_on_gpu(storage, tape):
+            if tape is not None:
+                return tape.read_on_device(storage, self._channel).to(device)
+            return torch.from_dlpack(host_read(storage, self._channel, None, context.copy_on_device)).to(device)
         if tape is None or self._channel or (tensor := tape.read_tensor(storage)) is None:
             values: Any = Container.to_numpy(self)
             tensor = values.owner.to_tensor(values) if node_of(values) else torch.from_numpy(plain(values))
@@ -276,8 +281,13 @@ class Container(Memory):
 
     def from_torch(self, arr: Any) -> None:
         tape, storage = context.current(), self._from_python("from_torch")
-        if tape is not None and not self._channel and (returned := tape.return_tensor(arr, storage.values.shape)):
+        shape, values = storage.values.shape, None
+        if _can_stay_on_gpu(storage, tape) and is_tensor(arr) and _is_plain_on_gpu(arr, storage):
+            values = on_gpu(arr, storage.values.dtype)
+        if tape is not None and not self._channel and (returned := tape.return_tensor(arr, shape, values)):
             host_write(storage, 0, None, returned)
+        elif values is not None and (tape is None or self._channel or not (tape.follows_host and arr.requires_grad)):
+            host_write(storage, self._channel, None, values)
         else:
             self.from_numpy(arr)
 
@@ -295,6 +305,19 @@ class Container(Memory):
         if program is None or any(b.needs_grad != has_grad(s) for b, s in program.fields.items()):
             program = self._copiers[other] = _copier(other, self)
         program.launch(())
+
+
+def _can_stay_on_gpu(storage: Storage, tape: context.Context | None) -> bool:
+    return storage.on_device and not watchers and (tape is None or tape.takes_device_arrays)
+
+
+def _is_plain_on_gpu(tensor: Any, storage: Storage) -> bool:
+    """Any other goes through the host, which also says what is wrong with it. So does one that a launch wrote."""
+    with unwatched():
+        if not (tensor.is_cuda and tensor.shape == storage.values.shape) or tensor.is_complex() or tensor.is_sparse:
+            return False
+        is_here = (tensor.device.index or 0) == storage.values.__dlpack_device__()[1]
+        return is_here and not any(hasattr(part, "_access") for part in (tensor, tensor._base))
 
 
 def has_grad(storage: Storage) -> bool:

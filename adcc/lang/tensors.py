@@ -14,6 +14,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from adcc.lang.dtypes import ArgumentError
+from adcc.parse.trace import error
+from adcc.runtime.arch import backend_for
+from adcc.runtime.config import settings
 from adcc.runtime.memory import Borrowed
 from adcc.runtime.storage import Storage
 from adcc.tape.context import current
@@ -39,6 +43,25 @@ def host_view(tensor: Any) -> np.ndarray:
     if not tensor.is_cpu:
         raise TypeError("it is not in the host's memory")
     return np.asarray(Borrowed(tensor))
+
+
+def borrowed(array: Any, label: str) -> Any:
+    try:
+        values = backend_for(settings.options.arch).borrow(array)
+    except ValueError as failure:
+        remedy = "copy it to the host, or to the GPU that `ti.init(arch=ti.cuda)` uses"
+        raise error("bad-array", f"{label} cannot be used: {failure}", remedy, ArgumentError) from None
+    if not (values.flags.c_contiguous and values.flags.aligned):
+        remedy = "pass a copy made by `tensor.contiguous()` or `cupy.ascontiguousarray`"
+        raise error("bad-array", f"{label} is on the GPU, but is not contiguous in C order", remedy, ArgumentError)
+    return values
+
+
+def on_gpu(tensor: Any, dtype: np.dtype | None = None) -> Any:
+    """A CUDA tensor's values, without a copy if they are contiguous and of that type."""
+    with unwatched():
+        wanted = tensor.dtype if dtype is None else getattr(sys.modules["torch"], dtype.name)
+        return borrowed(tensor.detach().resolve_neg().to(wanted).contiguous(), "the tensor")
 
 
 class LentTensor:

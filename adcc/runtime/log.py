@@ -226,8 +226,8 @@ class Log:
         track.left -= 1
         if not track.is_chained:
             return track.extend((track, UNKNOWN))
-        if isinstance(value, np.ndarray):
-            if value.nbytes <= INLINE:
+        if memory.is_array(value):
+            if value.nbytes <= INLINE and not memory.on_device(value):
                 return track.extend((track, (index, value.tobytes(), track.read_at, -1, value.dtype, value.shape)))
             value = self._given(value) if value.nbytes <= self.copies.credit else None
         return track.extend((track, (index, value, track.read_at, track.element_read_at(index))))

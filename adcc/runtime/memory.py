@@ -48,6 +48,11 @@ def on_device(array: Array) -> bool:
     return not isinstance(array, np.ndarray)
 
 
+def is_array(value: object) -> bool:
+    """In either place."""
+    return isinstance(value, np.ndarray) or hasattr(value, "download")
+
+
 def address(array: Array) -> int:
     return native.address(array) if isinstance(array, np.ndarray) else array.address
 

@@ -15,7 +15,8 @@ _watched, _entries = log.watched.get, log.entries
 _MOST_READS = 4096
 
 
-def host_read(storage: Storage, channel: int, index: tuple[int, ...] | None = None) -> Any:
+def host_read(storage: Storage, channel: int, index: tuple[int, ...] | None = None, read: Any = read) -> Any:
+    """Off a tape, `read` takes the values."""
     context: Any = this_thread.context
     if context is not None:
         return context.host_read(storage, channel, index)
@@ -51,7 +52,7 @@ def host_write(storage: Storage, channel: int, index: tuple[int, ...] | None, va
         if channel:
             if log.calls and channel == GRAD:
                 log.write_gradient(track, index, value)
-        elif track.left <= 0:
+        elif track.left <= 0 or storage.on_device:
             log.write(track, index, value)
         elif not track.is_chained:
             track.left -= 1

@@ -117,11 +117,22 @@ class Context:
         """The `values` of a tensor that requires a gradient, with that derivative."""
         return values
 
+    @property
+    def takes_device_arrays(self) -> bool:
+        """Whether Python may read and write whole storages without their values coming to the host."""
+        return False
+
     def read_tensor(self, storage: Storage) -> Any:
         """All values as a tensor with their derivative, or None if they have none. Spares a closed loop the array."""
 
-    def return_tensor(self, tensor: Any, shape: tuple[int, ...]) -> Any:
-        """What to write for the usual result of a network, if it has this shape; or None."""
+    def read_on_device(self, storage: Storage, channel: int) -> Any:
+        """A tensor on the GPU, with any derivative."""
+
+    def return_tensor(self, tensor: Any, shape: tuple[int, ...], on_device: Any = None) -> Any:
+        """What to write for the usual result of a network, if it has this shape; or None.
+
+        Its values are in the host's memory, unless they are given `on_device`.
+        """
 
     def recall(self, array: np.ndarray) -> Any:
         """The array, with any derivative that launches have left in its memory."""
@@ -179,6 +190,11 @@ def read(storage: Storage, channel: int, index: tuple[int, ...] | None) -> Any:
     return memory.to_host(array) if index is None else array.item(index)
 
 
+def copy_on_device(storage: Storage, channel: int, index: None = None) -> memory.Array:
+    array = storage.channels[channel]
+    return (storage.channel(channel) if array is None else array).copy()
+
+
 def write(storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
     storage.channel(channel)[... if index is None else index] = value
     if channel == GRAD and storage.leftover is not False:
@@ -189,5 +205,7 @@ def add_to(storage: Storage, channel: int, index: tuple[int, ...] | None, amount
     array = storage.channel(channel)
     if index is None and not storage.on_device:
         memory.add(array, amount)
+    elif index is None and memory.is_array(amount) and memory.on_device(amount):
+        array.add(amount)  # type: ignore[attr-defined]
     else:
         array[... if index is None else index] = read(storage, channel, index) + amount

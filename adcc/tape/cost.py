@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
 from adcc.ir.nodes import GRAD
+from adcc.runtime import memory
 from adcc.runtime.memory import Array
 from adcc.runtime.storage import Storage
 from adcc.tape.activity import Activity
@@ -64,7 +63,7 @@ class CheckpointCost:
         if (key := (step.storage, step.index is None)) not in self._writes or self._activity.duals:
             self._writes.add(key)
             self.weight(step)
-        self._written_bytes += step.value.nbytes if isinstance(step.value, np.ndarray) else 0
+        self._written_bytes += step.value.nbytes if memory.is_array(step.value) else 0
 
     @contextmanager
     def lending(self, arrays: Sequence[Storage]) -> Iterator[list[Saved]]:

@@ -13,7 +13,7 @@ from adcc.ir.nodes import DUAL, GRAD
 from adcc.parse.trace import caller_span
 from adcc.runtime import memory
 from adcc.runtime.storage import Storage, Tensor
-from adcc.tape.context import read, write
+from adcc.tape.context import copy_on_device, read, write
 from adcc.tape.directions import Directions
 from adcc.tape.host_graph import Node, Read, Reads
 from adcc.tape.journal import Journal
@@ -176,7 +176,7 @@ class HostJournal(Journal):
         if directions:
             directions.before_write(step)
         self.add(step)
-        if isinstance(value, np.ndarray):  # the host may reuse its array
+        if memory.is_array(value):  # the host may reuse its array
             step.value = value.copy() if self.observer or self._is_replayed else None
         if self.observer:
             self.observer.after_write(step, value)
@@ -199,10 +199,23 @@ class HostJournal(Journal):
             return None
         return self.torch.export(memory.to_host(storage.values), self.read_node(storage, None, None))
 
-    def return_tensor(self, tensor: Any, shape: tuple[int, ...]) -> _Result | None:
-        if self.in_custom or self.is_detached or "torch" not in self.__dict__ or not self.torch.is_usual(tensor):
+    @property
+    def takes_device_arrays(self) -> bool:
+        return not (self.observer or self.duals)
+
+    def read_on_device(self, storage: Storage, channel: int) -> Any:
+        values = copy_on_device(self.use(storage), channel)
+        if self.in_custom and not channel:
+            self.inputs.note_custom_read(storage, None)
+        is_followed = self.follows_host and not channel and self.activity.is_varied(storage)
+        return self.torch.export(values, self.read_node(storage, None, None) if is_followed else None)
+
+    def return_tensor(self, tensor: Any, shape: tuple[int, ...], on_device: Any = None) -> _Result | None:
+        if self.in_custom or self.is_detached or (on_device is None and "torch" not in self.__dict__):
             return None
-        values = tensor.detach().numpy()
+        if not self.torch.is_usual(tensor) or (on_device is None and not tensor.is_cpu):
+            return None
+        values = tensor.detach().numpy() if on_device is None else on_device
         return _Result(values, self.torch.receive(tensor, values, self._read_leaf)) if values.shape == shape else None
 
     def _to_tensor(self, value: Any) -> Any:

@@ -28,15 +28,19 @@ class State(NamedTuple):
 
 
 class Node:
-    """`value` is what Python got, if that is kept. `lost` is an ancestor that no derivative can cross."""
+    """`value` is what Python got, if that is kept. `lost` is an ancestor that no derivative can cross.
 
-    __slots__ = ("lost", "parents", "serial", "shape", "value")
+    One that is `on_device` is a whole storage that only PyTorch uses, and its bar stays on the GPU too.
+    """
+
+    __slots__ = ("lost", "on_device", "parents", "serial", "shape", "value")
     passes_on = True  # whether the graph does that with its bar, rather than a step or PyTorch
     may_be_input = False  # whether writing it can make a new input, whose gradient the program may pass on by hand
 
     def __init__(self, parents: Sequence[Node], shape: tuple[int, ...], value: Any = None) -> None:
         self.parents, self.shape, self.value, self.serial = parents, shape, value, next(serials)
         self.lost: Lost | None = None
+        self.on_device = False
         for parent in parents:
             self.lost = self.lost or parent.lost
 
@@ -233,7 +237,7 @@ class HostGraph:
 
     def pull(self, node: Node, storage: Storage, index: tuple[int, ...] | None, *, clears: bool = False) -> None:
         """Gives the node the gradient of the elements that it was written to. It `clears` all of the storage's."""
-        if index is None and not (self.duals or storage.on_device):
+        if index is None and not self.duals and storage.on_device is node.on_device:
             bar = storage.channel(GRAD)[None].copy()
         else:
             bar = np.array([read(storage, channel, index) for channel in self.channels], np.float64)
@@ -261,7 +265,7 @@ class HostGraph:
             if (bar := self.bars.pop(node, None)) is not None:
                 storage = self.carrier(self.place(node.storage))
                 for k, channel in enumerate(self.channels):
-                    add_to(storage, channel, node.index, bar[k])
+                    add_to(storage, channel, node.index, bar[k, ...] if node.on_device else bar[k])
 
     def clear_bars(self) -> None:
         self.bars.clear()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from adcc.runtime import memory
 from adcc.runtime.storage import Storage
 from adcc.tape.host_graph import Reads
 from adcc.tape.reverse import Runner
@@ -33,11 +34,16 @@ class _Stash:
     def __init__(self, storage: Storage, channels: Sequence[int]) -> None:
         self._gradients = [storage.channel(channel) for channel in channels]
         self._kept = [np.zeros(gradient.shape, gradient.dtype) for gradient in self._gradients]
+        self._whole: list[memory.Array] = []  # in place of those, which spares a GPU the way to the host and back
         self._taken = np.zeros(storage.values.shape, bool)
 
     def take(self, where: Any) -> None:
         if isinstance(where, np.ndarray):
             where = np.asarray(where & ~self._taken)
+            if memory.on_device(self._gradients[0]) and (where.all() or not where.any()):
+                self._whole = self._whole or [gradient.copy() for gradient in self._gradients if where.all()]
+                self._taken |= where
+                return
         elif self._taken[where]:
             return
         self._taken[where] = True
@@ -45,8 +51,11 @@ class _Stash:
             kept[where] = gradient[where]
 
     def put_back(self) -> None:
-        for kept, gradient in zip(self._kept, self._gradients, strict=True):
-            gradient[self._taken] = kept[self._taken]
+        for kept, gradient in zip(self._whole or self._kept, self._gradients, strict=True):
+            if self._whole:
+                gradient[...] = kept
+            else:
+                gradient[self._taken] = kept[self._taken]
 
 
 class NewInputs:

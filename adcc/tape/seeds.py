@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from adcc.ir.nodes import GRAD
-from adcc.runtime import memory
 from adcc.runtime.storage import Storage
 from adcc.tape.context import add_to
 from adcc.tape.recorder import Recorder
@@ -25,7 +24,7 @@ def leftovers_aside(recorder: Recorder, loss: Storage) -> Iterator[None]:
     written = [s for s in recorder.written if s.channels[GRAD] is not None and s is not loss and not s.has_moved]
     aside = []
     for storage in [s for s in written if _has_leftover(s, recorder)]:
-        leftover, gradient = memory.to_host(storage.channel(GRAD)), storage.channel(GRAD)
+        leftover, gradient = storage.channel(GRAD).copy(), storage.channel(GRAD)
         seeds = {index: leftover[index] for index in storage.leftover} if isinstance(storage.leftover, set) else {}
         gradient.fill(0)
         for index, seed in seeds.items():

@@ -20,6 +20,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from adcc.ir.diagnostics import AdccError
 from adcc.parse.trace import error
+from adcc.runtime import memory
+from adcc.runtime.arch import backend_for
 from adcc.runtime.storage import Storage, Tensor
 from adcc.tape.host_graph import HostGraph, Node, State
 from adcc.tape.journal import BackwardPass
@@ -36,6 +38,11 @@ _USUAL_TYPES = (torch.float32, torch.float64)
 _NOTHING = torch.zeros((), device="cpu")
 
 
+def as_tensor(array: memory.Array) -> torch.Tensor:
+    """Without a copy, wherever it lies."""
+    return torch.from_dlpack(array) if memory.on_device(array) else torch.from_numpy(array)
+
+
 class _Return(torch.autograd.Function):
     """Its result only gives the engine a place to start."""
 
@@ -47,7 +54,7 @@ class _Return(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: torch.Tensor) -> Any:
         bar = _running.graph.go_back_to(ctx.node.serial).bars.pop(ctx.node, None)
-        gradient = None if bar is None else torch.from_numpy(bar[0, ...])  # the engine converts its type
+        gradient = None if bar is None else as_tensor(bar[0, ...])  # the engine converts its type
         return gradient if gradient is None or ctx.device is None else gradient.to(ctx.device), None
 
 
@@ -215,16 +222,17 @@ class TorchGraph:
 
     def export(self, values: np.ndarray, node: Node | None) -> torch.Tensor:
         if node is None or not torch.is_grad_enabled():
-            return torch.from_numpy(values)
-        leaf: Any = torch.from_numpy(values).requires_grad_()
+            return as_tensor(values)
+        leaf: Any = as_tensor(values).requires_grad_()
+        node.on_device = memory.on_device(values)
         leaf._stands_for = self._owner, node
         return mark(leaf.clone(), self._owner)
 
     @staticmethod
     def is_usual(tensor: Any) -> bool:
-        """Whether it is a plain result of operations, which NumPy can view."""
+        """Whether it is a plain result of operations."""
         is_result = type(tensor) is torch.Tensor and tensor.requires_grad and tensor.dtype in _USUAL_TYPES
-        return is_result and tensor.is_cpu and not tensor.is_neg() and type(tensor._base) is not LentOutput
+        return is_result and not tensor.is_neg() and type(tensor._base) is not LentOutput
 
     def receive(self, tensor: torch.Tensor, values: np.ndarray, read: Callable[[Storage], Node]) -> Node | None:
         """None if no derivative can pass."""
@@ -234,6 +242,7 @@ class TorchGraph:
         with DisableTorchFunctionSubclass():
             if not self.is_explicit:
                 node = _Returned(tensor, values.shape, self._search)
+                node.on_device = memory.on_device(values)
                 self._search.unused[node] = _return(tensor, node)
                 return node
             parents, inputs = [], []
@@ -277,7 +286,8 @@ class TorchGraph:
         assert backward is not None
         while waiting and (node := waiting[-1]._stands_for[1]).serial > serial:
             if (gradient := waiting.pop().grad) is not None:
-                backward.graph.add(node, gradient.numpy()[None])
+                bar = backend_for("cuda").borrow(gradient.contiguous()) if node.on_device else gradient.numpy()
+                backward.graph.add(node, bar[None])
         backward.go_back_to(serial)
         return backward.graph
 

@@ -232,3 +232,17 @@ def test_ctrl_c_at_the_start_of_pythons_part_in_a_launch_is_raised(books, monkey
         patch.setattr(backend_for("cuda").device, "synchronise", interrupted)
         with pytest.raises(KeyboardInterrupt):
             speak()
+
+
+def test_memory_that_a_consumer_drops_is_used_again_only_after_its_stream(books):
+    values = ti.field(ti.f32, shape=8)._storage.values
+    first, second = values.copy(), values.copy()
+    address, capsule = first.address, first.__dlpack__(stream=5)
+    assert 5 in books.sees_results
+    kept = second.__dlpack__(stream=9)
+    del first, capsule
+    assert values.copy().address != address
+    books.libcuda.take()
+    ti.sync()
+    assert (ORDER, 9, [5], b"") in books.libcuda.take()
+    assert (values.copy().address, bool(kept)) == (address, True)

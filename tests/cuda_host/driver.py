@@ -6,6 +6,7 @@ import functools
 import itertools
 import threading
 import weakref
+from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_size_t, c_uint, c_ulonglong, c_void_p
 
 from tests.cuda_host import toolchain
@@ -41,6 +42,7 @@ def _runner():
     for name, result, *arguments in (
         ("host_start", c_void_p, c_size_t),
         ("host_open_memory", None, c_size_t, c_bool),
+        ("host_share_memory", None, c_bool),
         ("host_allocate", None, c_void_p, c_size_t),
         ("host_free", None, c_void_p),
         ("host_is_allocated", c_bool, c_void_p, c_size_t),
@@ -53,7 +55,7 @@ def _runner():
 class HostDriver:
     """One for each process. `order` is 0 (blocks and threads count up), 1 (down), or a seed that shuffles them."""
 
-    device, context, side_stream, event = 0, 1, 2**40, 1
+    device, context, side_stream, event, dlpack_device = 0, 1, 2**40, 1, (2, 0)
 
     def __init__(self, order=2, capacity=2 << 30):
         self.order_of_threads, self.capacity = order, capacity
@@ -128,6 +130,7 @@ class HostDriver:
 
     @_one_at_a_time
     def download(self, destination, source, size, stream):
+        self._counts["downloaded bytes"] += size
         self._send(stream, self._checked, [source], size, ctypes.memmove, destination, source)
         self.synchronise(stream)
 
@@ -146,6 +149,33 @@ class HostDriver:
     def synchronise(self, stream):
         self._send(stream, int)
         self._counts["waits"] += 1
+        self._run_all()
+        self._caught_up = None
+
+    @contextmanager
+    def sharing_memory(self):
+        """For CPU libraries that pose as a GPU's: work runs as soon as it is sent, and all memory is open to both."""
+
+        @ctypes.CFUNCTYPE(None)
+        def run():
+            with _LOCK:
+                self._catch_up()
+                try:
+                    self._run_all()
+                except DeviceFault as fault:
+                    self._fault = fault
+
+        hook = self.libcuda.variable("fake_after_sending")
+        self._runner.host_share_memory(True)
+        hook.value, self.dlpack_device = ctypes.cast(run, c_void_p).value, (1, 0)
+        try:
+            yield
+        finally:
+            hook.value = 0
+            del self.dlpack_device
+            self._runner.host_share_memory(False)
+
+    def _run_all(self):
         used = -(-self._used // _PAGE) * _PAGE
         self._runner.host_open_memory(used, True)
         try:
@@ -162,14 +192,13 @@ class HostDriver:
             raise
         finally:
             self._runner.host_open_memory(used, False)
-        self._caught_up = None
 
     @_one_at_a_time
     def sees_results(self, stream):
         return self._caught_up is None or stream in self._caught_up
 
     def device_of(self, address):
-        return 0 if self._start <= address < self._start + self._used else -1
+        return 0 if self._start <= address < self._start + self._used or self.dlpack_device[0] == 1 else -1
 
     def _send(self, stream, *work):
         if self._caught_up is not None and stream not in self._caught_up:

@@ -9,7 +9,7 @@ from tests.cuda_host.libcuda import LAUNCH, Function, LibCuda
 class DryDriver:
     """With `keeps_log`, `launches` tells what was launched."""
 
-    device, context, side_stream, event = 0, 1, 2**40, 1
+    device, context, side_stream, event, dlpack_device = 0, 1, 2**40, 1, (2, 0)
 
     def __init__(self, *, keeps_log=False):
         self._libcuda, self._counts, self._next = LibCuda(is_dry=not keeps_log), collections.Counter(), 1 << 30

@@ -39,7 +39,7 @@ void (*kernel)(const void*);
 const void* arguments;
 char *module_start, *module_end;
 unsigned blocks, block, thread;
-bool preempts;
+bool preempts, shares_memory;
 std::mt19937_64 generator;
 const char* fault;
 
@@ -135,7 +135,10 @@ void run_block(unsigned size) {
   if (!fault && finished < size) fault = "some threads wait at a barrier or shuffle that others never reach";
 }
 
+bool is_on_host(char* address) { return address < memory || address >= memory + memory_size; }
+
 bool is_allocated(char* address, size_t size) {
+  if (is_on_host(address)) return shares_memory;
   auto after = allocations.upper_bound(address);
   return after != allocations.begin() && address + size <= std::prev(after)->first + std::prev(after)->second;
 }
@@ -147,7 +150,7 @@ void touch(void* pointer, size_t size, Access access) {
   char* address = static_cast<char*>(pointer);
   if (address >= stacks && address < stacks + STACK * MOST_THREADS) return;
   if (address >= module_start && address < module_end) return;
-  if (address < memory || address >= memory + memory_size) return stop("device code touched the host's memory");
+  if (is_on_host(address) && !shares_memory) return stop("device code touched the host's memory");
   // A narrow element's atomics work on the whole word around it.
   if (!is_allocated(address, access >= ATOMIC ? 1 : size)) return stop("device code touched unallocated memory");
   if (access == VOLATILE) return;
@@ -237,8 +240,10 @@ char* host_start(size_t size) {
 // Between launches and copies, any access to device memory is a segmentation fault.
 void host_open_memory(size_t used, bool is_open) {
   ASAN_POISON_MEMORY_REGION(memory + memory_used, used - memory_used);
-  mprotect(memory, memory_used = used, is_open ? PROT_READ | PROT_WRITE : PROT_NONE);
+  mprotect(memory, memory_used = used, is_open || shares_memory ? PROT_READ | PROT_WRITE : PROT_NONE);
 }
+
+void host_share_memory(bool shares) { shares_memory = shares; }
 
 void host_allocate(char* address, size_t size) {
   allocations[address] = size;

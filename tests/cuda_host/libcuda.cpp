@@ -29,6 +29,7 @@ thread_local int contexts;
 
 extern "C" {
 Word fake_counts[5], fake_is_dry, fake_failure, fake_refuses_graphs;
+void (*fake_after_sending)();
 
 static CUresult note(Kind kind, CUstream stream, std::initializer_list<Word> words, void* more = nullptr, Word size = 0) {
   std::lock_guard<std::mutex> lock(mutex);
@@ -55,7 +56,10 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return *context = CUcontext(1), FINE; }
 CUresult cuGetErrorString(CUresult, const char** text) { return *text = "a planted fault", FINE; }
 CUresult cuCtxPushCurrent_v2(CUcontext context) { return context ? (++contexts, FINE) : NO_CONTEXT; }
-CUresult cuCtxPopCurrent_v2(CUcontext* context) { return *context = CUcontext(1), --contexts, FINE; }
+CUresult cuCtxPopCurrent_v2(CUcontext* context) {
+  if (fake_after_sending) fake_after_sending();
+  return *context = CUcontext(1), --contexts, FINE;
+}
 int fake_contexts() { return contexts; }
 
 // A function is the address of the size of its one argument.

@@ -12,6 +12,8 @@ from adcc.runtime import memory, native
 from adcc.runtime.cuda.moves import move_block
 from adcc.runtime.cuda.queue import ADD, COPY, DIGEST
 
+_LARGEST_ELEMENT = 256  # that is worth a look for equal components
+
 
 class Memory(Protocol):
     """A device, as its arrays need it."""
@@ -78,6 +80,13 @@ class DeviceArray:
     def __array__(self, *args: object, **kwargs: object) -> None:
         raise NotImplementedError("NumPy cannot use a GPU's memory; go through adcc.runtime.memory")
 
+    def __dlpack__(self, *, stream: int | None = None, **_: object) -> object:
+        """The consumer gets this very memory."""
+        return self.device.export(self, stream)  # type: ignore[attr-defined]
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device.dlpack_device  # type: ignore[attr-defined]
+
     @property
     def flags(self) -> Flags:
         axes = zip(self.shape, self.strides, packed_strides(self.shape, self.itemsize), strict=True)
@@ -88,8 +97,8 @@ class DeviceArray:
         """A view, or the number itself for an integer on every axis. A mask gives a NumPy array."""
         if isinstance(key, np.ndarray):
             return self.download()[key]
-        view = self._view(key)
-        return view.download()[()] if not view.ndim and key is not ... else view
+        view, is_view = self._view(key), key is ... or (isinstance(key, tuple) and ... in key)
+        return view if view.ndim or is_view else view.download()[()]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if isinstance(key, np.ndarray):
@@ -129,7 +138,9 @@ class DeviceArray:
     def _view(self, key: Any) -> DeviceArray:
         address, shape, strides = self.address, [], []
         axes = iter(zip(self.shape, self.strides, strict=True))
-        for part in key if isinstance(key, tuple) else () if key is ... else (key,):
+        for part in key if isinstance(key, tuple) else (key,):
+            if part is ...:  # only at the end
+                break
             extent, stride = (1, 0) if part is None else next(axes)
             chosen = range(extent)[slice(None) if part is None else part]
             address += stride * (chosen.start if isinstance(chosen, range) else chosen)
@@ -148,8 +159,9 @@ class DeviceArray:
             self._move(0, [0] * self.ndim, int.from_bytes(contents.tobytes(), "little"))
             return
         strides = np.broadcast_to(contents, self.shape).strides
-        if contents.size == 1:
-            self._upload(contents.reshape(()))
+        first = contents.reshape(-1)[:1]
+        if 0 < contents.size <= _LARGEST_ELEMENT and contents.tobytes() == first.tobytes() * contents.size:
+            self._upload(first.reshape(()))
         elif contents.size == self.size and self.flags.c_contiguous:
             self.device.upload(self.address, contents.ctypes.data, self.nbytes)
         else:

@@ -16,12 +16,10 @@ from adcc.emit.abi import CHANNELS, SLOT
 from adcc.ir.diagnostics import AdccError
 from adcc.runtime import memory
 from adcc.runtime.backend import Backend
-from adcc.runtime.cuda import driver
+from adcc.runtime.cuda import dlpack, driver
 from adcc.runtime.cuda.arrays import DeviceArray
 from adcc.runtime.cuda.device import Device
 from adcc.runtime.cuda.executable import DeviceExecutable, host_token
-
-_LEGACY_DEFAULT_STREAM = 1  # how the array interface spells stream 0
 
 
 class CudaBackend(Backend):
@@ -67,6 +65,8 @@ class CudaBackend(Backend):
 
     def borrow(self, array: Any) -> DeviceArray:
         """Later launches are in order with that library's work."""
+        if not hasattr(type(array), "__cuda_array_interface__"):
+            return self.borrow_by_dlpack(array)
         interface = array.__cuda_array_interface__
         address, is_read_only = interface["data"]
         if interface.get("mask") is not None:
@@ -75,9 +75,21 @@ class CudaBackend(Backend):
         if address and (theirs := self.device.driver.device_of(address)) != ours:
             raise ValueError(f"it is on GPU {theirs}, but the fields are on GPU {ours}")
         stream, owner = _stream_of(array, interface)
-        loan = self.device.borrow(array, 0 if stream == _LEGACY_DEFAULT_STREAM else stream, owner)
+        loan = self.device.borrow(array, 0 if stream == dlpack.LEGACY_DEFAULT_STREAM else stream, owner)
         layout = np.dtype(interface["typestr"]), interface["shape"], interface.get("strides")
         return DeviceArray(self.device, loan, address, *layout, writeable=not is_read_only)
+
+    def borrow_by_dlpack(self, array: Any, stream: int | None = None) -> DeviceArray:
+        """Without the `stream` on which it is being made, its library orders ours after that."""
+        device = self.device
+        if (theirs := tuple(array.__dlpack_device__())) != device.dlpack_device:
+            raise ValueError(f"it is on DLPack's device {theirs}, but the fields are on {device.dlpack_device}")
+        needs_order = stream is None and theirs[0] == dlpack.CUDA
+        capsule = array.__dlpack__(stream=(device.stream or dlpack.LEGACY_DEFAULT_STREAM) if needs_order else None)
+        view = dlpack.view_of(capsule)
+        return DeviceArray(
+            device, device.borrow(view, stream), memory.address(view), view.dtype, view.shape, view.strides
+        )
 
     def _finish(self, process: int) -> None:
         """An error in a program's last launches would otherwise go unseen."""

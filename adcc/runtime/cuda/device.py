@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 from adcc.emit.abi import SLOT, ReportSite
 from adcc.emit.cuda.module import prelude
@@ -18,7 +19,7 @@ from adcc.ir.diagnostics import Diagnostic, KernelError
 from adcc.parse.trace import caller_span
 from adcc.runtime import native
 from adcc.runtime.config import settings
-from adcc.runtime.cuda import queue
+from adcc.runtime.cuda import dlpack, queue
 from adcc.runtime.cuda.driver import Driver
 from adcc.runtime.cuda.heap import Heap
 from adcc.runtime.cuda.lenders import Lenders, Loan
@@ -178,9 +179,22 @@ class Device:
             if stream is None:
                 stream, stream_owner = self._queue.stream, self._stream_owner
             loan = self._lenders.borrow(stream, (array, stream_owner))
-            self._lenders.settle(self._queue.stream, self.flush)
+            self._lenders.settle(self._queue.stream, self._join)
             self._follow(stream, stream_owner)
             return loan
+
+    def export(self, array: Any, stream: int | None) -> object:
+        """A DLPack capsule, for a library that works on this stream. A negative one asks for no order."""
+        with self._lock:
+            if stream is None or stream >= 0:
+                stream = 0 if stream in (None, dlpack.LEGACY_DEFAULT_STREAM) else stream
+                self._follow(stream or 0, self._stream_owner if stream == self.stream else None)
+            self.flush()
+            return dlpack.capsule_of(array, self._lenders.lend(self.stream, array), self.dlpack_device)
+
+    @property
+    def dlpack_device(self) -> tuple[int, int]:
+        return self.driver.dlpack_device
 
     @property
     def stream(self) -> int:
@@ -193,10 +207,14 @@ class Device:
             self._lender_words = words
         self._stream_owner = owner
 
+    def _join(self) -> None:
+        self._follow(self.stream, self._stream_owner)
+        self.flush()
+
     def _settle_loans(self) -> None:
         if self._lenders.has_news:
             with self._lock:
-                self._lenders.settle(self._queue.stream, self.flush)
+                self._lenders.settle(self._queue.stream, self._join)
                 self._follow(self._queue.stream, self._stream_owner)
 
     # Reports

@@ -8,6 +8,7 @@ from typing import Any
 from adcc.compiler import nvrtc
 from adcc.ir.diagnostics import AdccError, Diagnostic, KernelError
 from adcc.parse.trace import caller_span
+from adcc.runtime.cuda import dlpack
 
 
 class Driver:
@@ -36,7 +37,7 @@ class Driver:
             raise self.failure(code)
         if code := self.library.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle):
             raise self.failure(code)
-        self.context = context.value or 0
+        self.context, self.dlpack_device = context.value or 0, (dlpack.CUDA, self.device)
 
     def allocate(self, size: int) -> tuple[object, int]:
         """What keeps the memory alive, and its address. Raises MemoryError."""

@@ -8,19 +8,19 @@ from adcc.runtime.cuda.driver import Driver
 
 
 class Loan:
-    """For as long as it lives, adcc may use the array."""
+    """For as long as it lives, the borrower may use the array."""
 
 
 class Lenders:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._open: Counter[int] = Counter()  # loans, by stream
-        self._ended: deque[tuple[int, object]] = deque()
+        self._ended: deque[tuple[int, object, bool]] = deque()
         self._in_use: deque[tuple[Callable[[], bool], object]] = deque()
 
     @property
     def streams(self) -> list[int]:
-        return list(self._open)
+        return list(dict.fromkeys([*self._open, *(stream for stream, _, _ in self._ended.copy())]))
 
     @property
     def has_news(self) -> bool:
@@ -29,15 +29,25 @@ class Lenders:
     def borrow(self, stream: int, kept: object) -> Loan:
         loan = Loan()
         self._open[stream] += 1
-        weakref.finalize(loan, self._ended.append, (stream, kept)).atexit = False
+        weakref.finalize(loan, self._ended.append, (stream, kept, True)).atexit = False
         return loan
 
-    def settle(self, stream: int, flush: Callable[[], None]) -> None:
-        """Lets go of the arrays whose loans have ended, once our stream has come past their last use."""
-        if ended := [self._ended.popleft() for _ in range(len(self._ended))]:
-            self._in_use.append((lambda: False, ended))  # in case a Ctrl-C comes now
-            self._open -= Counter(theirs for theirs, _ in ended)
-            flush()
-            self._in_use[-1] = self._driver.mark(stream), ended
+    def lend(self, stream: int, kept: object) -> Loan:
+        """For memory of ours. It is used again only after all that the stream has been sent when the loan ends."""
+        loan = Loan()
+        weakref.finalize(loan, self._ended.append, (stream, kept, False)).atexit = False
+        return loan
+
+    def settle(self, stream: int, join: Callable[[], None]) -> None:
+        """Lets go of the arrays whose loans have ended, once our stream has come past their last use.
+
+        `join` sends all work, and orders our stream after the `streams`.
+        """
+        if ended := list(self._ended.copy()):
+            join()
+            self._in_use.append((self._driver.mark(stream), ended))
+            for _ in ended:
+                theirs, _, was_open = self._ended.popleft()
+                self._open -= Counter({theirs: was_open})
         while self._in_use and self._in_use[0][0]():
             self._in_use.popleft()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +17,12 @@ from adcc.ir.diagnostics import Diagnostic
 
 if TYPE_CHECKING:
     from adcc.driver.export.bundle import Bundle
-    from adcc.driver.selection import Request
 
 
 @click.command("compile", cls=Command, short_help="Compile kernels and their adjoints for a C program or a GPU.")
 @click.option("--output", "-o", type=click.Path(), default="build/adcc", show_default=True, metavar="DIR")
-@click.option("--emit", multiple=True, metavar="KINDS", help="Some of ll,o,h (the default) and s; or cu,ptx,cubin.")
+@click.option("--emit", multiple=True, metavar="KINDS", help="Some of ll,o,h,s,so; for CUDA, of cu,h,ptx,cubin,so.")
+@click.option("--tape", is_flag=True, help="Export the whole simulation in the script's first tape, and its gradient.")
 @click.option("--cpu", default="portable", show_default=True, metavar="NAME", help="Or native, or x86-64-v3, say.")
 @sm_option
 @selection_options
@@ -29,6 +30,7 @@ def compile_kernels(
     run: Invocation,
     output: str,
     emit: tuple[str, ...],
+    tape: bool,
     cpu: str,
     sm: int,
     kernels: tuple[str, ...],
@@ -38,51 +40,51 @@ def compile_kernels(
 ) -> None:
     """Compiles every kernel and its adjoint to an object file that needs no Python, with a C header and a manifest.
 
-    With `--arch cuda` it writes CUDA C++, PTX and a cubin instead, and needs no GPU.
+    With `--arch cuda` it writes CUDA C++ with launchers, PTX and a cubin instead, and needs no GPU.
 
-    The file is imported: its `__main__` block runs only with --trace.
+    The file is imported: its `__main__` block runs only with --trace or --tape.
     """
-    from adcc.driver.export import bundle
+    from adcc.driver.export import bundle, cuda, libraries
+    from adcc.driver.export.tape.bundle import compile_tape
     from adcc.driver.given import read_given
     from adcc.driver.selection import Request
     from adcc.driver.targets import target_named
 
+    if tape and (kernels or inputs or args):
+        raise click.UsageError("--tape takes all from the script: leave out --kernel, --arg and --inputs")
     folder, arch = Path(output), run.session.arch or "cpu"
-    kinds, target, prefix = kinds_named(emit, arch), target_named(cpu), bundle.prefixes(run.files)
+    kinds, processor, prefix = kinds_named(emit, arch), target_named(cpu), bundle.prefixes(run.files)
     request = Request(run.session, kernels, read_given(inputs, args), trace)
     check_writable(folder / bundle.MANIFEST)
+    if "so" in kinds:
+        libraries.find_linker(arch)
     if arch == "cuda":
-        _compile_for_cuda(run, request, folder, prefix, sm, kinds, insists=bool(emit))
-        return
-    products = each_file(run, request, lambda file: bundle.compile_file(file, prefix[file], request, target, kinds))
-    _write(run, folder, list(filter(None, products)), bundle.described(target))
+        kinds = _kinds_for_cuda(run, sm, kinds, insists=bool(emit))
+    target: Any = sm if arch == "cuda" else processor
+    if tape:
+        job = partial(compile_tape, session=run.session, target=target, kinds=kinds, is_alone=len(run.files) == 1)
+        products = [run.value_of(run.isolated(file, partial(job, file, prefix[file]))) for file in run.files]
+    else:
+        compile_file = cuda.compile_file if arch == "cuda" else bundle.compile_file
+        products = list(each_file(run, request, lambda file: compile_file(file, prefix[file], request, target, kinds)))
+    bundles = list(filter(None, products))
+    for one in bundles if arch == "cuda" else ():
+        if rows := cuda.usage_rows(one):
+            run.terminal.note(f"{one.entry['source']}, for sm_{sm}:\n{table(cuda.USAGE_HEADINGS, rows, left=2)}\n")
+    _write(run, folder, bundles, cuda.target(sm) if arch == "cuda" else bundle.described(processor))
 
 
-def _compile_for_cuda(
-    run: Invocation,
-    request: Request,
-    folder: Path,
-    prefix: dict[Path, str],
-    sm: int,
-    kinds: list[str],
-    *,
-    insists: bool,
-) -> None:
+def _kinds_for_cuda(run: Invocation, sm: int, kinds: list[str], *, insists: bool) -> list[str]:
     """Without NVRTC there is still the source. That is an error only if `--emit` `insists` on more."""
     from adcc.compiler import nvrtc
-    from adcc.driver.export import cuda
 
-    if nvrtc.is_installed() or (insists and kinds != ["cu"]):
+    if nvrtc.is_installed() or (insists and {"ptx", "cubin"} & set(kinds)):
         nvrtc.check_architecture(sm)
     elif not insists:
-        message, kinds = "only CUDA source is written, since NVIDIA's compiler, NVRTC, is not installed", ["cu"]
+        message = "only CUDA source is written, since NVIDIA's compiler, NVRTC, is not installed"
         run.terminal.diagnostic(Diagnostic("no-nvrtc", message, None, nvrtc.INSTALL, "warning"))
-    products = each_file(run, request, lambda file: cuda.compile_file(file, prefix[file], request, sm, kinds))
-    bundles = list(filter(None, products))
-    for bundle in bundles:
-        if rows := cuda.usage_rows(bundle):
-            run.terminal.note(f"{bundle.entry['source']}, for sm_{sm}:\n{table(cuda.USAGE_HEADINGS, rows, left=2)}\n")
-    _write(run, folder, bundles, cuda.target(sm))
+        return ["cu", "h"]
+    return kinds
 
 
 def _write(run: Invocation, folder: Path, bundles: list[Bundle], machine: dict[str, Any]) -> None:

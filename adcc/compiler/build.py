@@ -47,15 +47,15 @@ class Build:
 
         return self._cached(f"{variant.direction} {[*map(self._positions, variant[1:])]}", compile_)
 
-    def footprint(self, followed: frozenset[Buffer] | None) -> footprint.Footprint:
-        """For the adjoint that follows these buffers or, with None, for no adjoint."""
+    def footprint(self, followed: frozenset[Buffer] | None, *, on_host: bool) -> footprint.Footprint:
+        """For the adjoint that follows these buffers or, with None, for no adjoint. Off the host, it loads nothing."""
 
         def describe() -> bytes:
             adjoints = None if followed is None else self.pipeline.adjoints_following(followed)
-            on_host = self.pipeline.options.arch == "cpu"
             return footprint.describe(self.pipeline.staged, adjoints, self.pipeline.steering, on_host=on_host)
 
-        return footprint.Footprint(self.interface, self._cached(f"footprint {self._positions(followed)}", describe))
+        described = self._cached(f"footprint {on_host} {self._positions(followed)}", describe)
+        return footprint.Footprint(self.interface, described)
 
     def _positions(self, buffers: frozenset[Buffer] | None) -> list[int] | None:
         return None if buffers is None else [k for k, buffer in enumerate(self.interface.buffers) if buffer in buffers]

@@ -22,6 +22,12 @@ class Pipeline:
         self.options = options
         self.passes = {**PASSES[options.arch], **(replacing or {})}
 
+    def with_options(self, options: Options) -> "Pipeline":
+        """For another target, with the same stages."""
+        other = Pipeline(self.parsed, options)
+        other._staged = self._staged
+        return other
+
     def after(self, name: str, variant: Variant, target: Target | None = None) -> Unit:
         """The product of a pass, or of the stage `parse`, `ir` or `offload`. The default CPU is this machine's."""
         names, staged = list(self.passes), len(STAGING)

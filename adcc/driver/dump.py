@@ -16,7 +16,7 @@ from adcc.driver.export.interface import identifier
 from adcc.driver.failures import bad_input, nearest
 from adcc.driver.selection import Census, Request, Selection
 from adcc.driver.session import Session
-from adcc.emit.cuda.module import emit_cuda, prelude
+from adcc.emit.cuda.module import emit_cuda, support_text
 from adcc.emit.llvm.target import Target
 from adcc.ir.nodes import Buffer, Kernel
 from adcc.ir.printer import format_kernel
@@ -97,7 +97,7 @@ def dump_file(path: Path, request: Request, stages: Sequence[str], target: Targe
         subjects = [Subject.of_program(one.name, str(path), one.program, arch) for one in selection.compiled]
     by_source: dict[str, list[str]] = {}
     for subject in subjects:
-        sections = by_source.setdefault(subject.source, [prelude()] * ("cuda" in stages))
+        sections = by_source.setdefault(subject.source, [support_text("prelude.cuh")] * ("cuda" in stages))
         with census.noting_errors():
             sections += (section for stage in stages for section in dump(subject, stage, target))
     return census, [section for sections in by_source.values() for section in sections]

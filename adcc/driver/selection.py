@@ -25,6 +25,7 @@ from adcc.lang.kernel import Kernel
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.recorder import Recorder
+from adcc.tape.steps import launches
 
 _TRACE = "pass `--trace`, which runs the script to the end of its first tape"
 
@@ -96,7 +97,11 @@ class Compiled(NamedTuple):
 
 
 class _StopAfterFirstTape(TapeHandler):
+    def __init__(self) -> None:
+        self.in_custom: set[Program] = set()
+
     def end(self, loss: Storage, recorder: Recorder) -> None:
+        self.in_custom.update(step.program for step in launches(recorder.journal) if step.in_custom)
         super().end(loss, recorder)  # a custom gradient launches its kernels only now
         raise StopScript
 
@@ -106,7 +111,9 @@ class Selection:
 
     def __init__(self, path: Path, request: Request) -> None:
         self._request, self._script = request, Script(path, replace(request.session, arch="cpu"))
-        with handling_tapes(_StopAfterFirstTape() if request.trace else None):
+        handler = _StopAfterFirstTape()
+        self.in_custom = handler.in_custom  # what functions with custom gradients were seen to launch
+        with handling_tapes(handler if request.trace else None):
             self._script.run(as_main=request.trace).refuse_failed_exit()
         self.inventory = Inventory(self._script)
         self.census = Census.of(self.inventory, request.kernels)
@@ -150,13 +157,13 @@ class Selection:
         names = [node for block in blocks for node in ast.walk(block) if isinstance(node, ast.Name)]
         late = {name.id for name in names if isinstance(name.ctx, ast.Store)}
         late |= {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
-        used = {*_global_names(entry.kernel._source.function.__code__), *diagnostic.message.split("`")[1::2]}
+        used = {*global_names(entry.kernel._source.function.__code__), *diagnostic.message.split("`")[1::2]}
         unset = sorted(name for name in late & used if self._script.namespace.get(name) is None)
         return f"`{unset[0]}` is set only when the script runs" if unset else ""
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
+def global_names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _global_names(constant)
+            yield from global_names(constant)

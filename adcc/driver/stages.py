@@ -8,12 +8,13 @@ PORTABLE_STAGES = ("parse", "ir", "adjoint", "tangent", "offload")
 OWN_STAGES = {"cpu": ("llvm", "asm"), "cuda": ("cuda", "ptx")}
 STAGES = (*PORTABLE_STAGES, *OWN_STAGES["cpu"], *OWN_STAGES["cuda"])
 
-_DEFAULT_KINDS = {"cpu": ("ll", "o", "h"), "cuda": ("cu", "ptx", "cubin")}
+_DEFAULT_KINDS = {"cpu": ("ll", "o", "h"), "cuda": ("cu", "h", "ptx", "cubin")}
+_SHARED_KINDS = {"h": "h", "header": "h", "so": "so"}
 _KINDS = {
-    "cpu": {"ll": "ll", "llvm": "ll", "o": "o", "obj": "o", "h": "h", "header": "h", "s": "s", "asm": "s"},
-    "cuda": {"cu": "cu", "cuda": "cu", "ptx": "ptx", "cubin": "cubin"},
+    "cpu": {"ll": "ll", "llvm": "ll", "o": "o", "obj": "o", "s": "s", "asm": "s", **_SHARED_KINDS},
+    "cuda": {"cu": "cu", "cuda": "cu", "ptx": "ptx", "cubin": "cubin", **_SHARED_KINDS},
 }
-_CHOICES = {"cpu": "ll, o, h and s, as in `--emit o,h`", "cuda": "cu, ptx and cubin, as in `--emit cu,ptx`"}
+_CHOICES = {"cpu": "ll, o, h, s and so, as in `--emit o,h`", "cuda": "cu, h, ptx, cubin and so, as in `--emit cu,h`"}
 
 
 def stages_named(stage: str, arch: str | None) -> tuple[Sequence[str], str]:

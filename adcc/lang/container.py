@@ -24,6 +24,7 @@ from adcc.parse.functions import Function
 from adcc.parse.memory import IndexSpace, Memory, element_at, index_list, wrong_index_count
 from adcc.parse.trace import active, caller_span, current, error
 from adcc.parse.values import Tensor, describe, describe_shape, flatten, leaves
+from adcc.runtime.config import settings
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.runtime.watchers import watchers
@@ -308,7 +309,8 @@ class Container(Memory):
 
 
 def _can_stay_on_gpu(storage: Storage, tape: context.Context | None) -> bool:
-    return storage.on_device and not watchers and (tape is None or tape.takes_device_arrays)
+    is_on_gpu = storage.on_device and settings.options.arch == "cuda"
+    return is_on_gpu and not watchers and (tape is None or tape.takes_device_arrays)
 
 
 def _is_plain_on_gpu(tensor: Any, storage: Storage) -> bool:

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 _numbers = itertools.count()
 _fields: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _kernels: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_replaced: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 # Each is told of every compilation, before its first launch: the kernel, the arguments in order, and the Program.
 compile_observers: list[Callable[[Any, Sequence[Any], Any], None]] = []
@@ -23,6 +24,15 @@ def add_field(field: Any) -> None:
 
 def add_kernel(kernel: Any) -> None:
     _kernels[next(_numbers)] = kernel
+
+
+def add_replaced(function: Any) -> None:
+    _replaced[next(_numbers)] = function
+
+
+def replaced_functions() -> list[Any]:
+    """Those under `grad_replaced` or `no_grad`."""
+    return list(_replaced.values())
 
 
 def live_fields() -> list[Any]:

@@ -58,7 +58,7 @@ class Code:
         """For the adjoint that follows these buffers or, with None, for no adjoint."""
         if followed not in self._footprints:
             with timing("compile", self):
-                self._footprints[followed] = self.build.footprint(followed)
+                self._footprints[followed] = self.build.footprint(followed, on_host=not self.backend.on_device)
         return self._footprints[followed]
 
     def results(self, scratch: Any) -> Sequence[Any]:

@@ -15,6 +15,7 @@ from adcc.runtime import memory
 from adcc.runtime.storage import Storage
 from adcc.tape.host_graph import Reads
 from adcc.tape.reverse import Runner
+from adcc.tape.snapshot import Saved
 from adcc.tape.steps import HostWrite, Step
 from adcc.tape.usage import NEVER, Reading, Usage, Usages
 
@@ -34,28 +35,27 @@ class _Stash:
     def __init__(self, storage: Storage, channels: Sequence[int]) -> None:
         self._gradients = [storage.channel(channel) for channel in channels]
         self._kept = [np.zeros(gradient.shape, gradient.dtype) for gradient in self._gradients]
-        self._whole: list[memory.Array] = []  # in place of those, which spares a GPU the way to the host and back
-        self._taken = np.zeros(storage.values.shape, bool)
+        self._taken, self._is_kept = (np.zeros(storage.values.shape, bool) for _ in range(2))
+        self._on_device: list[Saved] = []  # which spare a GPU the way to the host and back
 
     def take(self, where: Any) -> None:
-        if isinstance(where, np.ndarray):
-            where = np.asarray(where & ~self._taken)
-            if memory.on_device(self._gradients[0]) and (where.all() or not where.any()):
-                self._whole = self._whole or [gradient.copy() for gradient in self._gradients if where.all()]
-                self._taken |= where
-                return
-        elif self._taken[where]:
+        is_mask = isinstance(where, np.ndarray)
+        if where is None or not (np.asarray(where & ~self._taken) if is_mask else ~self._taken[where]).any():
             return
+        if memory.on_device(self._gradients[0]) and (not is_mask or where.all()):
+            self._on_device.append(Saved([gradient[... if is_mask else (*where, ...)] for gradient in self._gradients]))
+        else:
+            where = np.asarray(where & ~self._taken) if is_mask else where
+            self._is_kept[where] = True
+            for kept, gradient in zip(self._kept, self._gradients, strict=True):
+                kept[where] = gradient[where]
         self._taken[where] = True
-        for kept, gradient in zip(self._kept, self._gradients, strict=True):
-            kept[where] = gradient[where]
 
     def put_back(self) -> None:
-        for kept, gradient in zip(self._whole or self._kept, self._gradients, strict=True):
-            if self._whole:
-                gradient[...] = kept
-            else:
-                gradient[self._taken] = kept[self._taken]
+        for saved in reversed(self._on_device):
+            saved.restore()
+        for kept, gradient in zip(self._kept, self._gradients, strict=True) if self._is_kept.any() else ():
+            gradient[self._is_kept] = kept[self._is_kept]
 
 
 class NewInputs:

@@ -2,6 +2,7 @@
 #define __CUDA_ARCH__ 800
 #define __global__
 #define __device__
+#define __host__
 #define __shared__ static
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __forceinline__ inline

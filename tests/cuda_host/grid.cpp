@@ -148,6 +148,7 @@ enum Access { READ, WRITE, ATOMIC, VOLATILE };
 // Two plain stores may meet, since kernels do store one value from many threads.
 void touch(void* pointer, size_t size, Access access) {
   char* address = static_cast<char*>(pointer);
+  if (!kernel) return;  // exported code has its launchers beside its kernels
   if (address >= stacks && address < stacks + STACK * MOST_THREADS) return;
   if (address >= module_start && address < module_end) return;
   if (is_on_host(address) && !shares_memory) return stop("device code touched the host's memory");
@@ -274,6 +275,7 @@ const char* host_launch(void (*entry)(const void*), char* start, char* end, cons
     for (auto& group : at_vote) group.clear();
     for (auto& group : at_shuffle) group.clear();
   }
+  kernel = nullptr;
   return fault;
 }
 }

@@ -65,6 +65,21 @@ def new_libcuda():
         return ctypes.CDLL(shutil.copy(path, folder))
 
 
+def build_program(sources, folder, flags):
+    """Of exported code, and of its callers in C++ or, if they end in `.c`, in C."""
+    objects = []
+    for source in (HERE / "grid.cpp", HERE / "cuda_runtime.cpp"):
+        build = functools.partial(_gxx, *_COMMON, "-O1", "-c", source, "-o")
+        objects.append(_kept(source.read_text() + (HERE / "cuda_runtime.h").read_text(), ".o", build))
+    for number, source in enumerate(sources):
+        is_device = "__global__" in source.read_text()
+        own = [*_COMMON, "-x", "c++", *[*_HOOKS, "-w", "-include", HERE / "device.h"] * is_device]
+        objects.append(folder / f"{number}.o")
+        _gxx(*(["-x", "c"] if source.suffix == ".c" else own), *flags, f"-I{HERE}", "-c", source, "-o", objects[-1])
+    _gxx(*objects, "-o", folder / "program")
+    return folder / "program"
+
+
 def prelude_of(text):
     return text.partition(_END_OF_PRELUDE)[0] + _END_OF_PRELUDE
 

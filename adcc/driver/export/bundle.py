@@ -1,15 +1,18 @@
 """The files that `adcc compile` writes, and the manifest that lists them."""
 
+import functools
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from adcc._version import __version__
 from adcc.compiler import toolchain
+from adcc.driver.export import libraries
 from adcc.driver.export.code import linked_module
+from adcc.driver.export.custom import withheld_adjoints
 from adcc.driver.export.header import header, prototype
 from adcc.driver.export.interface import Field, Function, Interface, Names, identifier
 from adcc.driver.outputs import write_atomically
@@ -48,21 +51,34 @@ def compile_file(
 ) -> tuple[Census, Bundle | None]:
     """No bundle if the file has no kernel to compile, or one that does not compile."""
     selection = Selection(path, request)
-    interface = Interface(prefix, selection.inventory)
-    for compiled in selection.compiled:
-        with selection.census.noting_errors():
-            interface.add(compiled)
+    interface = interface_of(selection, prefix, "cpu")
     if selection.census.errors or not interface.functions:
         return selection.census, None
-    module = linked_module(interface, target)
-    makers = {
+    contents = outputs(interface, path, linked_module(interface, target), target, kinds)
+    return selection.census, Bundle(contents, entry(path, interface, dict(zip(kinds, contents, strict=True))))
+
+
+def interface_of(selection: Selection, prefix: str, arch: str) -> Interface:
+    interface, withheld = Interface(prefix, selection.inventory, arch), withheld_adjoints(selection)
+    for compiled in selection.compiled:
+        with selection.census.noting_errors():
+            interface.add(compiled, with_adjoint=compiled.kernel._source not in withheld)
+    return interface
+
+
+def outputs(
+    interface: Interface, path: Path, module: str, target: Target, kinds: Sequence[str], more: Sequence[str] = ()
+) -> dict[str, str | bytes]:
+    """The header gets `more` declarations."""
+    object_code = functools.cache(lambda: toolchain.object_code(module, target))
+    makers: dict[str, Callable[[], str | bytes]] = {
         "ll": lambda: toolchain.optimised_text(module, target),
-        "o": lambda: toolchain.object_code(module, target),
+        "o": object_code,
+        "so": lambda: libraries.of_object(object_code()),
         "s": lambda: toolchain.assembly(module, target),
-        "h": lambda: header(interface, str(path), target),
+        "h": lambda: header(interface, str(path), f"{target.cpu} ({target.triple})", more),
     }
-    contents: dict[str, Any] = {f"{prefix}.{kind}": makers[kind]() for kind in kinds}
-    return selection.census, Bundle(contents, _entry(path, interface, dict(zip(kinds, contents, strict=True))))
+    return {f"{interface.prefix}.{kind}": makers[kind]() for kind in kinds}
 
 
 def described(target: Target) -> dict[str, Any]:
@@ -75,7 +91,7 @@ def write_manifest(folder: Path, bundles: Sequence[Bundle], arch: str, machine: 
     return folder / MANIFEST
 
 
-def _entry(path: Path, interface: Interface, outputs: dict[str, str]) -> dict[str, Any]:
+def entry(path: Path, interface: Interface, outputs: dict[str, str]) -> dict[str, Any]:
     kernels: dict[str, dict[str, Any]] = {}
     for function in interface.functions:
         name, span = function.compiled.name, function.compiled.kernel._source.definition
@@ -83,7 +99,7 @@ def _entry(path: Path, interface: Interface, outputs: dict[str, str]) -> dict[st
         kernel = {"name": name, "file": display_path(span.file), "line": span.line}
         kernel |= {"deterministic": options.deterministic, "bounds": options.bounds}
         role = "forward" if function.direction == "forward" else "adjoint"
-        kernels.setdefault(name, kernel)[role] = _function(interface, function)
+        kernels.setdefault(name, kernel | {"forward": None, "adjoint": None})[role] = _function(interface, function)
     return {
         "source": str(path),
         "outputs": outputs,

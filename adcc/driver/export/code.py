@@ -1,6 +1,6 @@
 """The exported functions as one LLVM module: typed wrappers, the kernels behind them, and a serial runtime."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -18,19 +18,21 @@ from adcc.ir.types import DType
 from adcc.runtime.memory import reach
 
 _RUNTIME = Path(__file__).with_name("runtime.ll")
-_VARIANTS = {"forward": ["forward"], "adjoint": ["standalone"], "adjoint-from-start": ["forward", "adjoint"]}
 
 
 def linked_module(interface: Interface, target: Target) -> str:
-    """Only the wrappers and the weak runtime are visible from outside."""
     wrappers = text.Module()
     for function in interface.functions:
         _Wrapper(wrappers, function, interface.members).write()
-    with llvm.create_context() as context, llvm.parse_assembly(wrappers.text(), context) as module:
-        for part in _kernels(interface, target):
+    return linked([wrappers.text(), *_kernels(interface, target)], {one.symbol for one in interface.functions})
+
+
+def linked(parts: Sequence[str], exported: Container[str]) -> str:
+    """Only those functions and the weak runtime are visible from outside."""
+    with llvm.create_context() as context, llvm.parse_assembly(parts[0], context) as module:
+        for part in parts[1:]:
             module.link_in(llvm.parse_assembly(part, context))
-        exported = {function.symbol for function in interface.functions}
-        for definition in module.functions:
+        for definition in (*module.functions, *module.global_variables):
             if not definition.is_declaration and definition.name not in exported:
                 definition.linkage = "internal"
         module.link_in(llvm.parse_assembly(_RUNTIME.read_text(), context))
@@ -41,7 +43,7 @@ def _kernels(interface: Interface, target: Target) -> Iterator[str]:
     wanted = {
         _inner_symbol(function, direction): (function.compiled.program.pipeline, Variant(direction))
         for function in interface.functions
-        for direction in _VARIANTS[function.direction]
+        for direction in function.variants
     }
     for symbol, (pipeline, variant) in wanted.items():
         yield pipeline.llvm(variant, target, symbol)
@@ -78,7 +80,7 @@ class _Wrapper:
             for emit in reversed(list(forward_sweep(self.program.footprint(frozenset()).stages, self))):
                 emit()
         else:
-            self._call(_inner_symbol(self.function, *_VARIANTS[self.function.direction]))
+            self._call(_inner_symbol(self.function, *self.function.variants))
         for argument in self.function.arguments:
             if argument.kind == "result" and isinstance(argument.source, Buffer):
                 self._copy(f"%arg.{argument.name}", self._address(argument.source), str(argument.dtype.numpy.itemsize))

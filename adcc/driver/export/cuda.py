@@ -2,44 +2,118 @@
 
 from __future__ import annotations
 
+import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from adcc.compiler import nvrtc
+from adcc.compiler.options import Options
 from adcc.compiler.passes import Variant
-from adcc.driver.export.bundle import Bundle
-from adcc.driver.export.interface import Names
-from adcc.driver.selection import Census, Compiled, Request, Selection
+from adcc.compiler.pipeline import Pipeline
+from adcc.driver.export import libraries
+from adcc.driver.export.bundle import Bundle, entry, interface_of
+from adcc.driver.export.cuda_functions import definition
+from adcc.driver.export.header import header
+from adcc.driver.export.interface import Interface
+from adcc.driver.selection import Census, Request, Selection
 from adcc.emit.abi import SLOT, Layout
-from adcc.emit.cuda.module import LAUNCH, Module, emit_cuda, source_file
-from adcc.ir.diagnostics import display_path
+from adcc.emit.cuda.launchers import Launchers
+from adcc.emit.cuda.module import LAUNCH, Module
+from adcc.ir.messages import deliver
 from adcc.ir.nodes import Const
-from adcc.offload.cuda.tasks import DeviceKernel, Task
+from adcc.offload.cuda.tasks import DeviceKernel, Task, on_one_thread
+from adcc.runtime.config import settings
 
 USAGE_HEADINGS = ("kernel", "function", "threads", "registers", "spilled bytes", "stack bytes", "shared bytes")
 
-_DIRECTIONS = ("forward", "adjoint")
+
+class Part(NamedTuple):
+    """One variant of a kernel. `stages` names its launchers."""
+
+    options: Options
+    kernel: DeviceKernel
+    module: Module
+    stages: list[str]
+
+    def entry(self, usage: dict[str, nvrtc.Usage]) -> dict[str, Any]:
+        def function(task: Task) -> dict[str, Any]:
+            symbol, blocks = self.module.functions[task], task.blocks.value if isinstance(task.blocks, Const) else None
+            measured = usage[symbol]._asdict() if symbol in usage else {}
+            return {"symbol": symbol, "blocks": blocks, "threads": task.threads} | measured
+
+        block = struct.calcsize(Layout(self.kernel.kernel).format)
+        return {
+            "argument_bytes": LAUNCH.size + block + SLOT * self.module.temporaries,
+            "stages": [[function(task) for task in stage] for stage in self.kernel.stages],
+            "float_atomics": list(dict.fromkeys(str(stmt.span) for stmt in self.kernel.float_atomics())),
+        }
+
+
+class Source:
+    """One file of device code and launchers. It has the CPU's stages, so that the same saves and restores serve."""
+
+    def __init__(self, interface: Interface) -> None:
+        self._interface, self._launchers = interface, Launchers(interface.prefix)
+        self.parts: dict[tuple[Pipeline, Variant], Part] = {}
+        self.functions = [f"struct {interface.struct};"]
+        self.usage: dict[str, nvrtc.Usage] = {}
+        self._warned: set[object] = set()
+
+    def part(self, pipeline: Pipeline, variant: Variant, name: str) -> Part:
+        if (pipeline, variant) not in self.parts:
+            options = settings.on_cuda(pipeline.options)
+            kernel = pipeline.with_options(options).device_kernel(variant)
+            name += "_forward" if variant.direction == "forward" else "_adjoint"
+            self.parts[pipeline, variant] = Part(options, kernel, *self._launchers.add(kernel, name))
+            for loop in kernel.serial_loops():
+                if loop.span not in self._warned:
+                    self._warned.add(loop.span)
+                    deliver(on_one_thread(loop), loop.span, ())
+        return self.parts[pipeline, variant]
+
+    def outputs(self, path: Path, sm: int, kinds: Sequence[str], more: Sequence[str] = ()) -> dict[str, str | bytes]:
+        """Only "ptx" and "cubin" need NVRTC, and give the `usage`. The header gets `more` declarations."""
+        text = self._launchers.text(self.functions)
+        binary = functools.cache(lambda: nvrtc.compile_source(text, sm))
+        makers: dict[str, Callable[[], str | bytes]] = {
+            "cu": lambda: text,
+            "h": lambda: header(self._interface, str(path), "CUDA", more),
+            "ptx": lambda: binary().ptx,
+            "cubin": lambda: binary().cubin,
+            "so": lambda: libraries.of_cuda_source(text, sm),
+        }
+        self.usage = binary().usage if {"ptx", "cubin"} & set(kinds) else {}
+        return {f"{self._interface.prefix}.{kind}": makers[kind]() for kind in kinds}
 
 
 def compile_file(
     path: Path, prefix: str, request: Request, sm: int, kinds: Sequence[str]
 ) -> tuple[Census, Bundle | None]:
-    """No bundle if the file has no kernel to compile, or one that does not compile. "cu" alone needs no NVRTC."""
-    selection, names = Selection(path, request), Names()
-    parts: list[_Kernel] = []
-    for compiled in selection.compiled:
+    """No bundle if the file has no kernel to compile, or one that does not compile."""
+    selection = Selection(path, request)
+    interface = interface_of(selection, prefix, "cuda")
+    source, own_parts = Source(interface), list[Part]()
+    for function in interface.functions:
         with selection.census.noting_errors():
-            parts.append(_Kernel(compiled, names.new(compiled.name)))
-    if selection.census.errors or not parts:
+            name, _, program = function.compiled
+            parts = [source.part(program.pipeline, Variant(direction), name) for direction in function.variants]
+            source.functions += definition(interface, function, [part.stages for part in parts])
+            own_parts.append(parts[-1])
+    if selection.census.errors or not own_parts:
         return selection.census, None
-    text = source_file([module for part in parts for module in part.modules.values()])
-    binary = nvrtc.compile_source(text, sm) if set(kinds) - {"cu"} else nvrtc.Binary("", b"", {})
-    products: dict[str, str | bytes] = {"cu": text, "ptx": binary.ptx, "cubin": binary.cubin}
-    outputs = {kind: f"{prefix}.{kind}" for kind in kinds}
-    entry = {"source": str(path), "outputs": outputs, "kernels": [part.entry(binary.usage) for part in parts]}
-    return selection.census, Bundle({name: products[kind] for kind, name in outputs.items()}, entry)
+    contents = source.outputs(path, sm, kinds)
+    described = entry(path, interface, dict(zip(kinds, contents, strict=True)))
+    kernels = {kernel["name"]: kernel for kernel in described["kernels"]}
+    for function, part in zip(interface.functions, own_parts, strict=True):
+        kernel = kernels[function.compiled.name]
+        kernel["deterministic"] = part.options.deterministic
+        kernel["forward" if function.direction == "forward" else "adjoint"] |= part.entry(source.usage)
+        if function.direction != "forward":
+            adjoints = function.compiled.program.pipeline.stage_adjoints
+            kernel["adjoint"]["needs_old_values_of"] = sorted({b.name for stage in adjoints for b in stage.before})
+    return selection.census, Bundle(contents, described)
 
 
 def target(sm: int) -> dict[str, Any]:
@@ -47,41 +121,14 @@ def target(sm: int) -> dict[str, Any]:
 
 
 def usage_rows(bundle: Bundle) -> list[list[str]]:
+    kernels, endings = bundle.entry["kernels"], {"forward": "", "adjoint": ".grad"}
+    parts = [(kernel["name"] + end, kernel[key]) for kernel in kernels for key, end in endings.items() if kernel[key]]
+    parts += [(part["name"], part) for part in bundle.entry.get("tape", {}).get("device_code", ())]
     return [
-        [kernel["name"] + ".grad" * (direction == "adjoint"), function["symbol"]]
+        [name, function["symbol"]]
         + [str(function[key]) for key in ("threads", "registers", "spill_stores", "stack", "shared")]
-        for kernel in bundle.entry["kernels"]
-        for direction in _DIRECTIONS
-        for stage in kernel[direction]["stages"]
+        for name, part in parts
+        for stage in part["stages"]
         for function in stage
         if "registers" in function
     ]
-
-
-class _Kernel:
-    def __init__(self, compiled: Compiled, symbol: str) -> None:
-        self.compiled, self.pipeline = compiled, compiled.program.cuda_pipeline
-        self.offloaded = {direction: self.pipeline.device_kernel(Variant(direction)) for direction in _DIRECTIONS}
-        self.modules = {key: emit_cuda(kernel, f"{symbol}_{key}") for key, kernel in self.offloaded.items()}
-
-    def entry(self, usage: dict[str, nvrtc.Usage]) -> dict[str, Any]:
-        span, options = self.compiled.kernel._source.definition, self.pipeline.options
-        entry = {"name": self.compiled.name, "file": display_path(span.file), "line": span.line}
-        entry |= {"deterministic": options.deterministic, "bounds": options.bounds}
-        directions = {key: _direction(self.offloaded[key], module, usage) for key, module in self.modules.items()}
-        restored = {buffer.name for stage in self.pipeline.stage_adjoints for buffer in stage.before}
-        directions["adjoint"]["needs_old_values_of"] = sorted(restored)
-        return entry | directions
-
-
-def _direction(kernel: DeviceKernel, module: Module, usage: dict[str, nvrtc.Usage]) -> dict[str, Any]:
-    def function(task: Task) -> dict[str, Any]:
-        symbol, blocks = module.functions[task], task.blocks.value if isinstance(task.blocks, Const) else None
-        measured = usage[symbol]._asdict() if symbol in usage else {}
-        return {"symbol": symbol, "blocks": blocks, "threads": task.threads} | measured
-
-    return {
-        "argument_bytes": LAUNCH.size + struct.calcsize(Layout(kernel.kernel).format) + SLOT * module.temporaries,
-        "stages": [[function(task) for task in stage] for stage in kernel.stages],
-        "float_atomics": list(dict.fromkeys(str(stmt.span) for stmt in kernel.float_atomics())),
-    }

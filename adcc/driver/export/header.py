@@ -3,20 +3,35 @@
 import os
 import re
 import textwrap
+from collections.abc import Iterable, Sequence
 
 from adcc._version import __version__
 from adcc.driver.export.interface import Argument, Field, Function, Interface
-from adcc.emit.llvm.target import Target
 from adcc.ir.nodes import Buffer, Const
 from adcc.ir.types import DType
 
 _WIDTH = 120
 _C_TYPES = {"u1": "bool", "f16": "uint16_t", "f32": "float", "f64": "double"}
 
-_INTRODUCTION = """
+_ON_THE_CPU = """
 Link with the object file and -lm. Every function returns 0 on success, 1 after an error such as an index out of
-bounds, and 2 if adcc_interrupted was set. You own all memory. No two fields or arrays may overlap, arrays are in C
-order, and an f16 is passed as its bits."""
+bounds, and 2 if adcc_interrupted was set."""
+_ON_CUDA = """
+Compile the .cu file with nvcc --fmad=false, and link with it. Functions only queue work on the context's stream. They
+return 0, or 1 if CUDA refused some; errors in kernels come from the next wait. Fields and arrays lie on the GPU."""
+_MEMORY = """
+You own all memory. No two fields or arrays may overlap, arrays are in C order, and an f16 is passed as its bits."""
+
+_CONTEXT = """\
+/* A context serves one thread at a time, on the device that was current at its opening. The stream is a cudaStream_t.
+   Waiting returns 1 if anything has failed since the last wait; the error is then CUDA's message, or JSON text with a
+   kernel's message and line. Results that come through pointers are there after the wait. */
+struct CUstream_st;
+typedef struct {prefix}_context {prefix}_context;
+{prefix}_context *{prefix}_open(struct CUstream_st *stream);
+int32_t {prefix}_wait({prefix}_context *context);
+const char *{prefix}_error(const {prefix}_context *context);
+void {prefix}_close({prefix}_context *context);"""
 
 _RUNTIME = """\
 /* The object has weak, serial definitions of these. Define adcc_parallel to run chunks on threads: it returns the
@@ -41,26 +56,34 @@ def c_type(dtype: DType) -> str:
     return _C_TYPES.get(dtype.name) or f"{'u' * (not dtype.is_signed)}int{dtype.bits}_t"
 
 
-def header(interface: Interface, source: str, target: Target) -> str:
+def header(interface: Interface, source: str, machine: str, more: Sequence[str] = ()) -> str:
+    """With `more` declarations after those of the kernels."""
     guard = f"ADCC_{interface.prefix}_H"
-    made = f"Made by adcc {__version__} from {os.path.basename(source)}, for {target.cpu} ({target.triple})."
+    made = f"Made by adcc {__version__} from {os.path.basename(source)}, for {machine}."
     parts = [
-        _comment(made + _INTRODUCTION),
+        comment(made + (_ON_CUDA if interface.context else _ON_THE_CPU) + _MEMORY),
         f"#ifndef {guard}\n#define {guard}",
         "#include <stdbool.h>\n#include <stdint.h>",
         '#ifdef __cplusplus\nextern "C" {\n#endif',
         *map(_layout, interface.fields.values()),
         *([_struct(interface)] if interface.fields else []),
+        *([_CONTEXT.format(prefix=interface.prefix)] if interface.context else []),
         *(_declaration(interface, function) for function in interface.functions),
-        _RUNTIME,
+        *more,
+        *([] if interface.context else [_RUNTIME]),
         "#ifdef __cplusplus\n}\n#endif\n\n#endif",
     ]
     return "\n\n".join(parts) + "\n"
 
 
 def prototype(interface: Interface, function: Function) -> str:
-    parameters = [f"const {interface.struct} *fields"] * bool(function.fields)
-    return f"int32_t {function.symbol}({', '.join([*parameters, *map(_parameter, function.arguments)]) or 'void'})"
+    return signature(interface, function.symbol, bool(function.fields), map(_parameter, function.arguments))
+
+
+def signature(interface: Interface, symbol: str, takes_fields: bool, own: Iterable[str]) -> str:
+    first = [f"{interface.context} *context"] * bool(interface.context)
+    first += [f"const {interface.struct} *fields"] * takes_fields
+    return f"int32_t {symbol}({', '.join([*first, *own]) or 'void'})"
 
 
 def _parameter(argument: Argument) -> str:
@@ -68,7 +91,7 @@ def _parameter(argument: Argument) -> str:
     return f"{qualifier}{c_type(argument.dtype)} {'*' * argument.is_pointer}{argument.name}"
 
 
-def _comment(text: str) -> str:
+def comment(text: str) -> str:
     """No name in it can end the comment, start another, or make a trigraph."""
     safe = re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", " ".join(text.split()))
     safe = safe.encode("ascii", "backslashreplace").decode()
@@ -86,7 +109,7 @@ def _layout(field: Field) -> str:
         text += f"; the last {'axis is' if buffer.element_rank == 1 else 'two axes are'} the component"
     if any(buffer.offset):
         text += f"; index 0 here is {list(buffer.offset)} in the kernels"
-    lines = [_comment(text + "."), f"#define {field.size_macro} {field.size}"]
+    lines = [comment(text + "."), f"#define {field.size_macro} {field.size}"]
     if field.shape:
         indices = ", ".join(f"int64_t i{axis}" for axis in range(len(field.shape)))
         position = " + ".join(f"i{axis}" + f" * {stride}" * (stride != 1) for axis, stride in enumerate(field.strides))
@@ -100,7 +123,7 @@ def _struct(interface: Interface) -> str:
         for field in interface.fields.values()
         for _, member in sorted(field.members.items())
     ]
-    remark = _comment("A gradient has the layout of its field. Only the members that a function uses need to be set.")
+    remark = comment("A gradient has the layout of its field. Only the members that a function uses need to be set.")
     return "\n".join([remark, f"typedef struct {interface.struct} {{", *members, f"}} {interface.struct};"])
 
 
@@ -120,4 +143,4 @@ def _declaration(interface: Interface, function: Function) -> str:
     text = prototype(interface, function)
     if len(text) >= _WIDTH:
         text = text.replace("(", "(\n    ").replace(", ", ",\n    ")
-    return f"{_comment(' '.join(sentences))}\n{text};"
+    return f"{comment(' '.join(sentences))}\n{text};"

@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 from adcc.driver.inventory import Inventory
 from adcc.driver.selection import Compiled
+from adcc.emit.cuda.launchers import CONTEXT_FUNCTIONS
 from adcc.ir.effects import ACCESSES, WRITES
 from adcc.ir.nodes import CHANNEL_SUFFIXES, GRAD, Buffer, Const, Kernel, Role, Value
 from adcc.ir.types import DType
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
+_CPU_RUNTIME = ("adcc_parallel", "adcc_report", "adcc_interrupted", "adcc_last_report")
+_VARIANTS = {"forward": ["forward"], "adjoint": ["standalone"], "adjoint-from-start": ["forward", "adjoint"]}
 # Keywords of C and C++, and macros that compilers or standard headers define.
 _RESERVED = """
     alignas alignof and and_eq asm assert auto bitand bitor bool break case catch char class compl complex concept const
@@ -101,40 +104,49 @@ class Function:
     arguments: list[Argument]
     fields: dict[Buffer, str]  # the member that points to each channel in use
 
+    @property
+    def variants(self) -> list[str]:
+        """The directions of the code that it runs."""
+        return _VARIANTS[self.direction]
+
 
 class Interface:
-    def __init__(self, prefix: str, inventory: Inventory) -> None:
-        self.prefix = prefix
-        self.struct = f"{prefix}_fields"
+    """On CUDA every function first takes a `context`."""
+
+    def __init__(self, prefix: str, inventory: Inventory, arch: str) -> None:
+        self.prefix, self.struct = prefix, f"{prefix}_fields"
+        self.context = f"{prefix}_context" if arch == "cuda" else None
         self.fields: dict[Storage, Field] = {}
         self.functions: list[Function] = []
         self._inventory = inventory
-        self._symbols = Names(self.struct, "adcc_parallel", "adcc_report", "adcc_interrupted", "adcc_last_report")
+        runtime = [f"{prefix}_{name}" for name in ("context", *CONTEXT_FUNCTIONS)] if self.context else []
+        self._symbols = Names(self.struct, *runtime, *_CPU_RUNTIME)
         self._members = Names()
 
     @property
     def members(self) -> list[str]:
         return [member for field in self.fields.values() for _, member in sorted(field.members.items())]
 
-    def add(self, compiled: Compiled) -> None:
-        program = compiled.program
-        needs_start = _needs_start(program)
-        self._add(compiled, "", "forward")
-        self._add(compiled, *(("_grad_from_start", "adjoint-from-start") if needs_start else ("_grad", "adjoint")))
+    def symbol(self, name: str) -> str:
+        return self._symbols.new(f"{self.prefix}_{identifier(name)}")
 
-    def _add(self, compiled: Compiled, suffix: str, direction: str) -> None:
-        program = compiled.program
-        used = _channels_in_use(program, direction)
-        fields = {buffer: self._member(program, buffer) for buffer in used if buffer.role is Role.FIELD}
-        arguments = _arguments(compiled, used, direction)
-        symbol = self._symbols.new(f"{self.prefix}_{identifier(compiled.name)}{suffix}")
-        self.functions.append(Function(symbol, direction, compiled, arguments, fields))
+    def add(self, compiled: Compiled, *, with_adjoint: bool) -> None:
+        directions = [("", "forward")]
+        if with_adjoint:
+            needs_start = _needs_start(compiled.program)
+            directions.append(("_grad_from_start", "adjoint-from-start") if needs_start else ("_grad", "adjoint"))
+        for suffix, direction in directions:
+            used, storages = _channels_in_use(compiled.program, direction), compiled.program.fields
+            fields = {b: self.member(storages[b.root], b) for b in used if b.role is Role.FIELD}
+            arguments = _arguments(compiled, used, direction, ["fields", *["context"] * bool(self.context)])
+            symbol = self.symbol(identifier(compiled.name) + suffix)
+            self.functions.append(Function(symbol, direction, compiled, arguments, fields))
 
-    def _member(self, program: Program, buffer: Buffer) -> str:
-        storage = program.fields[buffer.root]
+    def member(self, storage: Storage, buffer: Buffer) -> str:
+        """The pointer to the buffer's channel."""
         if storage not in self.fields:
             name = self._inventory.name_of(storage)
-            size, index = (self._symbols.new(f"{self.prefix}_{identifier(name)}_{what}") for what in ("SIZE", "index"))
+            size, index = (self.symbol(f"{identifier(name)}_{what}") for what in ("SIZE", "index"))
             self.fields[storage] = Field(name, buffer.root, {}, size, index)
         field = self.fields[storage]
         if buffer.channel not in field.members:
@@ -168,7 +180,7 @@ def _channels_in_use(program: Program, direction: str) -> dict[Buffer, bool]:
     return {buffer: is_written for buffer, is_written in used.items() if buffer.role in (Role.FIELD, Role.ARRAY)}
 
 
-def _arguments(compiled: Compiled, used: dict[Buffer, bool], direction: str) -> list[Argument]:
+def _arguments(compiled: Compiled, used: dict[Buffer, bool], direction: str, taken: list[str]) -> list[Argument]:
     """In the order of the kernel's own parameters, each array with its gradient and extents; then seed and results."""
     kernel, declared = compiled.program.kernel, list(compiled.kernel._signature.parameters)
 
@@ -184,7 +196,7 @@ def _arguments(compiled: Compiled, used: dict[Buffer, bool], direction: str) -> 
             arguments.append(Argument(name, "result", cell, True))
         elif cell.needs_grad:
             arguments.append(Argument(f"{name}_grad", "result-grad", cell.grad))
-    names = Names("fields")
+    names = Names(*taken)
     return [argument._replace(name=names.new(argument.name)) for argument in arguments]
 
 

@@ -25,9 +25,10 @@ _CHANNELS = ("value", "grad", "dual", "grad_dual")
 
 
 class Module(NamedTuple):
-    """Each function takes one struct: `LAUNCH`, the kernel's block of arguments, then `temporaries` addresses."""
+    """Each function takes one `struct`: `LAUNCH`, the kernel's block of arguments, then `temporaries` addresses."""
 
     definitions: str
+    struct: str
     functions: dict[Task, str]
     sites: list[tuple[Task, ReportSite]]
     temporaries: int
@@ -38,12 +39,12 @@ class Module(NamedTuple):
 
 
 def source_file(modules: Sequence[Module]) -> str:
-    return "\n".join([prelude(), *(module.definitions for module in modules)])
+    return "\n".join([support_text("prelude.cuh"), *(module.definitions for module in modules)])
 
 
 @functools.cache
-def prelude() -> str:
-    return Path(__file__).with_name("prelude.cuh").read_text()
+def support_text(name: str) -> str:
+    return Path(__file__).with_name(name).read_text()
 
 
 def emit_cuda(device_kernel: DeviceKernel, symbol: str) -> Module:
@@ -57,7 +58,7 @@ def emit_cuda(device_kernel: DeviceKernel, symbol: str) -> Module:
         sites += [(task, site) for site in writer.sites[len(sites) :]]
     legend = [comment(f"site {k}: {site.message.level}: {site.message.template}") for k, (_, site) in enumerate(sites)]
     text = "\n".join([comment(f"==== {device_kernel.kernel.name}"), *legend, "", *writer.lines, ""])
-    return Module(text, functions, sites, writer.temporaries)
+    return Module(text, writer.struct, functions, sites, writer.temporaries)
 
 
 class _Writer:

@@ -3,6 +3,7 @@
 #ifndef ADCC_PRELUDE
 #define ADCC_PRELUDE
 #define ADCC_INLINE __device__ __forceinline__
+#define ADCC_PURE __host__ ADCC_INLINE  // launchers size their grids with these
 
 typedef signed char i8;
 typedef short i16;
@@ -40,71 +41,76 @@ template <> struct Word<8> { typedef u64 Exact; typedef u64 Wide; };
 template <class T> using Bits = typename Word<sizeof(T)>::Exact;
 template <class T> using Wide = typename Word<sizeof(T)>::Wide;
 
-template <class To, class From> ADCC_INLINE To bit_cast(From x) {
+template <class To, class From> ADCC_PURE To bit_cast(From x) {
   static_assert(sizeof(To) == sizeof(From), "a bit cast keeps the size");
   To y;
   memcpy(&y, &x, sizeof y);
   return y;
 }
 
-ADCC_INLINE f32 infinity() { return bit_cast<f32>(0x7f800000u); }
-ADCC_INLINE f32 not_a_number() { return bit_cast<f32>(0x7fc00000u); }
+ADCC_PURE f32 infinity() { return bit_cast<f32>(0x7f800000u); }
+ADCC_PURE f32 not_a_number() { return bit_cast<f32>(0x7fc00000u); }
 
 // Integers wrap, which signed ones in C++ do not promise.
-template <class T> ADCC_INLINE T add(T a, T b) { return T(Wide<T>(a) + Wide<T>(b)); }
-template <class T> ADCC_INLINE T sub(T a, T b) { return T(Wide<T>(a) - Wide<T>(b)); }
-template <class T> ADCC_INLINE T mul(T a, T b) { return T(Wide<T>(a) * Wide<T>(b)); }
-template <class T> ADCC_INLINE T neg(T a) { return sub(T(0), a); }
-template <class T> ADCC_INLINE bool is_negative(T a) { return T(-1) < T(1) && i64(a) < 0; }
-template <class T> ADCC_INLINE T magnitude(T a) { return is_negative(a) ? neg(a) : a; }
-template <class T> ADCC_INLINE T shl(T a, T n) { return T(Wide<T>(a) << (n & (8 * sizeof(T) - 1))); }
-template <class T> ADCC_INLINE T shr(T a, T n) { return T(a >> (n & (8 * sizeof(T) - 1))); }
-template <class T> ADCC_INLINE T popcount(T a) { return T(__popcll(Bits<T>(a))); }
-template <class T> ADCC_INLINE T clz(T a) { return T(__clzll(i64(Bits<T>(a))) - 64 + 8 * int(sizeof(T))); }
-template <class T> ADCC_INLINE T minimum(T a, T b) { return a < b ? a : b; }
-template <class T> ADCC_INLINE T maximum(T a, T b) { return a > b ? a : b; }
+template <class T> ADCC_PURE T add(T a, T b) { return T(Wide<T>(a) + Wide<T>(b)); }
+template <class T> ADCC_PURE T sub(T a, T b) { return T(Wide<T>(a) - Wide<T>(b)); }
+template <class T> ADCC_PURE T mul(T a, T b) { return T(Wide<T>(a) * Wide<T>(b)); }
+template <class T> ADCC_PURE T neg(T a) { return sub(T(0), a); }
+template <class T> ADCC_PURE bool is_negative(T a) { return T(-1) < T(1) && i64(a) < 0; }
+template <class T> ADCC_PURE T magnitude(T a) { return is_negative(a) ? neg(a) : a; }
+template <class T> ADCC_PURE T shl(T a, T n) { return T(Wide<T>(a) << (n & (8 * sizeof(T) - 1))); }
+template <class T> ADCC_PURE T shr(T a, T n) { return T(a >> (n & (8 * sizeof(T) - 1))); }
+#ifdef __CUDA_ARCH__
+template <class T> ADCC_PURE T popcount(T a) { return T(__popcll(Bits<T>(a))); }
+template <class T> ADCC_PURE T clz(T a) { return T(__clzll(i64(Bits<T>(a))) - 64 + 8 * int(sizeof(T))); }
+#else
+template <class T> ADCC_PURE T popcount(T a) { return a ? T(1 + popcount(Bits<T>(a) & (Bits<T>(a) - 1ull))) : T(0); }
+template <class T> ADCC_PURE T clz(T a) { return T(a ? clz(Bits<T>(Bits<T>(a) >> 1)) - 1 : 8 * sizeof(T)); }
+#endif
+template <class T> ADCC_PURE T minimum(T a, T b) { return a < b ? a : b; }
+template <class T> ADCC_PURE T maximum(T a, T b) { return a > b ? a : b; }
 
 // A check reports a zero divisor; these only have to survive it.
-template <class T> ADCC_INLINE T truncdiv(T a, T b) {
+template <class T> ADCC_PURE T truncdiv(T a, T b) {
   return b == T(0) ? a : is_negative(b) && b == T(-1) ? neg(a) : T(a / b);
 }
-template <class T> ADCC_INLINE T rem(T a, T b) { return sub(a, mul(truncdiv(a, b), b)); }
-template <class T> ADCC_INLINE bool rounded_up(T a, T b) { return rem(a, b) != T(0) && is_negative(T(rem(a, b) ^ b)); }
-template <class T> ADCC_INLINE T floordiv(T a, T b) { return sub(truncdiv(a, b), T(rounded_up(a, b))); }
-template <class T> ADCC_INLINE T mod(T a, T b) { return add(rem(a, b), rounded_up(a, b) ? b : T(0)); }
+template <class T> ADCC_PURE T rem(T a, T b) { return sub(a, mul(truncdiv(a, b), b)); }
+template <class T> ADCC_PURE bool rounded_up(T a, T b) { return rem(a, b) != T(0) && is_negative(T(rem(a, b) ^ b)); }
+template <class T> ADCC_PURE T floordiv(T a, T b) { return sub(truncdiv(a, b), T(rounded_up(a, b))); }
+template <class T> ADCC_PURE T mod(T a, T b) { return add(rem(a, b), rounded_up(a, b) ? b : T(0)); }
 
-ADCC_INLINE u64 hash(u64 x) {  // the SplitMix64 finaliser
+ADCC_PURE u64 hash(u64 x) {  // the SplitMix64 finaliser
   x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
   x = (x ^ x >> 27) * 0x94D049BB133111EBull;
   return x ^ x >> 31;
 }
 
 // A float that does not fit becomes the least integer, as on the CPU, so that a NaN index fails its check.
-template <class T, class F> ADCC_INLINE T to_integer(F x) {
+template <class T, class F> ADCC_PURE T to_integer(F x) {
   if (T(-1) < T(1) && sizeof(T) <= 4) return T(x >= F(-0x1p31) && x < F(0x1p31) ? i32(x) : i32(0x80000000u));
   if (T(-1) > T(1) && sizeof(T) == 8 && x > F(0) && x < F(0x1p64)) return T(u64(x));
   return T(x >= F(-0x1p63) && x < F(0x1p63) ? i64(x) : i64(0x8000000000000000ull));
 }
 
-#define ADCC_FLOAT_OPERATIONS(T, least, greatest)                                               \
-  ADCC_INLINE T add(T a, T b) { return T(a + b); }                                              \
-  ADCC_INLINE T mul(T a, T b) { return T(a * b); }                                              \
-  ADCC_INLINE T minimum(T a, T b) { return T(least(a, b)); }                                    \
-  ADCC_INLINE T maximum(T a, T b) { return T(greatest(a, b)); }                                 \
+#define ADCC_FLOAT_OPERATIONS(WHERE, T, least, greatest)                                        \
+  WHERE T add(T a, T b) { return T(a + b); }                                                    \
+  WHERE T mul(T a, T b) { return T(a * b); }                                                    \
+  WHERE T minimum(T a, T b) { return T(least(a, b)); }                                          \
+  WHERE T maximum(T a, T b) { return T(greatest(a, b)); }                                       \
   /* A product in which a zero `a` always wins, so that a zero derivative never becomes NaN. */ \
-  ADCC_INLINE T scale(T a, T b) { return a != 0.0f ? T(a * b) : T(0.0f); }                       \
-  ADCC_INLINE T unscale(T a, T b) { return a != 0.0f ? T(a / b) : T(0.0f); }
-ADCC_FLOAT_OPERATIONS(f16, fminf, fmaxf)
-ADCC_FLOAT_OPERATIONS(f32, fminf, fmaxf)
-ADCC_FLOAT_OPERATIONS(f64, fmin, fmax)
+  WHERE T scale(T a, T b) { return a != 0.0f ? T(a * b) : T(0.0f); }                            \
+  WHERE T unscale(T a, T b) { return a != 0.0f ? T(a / b) : T(0.0f); }
+ADCC_FLOAT_OPERATIONS(ADCC_INLINE, f16, fminf, fmaxf)
+ADCC_FLOAT_OPERATIONS(ADCC_PURE, f32, fminf, fmaxf)
+ADCC_FLOAT_OPERATIONS(ADCC_PURE, f64, fmin, fmax)
 
 // a * b / c^2, which overflows or underflows only if its result does. A zero `a` wins.
-template <class T> __device__ __noinline__ T wide_ratio(T a, T b, T c) {
+template <class T> __host__ __device__ __noinline__ T wide_ratio(T a, T b, T c) {
   int of_x = 0, of_y = 0, of_z = 0;
   const f64 x = frexp(f64(a), &of_x), y = frexp(f64(b), &of_y), z = frexp(f64(c), &of_z), fraction = x * y / (z * z);
   return T(fraction - fraction == 0 ? ldexp(fraction, of_x + of_y - 2 * of_z) : fraction);
 }
-template <class T> ADCC_INLINE T ratio(T a, T b, T c) {
+template <class T> ADCC_PURE T ratio(T a, T b, T c) {
   const T inverse = 1 / c, factor = b * inverse * inverse, size = factor < 0 ? -factor : factor;
   const bool is_usual = size > T(sizeof(T) == 8 ? 0x1p-970 : 0x1p-103) && size < T(infinity());
   return a == 0 ? T(0) : is_usual || b == 0 ? a * factor : wide_ratio(a, b, c);

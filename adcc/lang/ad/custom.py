@@ -8,6 +8,7 @@ from typing import Any
 
 from adcc.chains.functions import Link
 from adcc.chains.scopes import Scope
+from adcc.lang import registry
 from adcc.lang.ad.python_state import Contents, PythonState
 from adcc.lang.dtypes import ArgumentError
 from adcc.lang.kernel import Kernel
@@ -43,6 +44,7 @@ def grad_replaced(func: _Function) -> _Function:
         return context.call_custom(forward, backward)
 
     vars(replaced).update({_LINK: link, "grad": None})
+    registry.add_replaced(replaced)
     return replaced
 
 
@@ -114,6 +116,7 @@ def no_grad(func: _Function) -> _Function:
                 link.cut(args)
 
     detached.grad = grad  # type: ignore[attr-defined]
+    registry.add_replaced(detached)
     return detached
 
 

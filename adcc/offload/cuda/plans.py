@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from adcc.ir.builder import Builder
 from adcc.ir.nodes import FALSE, Block, Buffer, Value, const
-from adcc.ir.rewrite import Speculator
+from adcc.ir.rewrite import Speculator, free_values
 from adcc.ir.types import I64, DType
 from adcc.offload.cuda.tasks import LONG_FOR_ONE_THREAD, Task
 
@@ -28,6 +28,11 @@ class Plan(NamedTuple):
     arithmetic: Block
     workspace: Value
     steps: list[Step]
+
+    def inputs(self, among: Sequence[Value]) -> list[Value]:
+        """Those that it uses."""
+        used = {*free_values(self.arithmetic), *(step.blocks for step in self.steps)}
+        return [value for value in among if value in used]
 
 
 def plan(tasks: Sequence[Task]) -> Plan:

@@ -80,6 +80,10 @@ class DeviceKernel:
         """With a stage for each task, for dumps."""
         return replace(self.kernel, stages=tuple(part for task in self.tasks() for part in (task.body, *task.epilogue)))
 
+    def serial_loops(self) -> list[Stmt]:
+        """Those that run on one thread, whatever the arguments and the data are."""
+        return [task.serial_loop for task in self.tasks() if task.serial_loop in task.body.stmts]
+
     def float_atomics(self) -> list[Stmt]:
         """The updates whose rounding depends on the order in which threads arrive."""
         atomics = (stmt for stmt in self.flattened.walk() if stmt.op == "atomic" and stmt.operator in ("add", "mul"))

@@ -9,12 +9,11 @@ from array import array as Words
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from adcc.emit.abi import SLOT, ReportSite
-from adcc.emit.cuda.module import prelude
+from adcc.emit.cuda.module import support_text
 from adcc.ir.diagnostics import Diagnostic, KernelError
 from adcc.parse.trace import caller_span
 from adcc.runtime import native
@@ -135,7 +134,7 @@ class Device:
     @functools.cached_property
     def mover(self) -> tuple[int, int]:
         """A C function, and the word with which the block that it takes must start. See `moves.py`."""
-        text = prelude() + Path(__file__).with_name("move.cu").read_text()
+        text = support_text("prelude.cuh") + support_text("move.cu")
         (self._mover,) = self.driver.load(text, ["adcc_move"], use_cache=settings.options.offline_cache)
         self._queue.mover = self._mover.ptr
         return natives().addresses["move"], self.queue

@@ -4,7 +4,8 @@ import ctypes
 import functools
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from adcc.runtime.native.calls import entry
 from adcc.runtime.native.library import view_support
 
+MOVE = "adcc_move"
 _CHUNK_BYTES = 128 << 10
 _CACHE_LINE = 64
 _MAX_CHUNKS = 4096
@@ -89,6 +91,23 @@ def _plan(
     shape: tuple[int, ...], itemsize: int, dst_strides: tuple[int, ...], src_strides: tuple[int, ...], dense_kind: int
 ) -> tuple[int, bytes, bytes]:
     """The function, and the parts of its block before and after the two addresses."""
+    before, after = _words(shape, itemsize, dst_strides, src_strides, dense_kind)
+    return view_support().address(MOVE), struct.pack("2q", *before), struct.pack(f"{len(after)}q", *after)
+
+
+def move_words(itemsize: int, axes: Sequence[Axis], *, zeroes: bool) -> tuple[list[int], list[int]]:
+    """For exported code, which has its own copy of `source`: the words before and after the two addresses."""
+    dst_strides, src_strides, shape = (tuple([axis[k] for axis in axes]) for k in range(3))
+    return _words(shape, itemsize, dst_strides, src_strides, _ZERO_ROW if zeroes else _COPY_ROW)
+
+
+def source() -> str:
+    return Path(__file__).with_suffix(".ll").read_text()
+
+
+def _words(
+    shape: tuple[int, ...], itemsize: int, dst_strides: tuple[int, ...], src_strides: tuple[int, ...], dense_kind: int
+) -> tuple[list[int], list[int]]:
     item = next(size for size in _ITEM_SIZES if itemsize % size == 0)
     dense_step = (item, item if dense_kind == _COPY_ROW else 0)
     within_element = Axis(*dense_step, itemsize // item)
@@ -98,12 +117,7 @@ def _plan(
     is_dense = (row.dst_stride, row.src_stride) == dense_step and row.extent * item >= 64
     items = math.prod(axis.extent for axis in axes)
     chunks = min(max(_reach(shape, dst_strides) // _CHUNK_BYTES, min(items, 1)), _MAX_CHUNKS)
-    layout = [dense_kind if is_dense else item, len(axes), *(number for axis in axes for number in axis)]
-    return (
-        view_support().address("adcc_move"),
-        struct.pack("2q", chunks, items),
-        struct.pack(f"{len(layout)}q", *layout),
-    )
+    return [chunks, items], [dense_kind if is_dense else item, len(axes), *(number for axis in axes for number in axis)]
 
 
 def merged_axes(axes: Iterable[Axis]) -> list[Axis]:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import methodcaller
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -89,15 +90,16 @@ def _reverse(program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]
 def _run_in(context: Context, plan: Plan, arrays: Sequence[Storage]) -> None:
     """Through the context, which may keep the values elsewhere."""
     context.has_recovered |= bool(plan.olds)
-    olds = [old for old in plan.olds if not old.is_current()]
+    olds = [old for old in plan.olds if plan.program.backend.hides_values or not old.is_current()]
     if olds and (context.duals or plan.from_start != bool(plan.program.accesses.overwritten(plan.inputs))):
         message = f"`{plan.program.kernel.name}.grad()` needs values of `{olds[0].storage.name}` that were overwritten"
         raise error("overwritten-value", f"{message}, and they cannot be recovered here", REMEDY, KernelError)
+    copy_of = methodcaller("copy") if context.takes_device_arrays else memory.to_host
     with ExitStack() as undo:
         for old in olds:
-            now = memory.to_host(old.storage.values)
+            now = copy_of(old.storage.values)
             values = now.copy()
-            view_of(values, old.box)[...] = memory.to_host(old.values)
+            view_of(values, old.box)[...] = copy_of(old.values)
             undo.callback(context.host_write, old.storage, 0, None, now)
             context.host_write(old.storage, 0, None, values)
         plan.program.launch_adjoint(plan.inputs, arrays)

@@ -177,7 +177,9 @@ class Progress:
             # Some ways of clearing a gradient cannot be seen. Looking is slow, and only matters if there is a choice.
             if twins and twins.open and not carried.was_nonzero and carried.additions.bit_count() == 1:
                 box = program.accesses.reads(launch.inputs).get(buffer) if program else None
-                carried.was_nonzero = box is not None and bool(view_of(storages[buffer].channel(GRAD), box).any())
+                if program and box is not None:
+                    gradient = view_of(storages[buffer].channel(GRAD), box)
+                    carried.was_nonzero = program.backend.hides_values or bool(gradient.any())
 
 
 def _outputs(launch: Launch) -> list[Memory]:

@@ -17,6 +17,7 @@ from adcc.runtime.native import limits
 
 class Backend:
     on_device = False
+    hides_values = False  # whether its work must hold for any values, so that none may decide it
 
     def zeros(self, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> memory.Array:
         return memory.host_zeros(dtype, shape, strides)

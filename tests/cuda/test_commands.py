@@ -4,9 +4,11 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from adcc.ir.diagnostics import KernelError
 from adcc.runtime.cuda import driver
 
 ROOT = Path(__file__).parent.parent.parent
@@ -82,7 +84,7 @@ def test_without_nvrtc_the_source_is_still_written(adcc_cli, write, tmp_path):
     write("hidden/sitecustomize.py", "import sys; sys.modules['cuda'] = sys.modules['cuda.bindings'] = None")
     env = {"PYTHONPATH": f"{tmp_path / 'hidden'}{os.pathsep}{ROOT}"}
     done = adcc_cli("compile", "p.py", "--arch", "cuda", "-o", "out", env=env)
-    assert (done.returncode, done.stdout.split()) == (0, ["out/p.cu", "out/manifest.json"])
+    assert (done.returncode, done.stdout.split()) == (0, ["out/p.cu", "out/p.h", "out/manifest.json"])
     assert "pip install '.[cuda]'" in done.stderr
     refused = adcc_cli("dump-ir", "p.py", "--stage", "ptx", env=env)
     assert (refused.returncode, refused.stderr.count("pip install '.[cuda]'")) == (2, 1)
@@ -138,14 +140,15 @@ def test_gradcheck_compares_the_device_with_the_cpu(with_stand_in, write):
     assert broken["notes"][-1] == "on the GPU, float atomics are used at p.py:12"
 
 
-def test_cupy_takes_our_calls_as_far_as_the_missing_driver(without_a_gpu, monkeypatch):
+def test_cupy_takes_our_calls_as_far_as_the_missing_driver(without_a_gpu):
     """Its bindings check names, counts and types of arguments before they reach CUDA."""
     cuda = pytest.importorskip("cupy").cuda
     layer = object.__new__(driver.Driver)
-    layer._cuda, layer._runtime, layer._pool, layer._event = cuda, cuda.runtime, cuda.MemoryPool(), driver._Stream(1)
-    monkeypatch.setattr(layer, "_select", lambda: None)
-    calls = {"allocate": (8,), "free_bytes": (), "clear": (8, 8, 0), "order": (0, 2), "synchronise": (0,)}
-    calls |= dict.fromkeys(("copy", "upload", "download"), (8, 16, 8, 0)) | {"device_of": (8,)}
-    for name, arguments in calls.items():
-        with pytest.raises(cuda.runtime.CUDARuntimeError):
+    layer._cuda, layer._runtime, layer._pool, layer.device = cuda, Mock(wraps=cuda.runtime), cuda.MemoryPool(), 0
+    layer._failures, layer._runtime.getDevice = cuda.runtime.CUDARuntimeError, lambda: 0
+    for name in ("memcpyHostToDevice", "memcpyDeviceToHost"):
+        setattr(layer._runtime, name, getattr(cuda.runtime, name))
+    calls = {"allocate": (8,), "free_bytes": (), "mark": (0,), "synchronise": (0,), "device_of": (8,)}
+    for name, arguments in (calls | dict.fromkeys(("upload", "download"), (8, 16, 8, 0))).items():
+        with pytest.raises(KernelError, match="the GPU failed"):
             getattr(layer, name)(*arguments)

@@ -64,8 +64,16 @@ template <class T> ADCC_PURE T shr(T a, T n) { return T(a >> (n & (8 * sizeof(T)
 template <class T> ADCC_PURE T popcount(T a) { return T(__popcll(Bits<T>(a))); }
 template <class T> ADCC_PURE T clz(T a) { return T(__clzll(i64(Bits<T>(a))) - 64 + 8 * int(sizeof(T))); }
 #else
-template <class T> ADCC_PURE T popcount(T a) { return a ? T(1 + popcount(Bits<T>(a) & (Bits<T>(a) - 1ull))) : T(0); }
-template <class T> ADCC_PURE T clz(T a) { return T(a ? clz(Bits<T>(Bits<T>(a) >> 1)) - 1 : 8 * sizeof(T)); }
+template <class T> ADCC_PURE T popcount(T a) {
+  int count = 0;
+  for (u64 rest = Bits<T>(a); rest; rest >>= 1) count += rest & 1;
+  return T(count);
+}
+template <class T> ADCC_PURE T clz(T a) {
+  int count = 8 * sizeof(T);
+  for (u64 rest = Bits<T>(a); rest; rest >>= 1) --count;
+  return T(count);
+}
 #endif
 template <class T> ADCC_PURE T minimum(T a, T b) { return a < b ? a : b; }
 template <class T> ADCC_PURE T maximum(T a, T b) { return a > b ? a : b; }

@@ -44,6 +44,7 @@ class _Writer:
         for member in routine.members:
             self.bases[member] = f.get(f"load i64, ptr {self.at('%fields', members.index(member))}")
         self.blocks: dict[int, str] = {}  # by their lengths
+        self.cell = f.stack_memory(SLOT)
 
     def write(self) -> None:
         self.nodes(self.routine.body, [])
@@ -64,7 +65,8 @@ class _Writer:
             self.nodes(loop.body, [*counters, state[0].name])
             return [text.Term(self.f.get(f"add {state[0]}, 1"), I64)]
 
-        self.f.loop([text.constant(0, I64)], lambda state: self.f.get(f"icmp ne {state[0]}, {loop.trips}"), trip)
+        trips = self.value(loop.trips, counters)
+        self.f.loop([text.constant(0, I64)], lambda state: self.f.get(f"icmp ne {state[0]}, {trips}"), trip)
 
     def item(self, item: Item, counters: list[str]) -> None:
         f, (kind, bases) = self.f, item.key
@@ -77,9 +79,8 @@ class _Writer:
             self.call(symbol if kind.stage == WHOLE else stage_symbol(symbol, kind.stage, kind.build.stages), words)
         elif isinstance(kind, (Copy, Fill)):
             if isinstance(kind, Fill):  # a copy from one word
-                cell = f.at_entry("alloca i64")
-                f.do(f"store i64 {0 if kind.is_zero else words[1]}, ptr {cell}")
-                words[1:] = [f.get(f"ptrtoint ptr {cell} to i64")]
+                f.do(f"store i64 {0 if kind.is_zero else words[1]}, ptr {self.cell}")
+                words[1:] = [f.get(f"ptrtoint ptr {self.cell} to i64")]
             before, after = views.move_words(kind.item, kind.axes, zeroes=isinstance(kind, Fill) and kind.is_zero)
             self.call(views.MOVE, [*before, *words, *after])
         else:
@@ -102,12 +103,18 @@ class _Writer:
         if isinstance(formula, Counter):
             return counters[formula.depth]
         if isinstance(formula, Table):
-            if (numbers := formula.numbers) not in self.tables:
-                words = ", ".join(str(text.constant(number, I64)) for number in numbers)
-                definition = f"private constant [{len(numbers)} x i64] [{words}]"
-                self.tables[numbers] = self.f.module.add_global("table", definition)
-            return self.f.get(f"load i64, ptr {self.at(self.tables[numbers], self.value(formula.position, counters))}")
+            return self.entry(formula, self.value(formula.position, counters))
         a, b = self.value(formula.a, counters), self.value(formula.b, counters)
         if formula.op == "excess":
             return self.f.call("llvm.usub.sat.i64", "i64", f"i64 {a}", f"i64 {b}")
+        if formula.op == "equal":
+            return self.f.get(f"zext i1 {self.f.get(f'icmp eq i64 {a}, {b}')} to i64")
         return self.f.get(f"{_INSTRUCTIONS[formula.op]} i64 {a}, {b}")
+
+    def entry(self, table: Table, position: str) -> str:
+        f, numbers, kind = self.f, table.numbers, f"i{table.bits}"
+        if numbers not in self.tables:
+            words = ", ".join(f"{kind} u{number:#x}" for number in numbers)
+            self.tables[numbers] = f.module.add_global("table", f"private constant [{len(numbers)} x {kind}] [{words}]")
+        number = f.get(f"load {kind}, ptr {f.get(f'getelementptr {kind}, ptr {self.tables[numbers]}, i64 {position}')}")
+        return number if kind == "i64" else f.get(f"zext {kind} {number} to i64")

@@ -12,19 +12,19 @@ from adcc.driver.export.tape.operations import WHOLE, Call, Copy, Fill, Kind, Up
 from adcc.driver.export.tape.simulation import WORKSPACE, Routine, Simulation
 from adcc.emit.cuda.lines import Lines
 
-_SYMBOLS = {"add": "+", "mul": "*", "div": "/", "rem": "%"}
+_SYMBOLS = {"add": "+", "mul": "*", "div": "/", "rem": "%", "equal": "=="}
 
 
 def source_of(simulation: Simulation) -> Source:
     writer = _Writer(simulation)
     for routine in (simulation.forward, simulation.gradient):
         writer.routine(routine)
-    arrays = {name: numbers for numbers, name in writer.tables.items()}
+    arrays = {f"u{Table(numbers, 0).bits} {name}": numbers for numbers, name in writer.tables.items()}
     if simulation.constants:
-        arrays["constants"] = tuple(np.frombuffer(simulation.constants, np.uint64).tolist())
+        arrays["u64 constants"] = tuple(np.frombuffer(simulation.constants, np.uint64).tolist())
     for name, numbers in arrays.items():
-        listed = textwrap.wrap(", ".join(map(_literal, numbers)), 118, initial_indent="  ", subsequent_indent="  ")
-        writer.source.functions += [f"static const u64 {name}[] = {{", *listed, "};"]
+        listed = textwrap.wrap(", ".join(map(_literal, numbers)), 120, break_on_hyphens=False)
+        writer.source.functions += [f"static const {name}[] = {{", *listed, "};"]
     writer.source.functions += writer.out.lines
     return writer.source
 
@@ -48,7 +48,8 @@ class _Writer:
     def nodes(self, nodes: Sequence[Item | Loop], depth: int) -> None:
         for node in nodes:
             if isinstance(node, Loop):
-                with self.out.braces(f"for (u64 k{depth} = 0; k{depth} < {node.trips}; ++k{depth})"):
+                trips = _closed(self.value(node.trips))
+                with self.out.braces(f"for (u64 k{depth} = 0; k{depth} < {trips}; ++k{depth})"):
                     self.nodes(node.body, depth + 1)
                 continue
             kind, bases = node.key
@@ -85,15 +86,15 @@ class _Writer:
             return f"k{formula.depth}"
         if isinstance(formula, Table):
             name = self.tables.setdefault(formula.numbers, f"table{len(self.tables)}")
-            return f"{name}[{self.value(formula.position)}]"
+            return f"u64({name}[{self.value(formula.position)}])"
         a, b = self.value(formula.a), self.value(formula.b)
         if formula.op == "excess":
             return f"excess({a}, {b})"
-        return f"{a} + {b}" if formula.op == "add" else f"{_closed(a)} {_SYMBOLS[formula.op]} {b}"
+        return f"{a} + {b}" if formula.op == "add" else f"{_closed(a)} {_SYMBOLS[formula.op]} {_closed(b)}"
 
 
 def _closed(text: str) -> str:
-    return text if text.isalnum() else f"({text})"
+    return f"({text})" if " " in text else text
 
 
 def _literal(number: int) -> str:

@@ -23,9 +23,14 @@ class Table(NamedTuple):
     numbers: tuple[int, ...]
     position: Formula
 
+    @property
+    def bits(self) -> int:
+        """That each number needs."""
+        return 8 * np.min_scalar_type(max(self.numbers)).itemsize
+
 
 class Binary(NamedTuple):
-    """On unsigned 64-bit words: "add", "mul", "div", "rem", or "excess", which is `max(a - b, 0)`."""
+    """On unsigned 64-bit words: "add", "mul", "div", "rem", "equal", or "excess", which is `max(a - b, 0)`."""
 
     op: str
     a: Formula
@@ -41,7 +46,7 @@ class Item(NamedTuple):
 
 
 class Loop(NamedTuple):
-    trips: int
+    trips: Formula
     body: list[Item | Loop]
 
 

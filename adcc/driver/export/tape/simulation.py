@@ -1,11 +1,13 @@
 """A recording as two functions over the caller's fields and a workspace."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from adcc.driver.export.interface import Interface
+from adcc.driver.export.tape.dispatch import dispatched
 from adcc.driver.export.tape.loops import Item, Loop, roll
 from adcc.driver.export.tape.operations import Allocation, Call, Fill, Kind, Operation, Upload
 from adcc.driver.export.tape.recording import Recording
@@ -41,6 +43,7 @@ class Simulation:
     def __init__(self, recording: Recording, prefix: str, arch: str) -> None:
         self.interface, self.span = Interface(prefix, recording.inventory, arch), recording.span
         self._tracer, operations = recording.tracer, recording.tracer.operations
+        self._memory_limit = recording.recorder._budget.limit or math.inf
         symbols = {
             name: (self.interface.symbol(name), self.interface.symbol(f"{name}_WORKSPACE"))
             for name in ("forward", "gradient")
@@ -63,7 +66,7 @@ class Simulation:
         first = [self._setting(place) for place in touched if place.start is not None and place not in given]
         forward = _needed([*first, *operations[: recording.forward]], results)
         self.forward = self._routine(forward, *symbols["forward"])
-        self.gradient = self._routine([*first, *operations], *symbols["gradient"])
+        self.gradient = self._routine(_needed([*first, *operations], set(self._members)), *symbols["gradient"])
         self.calls = list(dict.fromkeys(operation.kind for operation in operations if type(operation.kind) is Call))
         self.constants = bytes(self._tracer.constants)
         self.loss = recording.loss
@@ -82,7 +85,7 @@ class Simulation:
         return Operation(Fill(1, (Axis(1, 0, place.size),), is_zero=True), (0,), (place,))
 
     def _routine(self, operations: Sequence[Operation], symbol: str, macro: str) -> Routine:
-        offsets, size = lay_out(operations, self._members)
+        offsets, size = lay_out(operations, self._members, self._memory_limit)
         steps, words = [], []
         for kind, own, places in operations:
             steps.append(
@@ -91,11 +94,11 @@ class Simulation:
             words.append([word + offsets.get(place, 0) for word, place in zip(own, places, strict=True)])  # type: ignore[arg-type]
         used = {base for step in set(steps) for base in step.bases}
         members = [member for member in self.interface.members if member in used]
-        return Routine(symbol, macro, size, members, roll(steps, words))
+        return Routine(symbol, macro, size, members, dispatched(roll(steps, words)))
 
 
 def _needed(operations: Sequence[Operation], results: set[Allocation]) -> list[Operation]:
-    """Without the saves and the gradients that nothing among them reads."""
+    """Without the copies and fills that neither the `results` nor a later operation gain from."""
     live, kept = set[Allocation | None](results), []
     for operation in reversed(operations):
         if type(operation.kind) is Call or operation.places[0] in live:

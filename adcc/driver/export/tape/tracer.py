@@ -34,7 +34,7 @@ _Function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 class Tracer(Backend):
     """It lists `operations` from `start` on. Before the host reads anything, it calls `on_read`, which may refuse."""
 
-    on_device = True
+    on_device = hides_values = True
     largest_stretch, least_logged_box = 0, 2**62  # each save has an allocation, and a size that no value decides
 
     def __init__(self) -> None:

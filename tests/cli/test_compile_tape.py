@@ -13,6 +13,8 @@ from tests.cuda_host import exported
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs gcc and g++")
 
+IN_A_THREAD = "__import__('concurrent.futures').futures.ThreadPoolExecutor().submit"
+
 # The custom gradient is twice the true one, and `state` declares none.
 AWKWARD = """
     import sys
@@ -189,6 +191,7 @@ def test_what_depends_on_python_is_refused_at_its_line(adcc_cli, write, tmp_path
     ("old", "new", "options", "message"),
     [
         ("+ wave + push[i]", "+ wave\n            table[0] += 0", [], "`table` is an array of Python's"),
+        ("push[3] = 0.25", f"{IN_A_THREAD}(link.fill, 0).result()", [], "another thread uses fields"),
         ("with ti.ad.Tape(loss):", "if True:", [], "without finishing a tape"),
         ("", "", ["--kernel", "step"], "leave out --kernel"),
     ],

@@ -90,12 +90,13 @@ def test_a_sequence_without_a_period_shares_its_code():
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("share", [0.7, 1])
+@pytest.mark.parametrize("share", [1.25, 3])
 def test_allocations_that_live_together_lie_apart(seed, share):
     rng = random.Random(seed)
     lives = {Allocation(rng.choice([1, 24, 9000])): sorted(rng.choices(range(200), k=2)) for _ in range(150)}
     operations = [Operation(Upload(0), (), tuple(one for one in lives if time in lives[one])) for time in range(200)]
-    offsets, total = lay_out(operations, (), limit := share * sum(one.size for one in lives))
+    peak = max(sum(one.size for one, (first, last) in lives.items() if first <= time <= last) for time in range(200))
+    offsets, total = lay_out(operations, (), limit := share * peak)
     for a, b in itertools.combinations(lives, 2):
         if lives[a][0] <= lives[b][1] and lives[b][0] <= lives[a][1]:
             assert offsets[a] + a.size <= offsets[b] or offsets[b] + b.size <= offsets[a]

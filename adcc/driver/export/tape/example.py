@@ -45,7 +45,7 @@ static inline double number(const char *at, size_t item) {{
 }}
 
 /* Of a field's floats, its one element or else its norm. Padding stays zero. */
-static double measure(const void *field, size_t item, size_t count, bool is_norm) {{
+static inline double measure(const void *field, size_t item, size_t count, bool is_norm) {{
     char *contents = (char *)malloc(item * count);
     require(contents, "out of memory");
     copy(contents, field, item * count);

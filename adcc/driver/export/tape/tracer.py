@@ -58,7 +58,7 @@ class Tracer(Backend):
 
     @property
     def is_tracing(self) -> bool:
-        return self._thread == threading.get_ident()
+        return self._thread is not None
 
     def refuse(self, message: str, remedy: str) -> AdccError:
         self.refusal = self.refusal or error("not-exportable", message, remedy)
@@ -137,6 +137,8 @@ class Tracer(Backend):
     # Tracing
 
     def _note(self, kind: Kind, words: list[int], addresses: Sequence[int], lent: Any = None) -> None:
+        if self._thread != threading.get_ident():
+            raise self.refuse("another thread uses fields here, while the tape is open", "do this on the tape's thread")
         places: list[Allocation | None] = [(lent or {}).get(number) for number in range(len(words))]
         for number in addresses:
             allocation, offset = self.place(words[number])

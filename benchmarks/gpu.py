@@ -3,13 +3,11 @@
 
     python benchmarks/gpu.py [WORKLOAD ...] [--scale 10] [--deterministic] [--no-tests] [--timeout SECONDS]
     python benchmarks/gpu.py [WORKLOAD ...] --stand-in --scale 0.01
-    python benchmarks/gpu.py [WORKLOAD ...] --compile DIR
 
 It runs the checkout that it lies in. Every measurement has a process and a time limit of its own. Errors are against
 adcc's results on the CPU. The exit status is 1 if there is no GPU, or if adcc fails, times out or is wrong.
 
 `--stand-in` rehearses all this without a GPU, with the peers on the CPU; its times mean nothing.
-`--compile` needs no GPU. It writes each workload's CUDA source, builds it for sm_80 and sm_90, and lists what spills.
 """
 
 import argparse
@@ -28,10 +26,6 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
 import adcc  # noqa: E402
-from adcc.compiler import nvrtc  # noqa: E402
-from adcc.compiler.passes import Variant  # noqa: E402
-from adcc.emit.cuda.module import emit_cuda, source_file  # noqa: E402
-from adcc.lang import registry  # noqa: E402
 from adcc.runtime.arch import backend_for  # noqa: E402
 
 WORKLOADS = sorted(path.stem for path in HERE.glob("programs/*.py"))
@@ -162,25 +156,6 @@ def relative_error(got, expected):
     return np.linalg.norm(np.float64(got) - expected) / (np.linalg.norm(np.float64(expected)) or 1)
 
 
-def compile_only(workload, options):
-    programs = []
-    registry.compile_observers[:] = [lambda kernel, args, program: programs.append(program)]
-    build(adcc, workload, "cpu", options).gradient()
-    modules = [
-        emit_cuda(pipeline.device_kernel(Variant(direction)), f"{pipeline.parsed.name}{number}_{direction}")
-        for number, pipeline in enumerate(program.cuda_pipeline for program in programs)
-        for direction in ("forward", "adjoint")
-    ]
-    text = source_file(modules)
-    options.compile.mkdir(parents=True, exist_ok=True)
-    (options.compile / f"{workload}.cu").write_text(text)
-    for sm in (80, 90):
-        usage = nvrtc.compile_source(text, sm).usage
-        spills = ", ".join(f"{name} {used.spill_stores} B" for name, used in usage.items() if used.spill_stores)
-        registers, stack = (max(getattr(used, key) for used in usage.values()) for key in ("registers", "stack"))
-        print(f"{workload:16}sm_{sm}{len(usage):11}{registers:11}{stack:9}  {spills or 'none'}", flush=True)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, metavar="WORKLOAD")
@@ -189,18 +164,12 @@ def main():
     parser.add_argument("--no-tests", action="store_true")
     parser.add_argument("--timeout", type=float, default=120, metavar="SECONDS", help="for each measurement")
     parser.add_argument("--stand-in", action="store_true")
-    parser.add_argument("--compile", type=Path, metavar="DIR")
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {', '.join(sorted(unknown))}; choose from {', '.join(WORKLOADS)}")
     if options.child:
         return serve(*options.child, options)
-    if options.compile:
-        print("workload        target functions  registers  stack B  spills")
-        for workload in options.workloads:
-            compile_only(workload, options)
-        return 0
     bandwidth = in_child(copy_bandwidth, "", options)
     tests = [sys.executable, "-m", "pytest", "-m", "not gpu" if options.stand_in else "gpu", "-rs", "tests/cuda"]
     tests_pass = options.no_tests or not subprocess.run(tests, cwd=HERE.parent).returncode

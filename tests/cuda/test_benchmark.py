@@ -22,3 +22,18 @@ def test_it_races_a_workload_on_the_stand_in(needs_gxx):
     assert done.returncode == 0, done.stdout + done.stderr
     (row,) = [line.split() for line in done.stdout.splitlines() if line.split()[:2] == ["tetrahedra", "adcc"]]
     assert float(row[-1]) < 1e-5
+
+
+def test_the_manual_has_the_table_of_todays_device_code(needs_gxx, needs_nvrtc):
+    """If not, run `python benchmarks/device_code.py --write`."""
+    done = subprocess.run([sys.executable, SCRIPT.with_name("device_code.py")], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    manual = (SCRIPT.parents[1] / "docs" / "cuda.md").read_text()
+    # Registers, spills and stacks are the assembler's doing.
+    columns = range(1, 8) if done.stdout.splitlines()[-1] in manual else (1, 2, 3, 7)
+
+    def rows(text):
+        lines = (line.split("|") for line in text.splitlines() if line.startswith("| `") and line.count("|") == 8)
+        return [[cells[k] for k in columns] for cells in lines]
+
+    assert rows(done.stdout) == rows(manual) != []

@@ -46,6 +46,7 @@ def _runner():
         ("host_allocate", None, c_void_p, c_size_t),
         ("host_free", None, c_void_p),
         ("host_is_allocated", c_bool, c_void_p, c_size_t),
+        ("host_touched", c_size_t),
         ("host_launch", c_char_p, c_void_p, c_void_p, c_void_p, c_char_p, c_uint, c_uint, c_ulonglong),
     ):
         getattr(runner, name).restype, getattr(runner, name).argtypes = result, arguments
@@ -62,6 +63,7 @@ class HostDriver:
         self._counts, self.libcuda = collections.Counter(), LibCuda()
         self.library, self._functions = self.libcuda.library, weakref.WeakValueDictionary()
         self._released, self._fault = collections.deque(), None
+        self.on_one_thread = collections.Counter()  # the most elements that each function has touched so
         self.edit = lambda text: text  # tests plant faults here
         self._runner = _runner()
         self._start = self._runner.host_start(_ADDRESS_SPACE)
@@ -220,6 +222,8 @@ class HostDriver:
             raise DeviceFault("a copy reaches unallocated memory")
         action(*arguments, size)
 
-    def _run(self, function, *launch):
-        if fault := self._runner.host_launch(*function.entry, *launch):
+    def _run(self, function, arguments, blocks, threads, order):
+        if fault := self._runner.host_launch(*function.entry, arguments, blocks, threads, order):
             raise DeviceFault(fault.decode())
+        if blocks * threads == 1:
+            self.on_one_thread[function.name] = max(self.on_one_thread[function.name], self._runner.host_touched())

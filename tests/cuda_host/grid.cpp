@@ -259,6 +259,9 @@ void host_free(char* address) {
 
 bool host_is_allocated(char* address, size_t size) { return is_allocated(address, size); }
 
+// How many elements the latest launch touched.
+size_t host_touched() { return users.size(); }
+
 // Returns what went wrong, if anything.
 const char* host_launch(void (*entry)(const void*), char* start, char* end, const void* given, unsigned grid,
                         unsigned size, u64 wanted_order) {

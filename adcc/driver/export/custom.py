@@ -12,6 +12,7 @@ from adcc.driver.inventory import is_users
 from adcc.driver.selection import Selection, global_names
 from adcc.ir.diagnostics import Diagnostic, warn
 from adcc.lang import registry
+from adcc.lang.ad.custom import has_backward_function
 from adcc.lang.kernel import Kernel
 from adcc.tape.steps import definition
 
@@ -22,9 +23,8 @@ def withheld_adjoints(selection: Selection) -> set[object]:
     """The sources of those that such a function may launch, unless the program itself calls their `.grad`."""
     kernels = {compiled.kernel._source: compiled.kernel for compiled in selection.compiled}
     seen_in_custom = {one.kernel._source for one in selection.compiled if one.program in selection.in_custom}
-    classes = {type(thing) for thing in selection.inventory.variables().values()}
-    classes |= {thing for thing in selection.inventory.variables().values() if isinstance(thing, type)}
-    owners, withheld = [kind for kind in classes if is_users(kind)], set[object]()
+    things = [thing for thing in selection.inventory.variables().values() if is_users(thing)]
+    owners, withheld = [thing for thing in things if not isinstance(thing, ModuleType)], set[object]()
     for function in registry.replaced_functions():
         inner, span = function.__wrapped__, definition(function.__wrapped__)
         reached = kernels.keys() & set(_reached(inner, owners, set()))
@@ -32,7 +32,8 @@ def withheld_adjoints(selection: Selection) -> set[object]:
             lost, span = reached, inner._source.definition
         else:
             lost = {source for source in reached if not _has_own_use(kernels[source], span and span.file)}
-        if reached:
+        # One that takes its kernels as arguments reaches none by name.
+        if reached or (span and is_users_file(span.file) and has_backward_function(function)):
             names = ", ".join(sorted(f"`{kernels[source].__name__}`" for source in lost))
             message = f"the gradient of `{function.__name__}` is Python's, and is not exported"
             message += f"; nor is the adjoint that it replaces, of {names}" * bool(lost)
@@ -78,5 +79,6 @@ def _enclosed(function: FunctionType) -> Iterator[Any]:
 
 def _has_own_use(kernel: Kernel, other_file: str | None) -> bool:
     trees = (ast.parse("".join(linecache.getlines(file))) for file in {kernel._source.file, other_file} if file)
-    owners = (node.value for tree in trees for node in ast.walk(tree) if getattr(node, "attr", "") == "grad")  # type: ignore[attr-defined]
+    attributes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    owners = (node.value for node in attributes if node.attr == "grad")
     return any(getattr(owner, "attr", getattr(owner, "id", "")) == kernel.__name__ for owner in owners)

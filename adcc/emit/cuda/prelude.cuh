@@ -286,6 +286,12 @@ template <class Op, class T, int size> ADCC_INLINE void reduce_block(Op, T (&own
   __syncthreads();  // the next reduction may use the same shared memory
 }
 
+// For a grid that may be larger than its loop. A block that had no iteration only passes on the operator's identity.
+template <class Op, class T, int size> ADCC_INLINE void reduce_block(Op, T (&own)[size], T* partials, i64 iterations) {
+  if (i64(blockIdx.x) * blockDim.x < iterations) return reduce_block(Op(), own, partials);
+  for (int k = threadIdx.x; k < size; k += blockDim.x) partials[blockIdx.x * size + k] = own[0];
+}
+
 // A sum of floats that does not depend on their order. It starts as zero bytes.
 //
 // Each addend is cut at fixed binary places into 26-bit digits, which add exactly as integers. Place p goes to word

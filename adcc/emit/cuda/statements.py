@@ -38,6 +38,7 @@ class Statements:
         self.uses = count_uses(task.walk())
         self.operators = {stmt.target: stmt.operator for stmt in task.walk() if stmt.op == "allocate"}
         self.in_epilogue = False
+        self.unforeseen_count: list[str] = []  # of the parallel loop's iterations, unless that is a constant
         self.inlined: set[Value] = set()
 
     def __getitem__(self, value: Value) -> Expression:
@@ -53,7 +54,8 @@ class Statements:
         if self.leaves_early:
             self.out.plain("finish:  // a thread that failed must still meet the others")
         for own, partials, operator in self.task.reductions:
-            self.out.put(f"{call('reduce_block', _operator(operator), self.names[own], self.names[partials])};")
+            buffers = self.names[own], self.names[partials]
+            self.out.put(f"{call('reduce_block', _operator(operator), *buffers, *self.unforeseen_count)};")
         self.in_epilogue = True
         for part in self.task.epilogue:
             self.out.plain("__syncthreads();")
@@ -244,6 +246,7 @@ class Statements:
         counter = I32 if is_narrow else I64
         extents = [self.extent(start, stop, is_narrow) for _, start, stop in axes]
         total = " * ".join(map(str, extents))
+        self.unforeseen_count = [total] * (None in static)
         kind = "u32" if is_narrow else "i64"
         first, step = f"first_iteration<{kind}>()", f"grid_size<{kind}>()"
         first, step = ("threadIdx.x", "blockDim.x") if self.in_epilogue else (first, step)

@@ -98,6 +98,10 @@ def grad_for(primal: _Function) -> Callable[[_Function], _Function]:
     return register
 
 
+def has_backward_function(function: Any) -> bool:
+    return hasattr(function.grad, _INNER)
+
+
 def no_grad(func: _Function) -> _Function:
     """All that the function writes counts as a constant."""
     link, function = Link(getattr(func, "__name__", "function")), _unbound(func)

@@ -1,6 +1,6 @@
 """Runs a script to the end of its first tape under the tracer, and refuses what depends on Python."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -76,8 +76,8 @@ class _Recorder(Recorder):
         self._tracer = tracer
 
     @contextmanager
-    def refusing_reads(self, refuse: object) -> Iterator[None]:
-        outer, self._tracer.on_read = self._tracer.on_read, refuse  # type: ignore[assignment]
+    def refusing_reads(self, refuse: Callable[[], None]) -> Iterator[None]:
+        outer, self._tracer.on_read = self._tracer.on_read, refuse
         try:
             yield
         finally:
@@ -111,6 +111,8 @@ class _Recorder(Recorder):
 
     def refuse_late_input(self) -> None:
         writes = [step for step in self.journal if isinstance(step, HostWrite) and step.may_be_input]
+        if not writes:
+            self._refuse_read()
         step = max(reversed(writes), key=lambda step: step.set_aside is not None)
         message = f"Python writes `{step.storage.name}` here, and must work out which of its elements are new inputs"
         refusal = self._tracer.refuse(message, _IN_A_KERNEL)

@@ -1,6 +1,5 @@
 """What a tape saves and does follows the elements, fields and arrays that a program really touches."""
 
-import math
 import runpy
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pytest
 
 import adcc as ti
 from adcc.ir.diagnostics import AdccError
-from adcc.tape import by_stages, checkpoints, probing, reverse
+from adcc.tape import checkpoints, probing, reverse, watch
 from adcc.tape.recorder import Recorder
 from tests.support import close, field, noise
 
@@ -148,7 +147,7 @@ def test_logging_elements_saves_little_and_gives_the_bits_that_copying_boxes_doe
         return ti.ad.hvp(run, rollouts.loss, rollouts.x, noise(STEPS + 1, WIDTH, 2, seed=1)).tobytes()
 
     with monkeypatch.context() as patch:
-        patch.setattr(by_stages, "LEAST_BOX", math.inf)
+        patch.setattr(watch, "LEAST_BOX", 2**62)
         expected, curvature = rollouts.taped(run), second_order()
     rollouts.reset()
     with (recorder := Recorder()).opened():

@@ -139,10 +139,10 @@ def test_an_interrupted_save_loses_no_earlier_value(monkeypatch):
     x, y, loss = field(noise(4096)), field(noise(4096)), field(0.0)
     room, calls = Loan.room, itertools.count()
 
-    def interrupted(self, size):
+    def interrupted(self, *request):
         if next(calls) == 5:
             raise KeyboardInterrupt
-        return room(self, size)
+        return room(self, *request)
 
     @ti.kernel
     def bend():

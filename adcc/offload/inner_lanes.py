@@ -96,8 +96,10 @@ def _are_sums(loop: Stmt) -> bool:
         uses = [arg in totals for arg in stmt.args]
         if (stmt.op == "add" and sum(uses) == 1) or (stmt.op == "sub" and uses == [True, False]):
             totals[stmt.result] = totals[stmt.args[uses.index(True)]]
-        elif any(uses):
+        elif any(uses) or (stmt.op in LOOPS and any(value in totals for value in stmt.body.yields)):
             return False
+        if stmt.op != "if":
+            continue
         for result, *sides in zip(stmt.results, *(block.yields for block in stmt.blocks), strict=True):
             if any(side in totals for side in sides):
                 if len({totals.get(side) for side in sides}) > 1:

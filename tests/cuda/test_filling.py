@@ -94,3 +94,45 @@ def test_loops_that_only_the_data_show_to_be_free_of_races_never_run_on_one_thre
         run()
     close(x.grad, np.argsort(np.argsort(cells, kind="stable")) * np.cos(noise(size)))
     assert max(host.on_one_thread.values()) < 10
+
+
+def test_a_long_sum_whose_terms_have_loops_of_their_own(gpu):
+    x, y = field(values := np.abs(noise(600)) + 0.1), field(np.zeros(8))
+
+    @ti.kernel
+    def halve():
+        for i in y:
+            total = 0.0
+            for j in range(600):
+                term = x[j] * (i + 1)
+                while term > 1:
+                    term *= 0.5
+                total += term
+            y[i] = total
+
+    halve()
+    terms = values * np.arange(1, 9)[:, None]
+    factors = 0.5 ** np.maximum(np.ceil(np.log2(terms)), 0)
+    close(y, (terms * factors).sum(1))
+    y.grad.fill(1)
+    halve.grad()
+    close(x.grad, (terms / values * factors).sum(0))
+    assert most_threads(halve, "forward") >= 8 * 64
+
+
+def test_a_total_that_an_inner_loop_may_bring_back_is_no_sum(gpu):
+    x, trips, y = field(values := noise(600)), field(np.arange(600) % 100), field(np.zeros(8))
+
+    @ti.kernel
+    def restart():
+        for i in y:
+            total = 0.0
+            for j in range(600):
+                kept = 0.0
+                for _ in range(trips[j]):
+                    kept = total
+                total = kept + x[j] * i
+            y[i] = total
+
+    restart()
+    close(y, values[500:].sum() * np.arange(8))

@@ -107,3 +107,9 @@ def test_sanitizers(needs_gxx, write, old, new, complaint):
         assert done.returncode and complaint in done.stderr
     else:
         assert (done.returncode, done.stdout) == (0, "4\n"), done.stderr
+
+
+def test_lanes_in_different_branches_are_not_active_together(host, monkeypatch):
+    votes = "if (int all; threadIdx.x % 2) __match_all_sync(__activemask(), 0, &all); else __activemask();"
+    plant(host, monkeypatch, "  reduce_block(Add()", f"  {votes} reduce_block(Add()")
+    assert histogram() == (600, 20)

@@ -27,7 +27,13 @@ constexpr size_t STACK = 256 << 10, MOST_THREADS = 1024, WARP = 32, WARPS = MOST
 constexpr int64_t NOBODY = -1, SEVERAL = -2;
 
 struct Fiber { ucontext_t context; };
-struct Thread { Fiber* fiber = nullptr; u64 offered[2] = {}; int shuffles = 0; unsigned active = 0; u64 vote = 0; };
+struct Thread {
+  Fiber* fiber = nullptr;
+  u64 offered[2] = {}, vote = 0;
+  int shuffles = 0;
+  unsigned active = 0;
+  void* asked_at = nullptr;  // for the active mask
+};
 struct Users { int64_t reader = NOBODY, writer = NOBODY; };
 
 char *memory, *stacks;
@@ -102,12 +108,17 @@ void wait_with(std::vector<unsigned>& group, size_t size) {
   suspend();
 }
 
-// When nothing else can run, the lanes that asked for the active mask go on together.
+// When nothing else can run, the lanes that asked for the active mask at one instruction go on together.
 bool converge() {
   unsigned masks[WARPS] = {};
-  for (unsigned waiting : converging) masks[waiting / WARP] |= 1u << waiting % WARP;
-  for (unsigned waiting : converging) threads[waiting].active = masks[waiting / WARP], ready.push_back(waiting);
-  converging.clear();
+  std::vector<unsigned> elsewhere;
+  for (unsigned waiting : converging)
+    if (threads[waiting].asked_at == threads[converging[0]].asked_at)
+      masks[waiting / WARP] |= 1u << waiting % WARP, ready.push_back(waiting);
+    else
+      elsewhere.push_back(waiting);
+  for (unsigned going : ready) threads[going].active = masks[going / WARP];
+  converging = elsewhere;
   return !ready.empty();
 }
 
@@ -188,6 +199,7 @@ u64 host_shuffle_down(unsigned mask, u64 value, int distance) {
 }
 
 unsigned __activemask() {
+  threads[thread].asked_at = __builtin_return_address(0);
   converging.push_back(thread);
   suspend();
   return threads[thread].active;

@@ -15,13 +15,12 @@ from adcc.ir.induction import count_trips
 from adcc.ir.nodes import Block, Buffer, Kernel, Role
 from adcc.ir.powers import unroll_powers
 from adcc.ir.rewrite import map_stages
-from adcc.ir.sequentialise import Tolerance, multiversion, sequentialise
+from adcc.ir.sequentialise import multiversion, sequentialise
 from adcc.ir.simplify import simplify
 from adcc.ir.stages import parallel_loop, split_stages
 from adcc.offload.bounds import insert_checks, skip_bad_accesses
 from adcc.offload.choices import split_chosen_indices
 from adcc.offload.cuda.accumulations import map_to_grid
-from adcc.offload.cuda.scattered_stores import claim_gradients, is_scattered_store
 from adcc.offload.cuda.separate_sums import separate_sums
 from adcc.offload.cuda.tasks import DeviceKernel
 from adcc.offload.distribute import map_to_threads
@@ -53,11 +52,6 @@ class Context(NamedTuple):
     options: Options
     variant: Variant = Variant()
     vector_bits: int = 0
-
-    @property
-    def tolerated(self) -> Tolerance | None:
-        """The conflicts that do not keep this target from running a loop in parallel."""
-        return is_scattered_store if self.options.arch == "cuda" and not self.options.deterministic else None
 
 
 @dataclass(frozen=True)
@@ -130,8 +124,8 @@ def _skip_bad_accesses(unit: Unit, context: Context) -> Unit:
     return Unit(map_stages(unit.kernel, skip_bad_accesses)) if context.options.bounds == "warn" else unit
 
 
-def _multiversion(unit: Unit, context: Context) -> Unit:
-    stages = (version for stage in unit.kernel.stages for version in multiversion(stage, context.tolerated))
+def _multiversion(unit: Unit, _: Context) -> Unit:
+    stages = (version for stage in unit.kernel.stages for version in multiversion(stage))
     return Unit(replace(unit.kernel, stages=tuple(stages)))
 
 
@@ -162,7 +156,7 @@ def _insert_checks(unit: Unit, context: Context) -> Unit:
 
 def _test_at_launch(unit: Unit, context: Context) -> Unit:
     options = context.options
-    policy = Policy.for_gpu(context.tolerated) if options.arch == "cuda" else Policy.for_cpu(options.chunk_work)
+    policy = Policy.for_gpu() if options.arch == "cuda" else Policy.for_cpu(options.chunk_work)
     return unit.with_tasks(
         [
             [*stage[:-1], *inspect_at_launch(stage[-1], policy, unit.alike.get(number))]
@@ -190,7 +184,7 @@ STAGING: dict[str, Pass] = {
     "split-stages": lambda unit, _: Unit(split_stages(unit.kernel)),
     "multiversion": _multiversion,
 }
-_SEQUENTIALISE = _splitting(lambda task, context: [sequentialise(task, context.tolerated)])
+_SEQUENTIALISE = _splitting(lambda task, _: [sequentialise(task)])
 _SHARED: dict[str, Pass] = {
     **STAGING,
     "adjoint": _adjoint,
@@ -223,7 +217,6 @@ PASSES: dict[str, dict[str, Pass]] = {
         **_SHARED,
         "separate-sums": _splitting(lambda task, _: separate_sums(task)),
         **_SINKING,
-        "claim-gradients": _each(claim_gradients),
         "map-to-grid": _map_to_grid,
     },
 }

@@ -20,9 +20,10 @@ from adcc.emit.cuda.module import emit_cuda, support_text
 from adcc.emit.llvm.target import Target
 from adcc.ir.nodes import Buffer, Kernel
 from adcc.ir.printer import format_kernel
-from adcc.ir.reader.dumps import read_dump_file, retarget
+from adcc.ir.reader.dumps import read_dump_file
 from adcc.ir.reader.kernels import Listing
 from adcc.ir.rewrite import map_stages
+from adcc.ir.sequentialise import sequentialise
 from adcc.runtime.config import settings
 from adcc.runtime.program import Program
 
@@ -37,7 +38,7 @@ _GLOSSES = {
 }
 _RESUMING: dict[str, Pass] = {
     **dict.fromkeys(STAGING, lambda unit, _: unit),
-    "multiversion": lambda unit, context: Unit(map_stages(unit.kernel, lambda one: retarget(one, context.tolerated))),
+    "multiversion": lambda unit, _: Unit(map_stages(unit.kernel, sequentialise)),  # the dump may have been edited
 }
 
 

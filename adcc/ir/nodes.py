@@ -182,9 +182,9 @@ class Lanes(NamedTuple):
 
 
 class Operator(enum.StrEnum):
-    """How an accumulation combines an element with a value: by the operation of that name, or by replacing it."""
+    """How an accumulation combines an element with a value: by the operation of that name."""
 
-    ADD, MUL, MIN, MAX, AND, OR, XOR, EXCHANGE = "add", "mul", "min", "max", "and", "or", "xor", "exchange"
+    ADD, MUL, MIN, MAX, AND, OR, XOR = "add", "mul", "min", "max", "and", "or", "xor"
 
 
 class Cause(enum.Enum):

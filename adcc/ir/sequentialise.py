@@ -17,22 +17,20 @@ from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Site, Survey
 from adcc.ir.wrapping import Wrapping
 
-# Picks the possible conflicts that a back end has its own way to deal with.
-Tolerance = Callable[[Survey, Site, Site], bool]
 
-
-def sequentialise(stage: Block, tolerated: Tolerance | None = None) -> Block:
+def sequentialise(stage: Block, matters: Callable[[Site, Site], bool] = lambda a, b: True) -> Block:
     loop = parallel_loop(stage)
     if loop is None:
         return stage
     dependence = Dependence(Survey(stage))
-    firsts = (next(_conflicts(dependence, loop, buffer, tolerated), None) for buffer in dependence.survey.accesses)
+    by_buffer = (_conflicts(dependence, loop, buffer) for buffer in dependence.survey.accesses)
+    firsts = (next((pair for pair in pairs if matters(*pair)), None) for pairs in by_buffer)
     conflicts = [_describe(*pair) for pair in firsts if pair]
     return in_order(stage, *conflicts) if conflicts else stage
 
 
-def contested(loop: Stmt, dependence: Dependence, tolerated: Tolerance | None) -> list[Buffer]:
-    return [buffer for buffer in dependence.survey.accesses if any(_conflicts(dependence, loop, buffer, tolerated))]
+def contested(loop: Stmt, dependence: Dependence) -> list[Buffer]:
+    return [buffer for buffer in dependence.survey.accesses if any(_conflicts(dependence, loop, buffer))]
 
 
 def in_order(stage: Block, *conflicts: Conflict) -> Block:
@@ -42,25 +40,25 @@ def in_order(stage: Block, *conflicts: Conflict) -> Block:
     return copier.b.finish()
 
 
-def multiversion(stage: Block, tolerated: Tolerance | None = None) -> list[Block]:
+def multiversion(stage: Block) -> list[Block]:
     """Stages of which a launch runs one: the loop in parallel if tests at launch allow that, and otherwise in order.
 
     In all of them, indices equal their affine forms.
     """
     wrapping = Wrapping(stage)
-    conservative = _split_on_slices(wrapping.marked(), tolerated)
+    conservative = _split_on_slices(wrapping.marked())
     if parallel_loop(stage):
         indices = wrapping.indices_to_test()
         dividends = [] if parallel_loop(conservative[0]) else wrapping.dividends_to_test()
         for trusted in [indices] * bool(indices) + [indices + dividends] * bool(dividends):
             test = partial(wrapping.test, trusted)
-            speculative = _split_on_slices(_parallel_if(test, stage, wrapping.marker(trusted)), tolerated)
+            speculative = _split_on_slices(_parallel_if(test, stage, wrapping.marker(trusted)))
             if parallel_loop(speculative[0]):
                 return [*speculative, _in_order_unless(test, stage, wrapping.marker(), Cause.WRAPPING)]
     return conservative
 
 
-def _split_on_slices(stage: Block, tolerated: Tolerance | None) -> list[Block]:
+def _split_on_slices(stage: Block) -> list[Block]:
     """For a loop such as `x[new, i] = f(x[old, i - 1])`: one stage for `new != old` and a serial one for the rest."""
     loop = parallel_loop(stage)
     if loop is None:
@@ -68,10 +66,10 @@ def _split_on_slices(stage: Block, tolerated: Tolerance | None) -> list[Block]:
     survey = Survey(stage)
     dependence = Dependence(survey)
     pairs: dict[tuple[Value, Value], None] = {}
-    for conflict in (pair for buffer in survey.accesses for pair in _conflicts(dependence, loop, buffer, tolerated)):
+    for conflict in (pair for buffer in survey.accesses for pair in _conflicts(dependence, loop, buffer)):
         pair = _separating_arguments(survey, *conflict)
         if pair is None:
-            return [sequentialise(stage, tolerated)]
+            return [sequentialise(stage)]
         pairs[pair] = None
     if not pairs:
         return [stage]
@@ -80,9 +78,9 @@ def _split_on_slices(stage: Block, tolerated: Tolerance | None) -> list[Block]:
         b, fixed = copier.b, Speculator(copier.b)
         return b.reduce("and", [b.op("ne", fixed[x], fixed[y]) for x, y in pairs], TRUE)
 
-    fast = sequentialise(_parallel_if(apart, stage, Rewriter()), tolerated)
+    fast = sequentialise(_parallel_if(apart, stage, Rewriter()))
     if not parallel_loop(fast):
-        return [sequentialise(stage, tolerated)]
+        return [sequentialise(stage)]
     return [fast, _in_order_unless(apart, stage, Rewriter(), Cause.SLICES)]
 
 
@@ -100,11 +98,8 @@ def _in_order_unless(test: Callable[[Rewriter], Value], stage: Block, copier: Re
     return prune(b.finish())
 
 
-def _conflicts(
-    dependence: Dependence, loop: Stmt, buffer: Buffer, tolerated: Tolerance | None
-) -> Iterator[tuple[Site, Site]]:
-    pairs = iter(()) if loop.apart.covers(buffer) else dependence.conflicts(loop, buffer)
-    return (pair for pair in pairs if not (tolerated and tolerated(dependence.survey, *pair)))
+def _conflicts(dependence: Dependence, loop: Stmt, buffer: Buffer) -> Iterator[tuple[Site, Site]]:
+    return iter(()) if loop.apart.covers(buffer) else dependence.conflicts(loop, buffer)
 
 
 def _separating_arguments(survey: Survey, a: Site, b: Site) -> tuple[Value, Value] | None:

@@ -89,7 +89,7 @@ def _races(gather: Block) -> bool:
     loaded = {stmt.buffer for stmt in gather.walk() if stmt.op == "load"}
     if loop is None or not any(stmt.op == "accumulate" and stmt.buffer in loaded for stmt in gather.walk()):
         return False
-    return bool(contested(loop, Dependence(Survey(gather)), None))
+    return bool(contested(loop, Dependence(Survey(gather))))
 
 
 def _find_stencils(loop: Stmt, dependence: Dependence) -> dict[_Offset, dict[Stmt, _Target]]:

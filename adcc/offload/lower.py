@@ -48,12 +48,12 @@ def count_from_constants(stage: Block) -> Block:
     if not any(map(has_moving_start, stage.walk())):
         return stage
     ranges = Ranges(Survey(stage))
-    return sequentialise(Rebaser().run(stage), _involves_no_sum)
+    return sequentialise(Rebaser().run(stage), _involves_a_sum)
 
 
-def _involves_no_sum(survey: Survey, a: Site, b: Site) -> bool:
+def _involves_a_sum(a: Site, b: Site) -> bool:
     """New counters can hide what was proved, which matters only to the schedule: it would put off such a sum."""
-    return "accumulate" not in (a.stmt.op, b.stmt.op)
+    return "accumulate" in (a.stmt.op, b.stmt.op)
 
 
 def decide_branches(stage: Block) -> Block:

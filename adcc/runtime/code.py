@@ -82,7 +82,7 @@ class Code:
     @property
     def cuda_pipeline(self) -> Pipeline:
         """Also for a kernel that was made on the CPU."""
-        return Pipeline(self.kernel, settings.on_cuda(self.pipeline.options))
+        return self.pipeline.with_options(settings.on_cuda(self.pipeline.options))
 
     @cached_property
     def arrays(self) -> list[Buffer]:

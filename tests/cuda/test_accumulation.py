@@ -138,7 +138,24 @@ def test_stores_through_an_index_pass_each_gradient_on_once(gpu, deterministic):
 
     close(ti.ad.vjp(square, y, x, np.ones(400)), 2 * noise(400) * np.isin(np.arange(400), chosen))
     for direction in ("forward", "adjoint"):
-        assert ("serial:" in notes(square, direction)) is deterministic
+        assert "serial:" in notes(square, direction)
+
+
+@pytest.mark.parametrize("order", [0, 1, 5])
+def test_the_last_store_to_an_element_wins_and_gets_the_gradient(gpu, order):
+    gpu(order)
+    chosen = np.random.default_rng(0).permutation(700) % 50
+    x, y, at = field(values := noise(700)), field(np.zeros(50)), field(chosen)
+
+    @ti.kernel
+    def square():
+        for i in x:
+            y[at[i]] = x[i] ** 2
+
+    last = [np.flatnonzero(chosen == k)[-1] for k in range(50)]
+    square()
+    close(y, values[last] ** 2)
+    close(ti.ad.vjp(square, y, x, np.ones(50)), 2 * values * np.isin(np.arange(700), last))
 
 
 def test_a_long_loop_on_one_thread_draws_one_warning(gpu):

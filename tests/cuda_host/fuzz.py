@@ -22,10 +22,9 @@ def compare(seed, reorder=lambda order: None, family=None):
 
     `reorder` changes the order in which blocks and threads run.
     """
-    choices, may_race, programs = random.Random(seed), seed % 2 == 1 or bool(family), []
-    source = generated(seed, family or ("loops" if may_race else "control flow"))
-    # Only `deterministic` makes stores that race through data run in index order.
-    deterministic, bounds = choices.random() < 0.5 or may_race, choices.choice(["error"] * 9 + ["warn"])
+    choices, programs = random.Random(seed), []
+    source = generated(seed, family or ("loops" if seed % 2 else "control flow"))
+    deterministic, bounds = choices.random() < 0.5, choices.choice(["error"] * 9 + ["warn"])
     ti.init(ti.cuda, default_fp=ti.f64, offline_cache=False, deterministic=deterministic, bounds=bounds)
     # These programs are so small that their sums would otherwise all fit in each thread's own copies.
     copies = mock.patch.object(accumulations, "_MOST_COPIES_PER_THREAD", choices.choice([0, 1, 256]))

@@ -211,7 +211,6 @@ ADCC_OPERATOR(Max, maximum(a, b))
 ADCC_OPERATOR(And, a & b)
 ADCC_OPERATOR(Or, a | b)
 ADCC_OPERATOR(Xor, a ^ b)
-ADCC_OPERATOR(Exchange, ((void)a, b))
 
 template <class Op, class T> ADCC_INLINE T update(Op, T& element, T value) {
   const T old = element;

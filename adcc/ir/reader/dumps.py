@@ -7,13 +7,11 @@ from pathlib import Path
 
 from adcc.ir.diagnostics import CompileError, Diagnostic, Span
 from adcc.ir.effects import STACK_ACCESSES
-from adcc.ir.iterations import in_parallel
 from adcc.ir.nodes import Block, Role, Stmt
 from adcc.ir.ops import OPS
 from adcc.ir.reader.kernels import HEADING, Listing, read_kernels
 from adcc.ir.reader.lines import error, split_lines
 from adcc.ir.rewrite import free_values
-from adcc.ir.sequentialise import Tolerance, sequentialise
 from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Survey
 
@@ -48,14 +46,6 @@ def read_dump(text: str, file: str) -> list[Listing]:
         for stmt, message, remedy in (fault for stage in listing.kernel.stages for fault in _faults(stage)):
             raise error(listing.written_at[stmt], message, remedy)
     return listings
-
-
-def retarget(stage: Block, tolerated: Tolerance | None) -> Block:
-    """The dump may be another target's, or edited: this target decides again which of its loops run in order."""
-    hopeful = in_parallel(stage) if tolerated and not any(stmt.order.reverse for stmt in stage.stmts) else None
-    if hopeful and not any(_faults(hopeful)) and sequentialise(hopeful, tolerated) is hopeful:
-        return hopeful
-    return sequentialise(stage, tolerated)
 
 
 def _faults(stage: Block) -> Iterator[tuple[Stmt, str, str]]:

@@ -15,7 +15,7 @@ from adcc.ir.iterations import in_parallel
 from adcc.ir.nodes import FALSE, GRAD, TRUE, Block, Buffer, Stmt
 from adcc.ir.prune import prune
 from adcc.ir.rewrite import Rewriter
-from adcc.ir.sequentialise import Tolerance, contested
+from adcc.ir.sequentialise import contested
 from adcc.ir.stages import parallel_loop
 from adcc.ir.survey import Site, Survey
 from adcc.offload.cost import size
@@ -41,16 +41,15 @@ class Policy(NamedTuple):
     most_runs: int  # in which counters are added up
     bins_per_iteration: int
     warns: bool = False  # when the ordered version runs
-    tolerated: Tolerance | None = None
 
     @classmethod
     def for_cpu(cls, chunk_work: int) -> Policy:
         return cls(chunk_work, max(1 / 8, 1000 / chunk_work), chunk_work // 1000, 64, 4)
 
     @classmethod
-    def for_gpu(cls, tolerated: Tolerance | None) -> Policy:
+    def for_gpu(cls) -> Policy:
         """One thread of a GPU is so slow that almost any test pays."""
-        return cls(256, float("inf"), 0, 1024, 1024, True, tolerated)
+        return cls(256, float("inf"), 0, 1024, 1024, True)
 
 
 def inspect_at_launch(stage: Block, policy: Policy, alike: Block | None = None) -> list[Block]:
@@ -67,7 +66,7 @@ def inspect_at_launch(stage: Block, policy: Policy, alike: Block | None = None) 
         return [stage]
     hopeful = sink_accumulations(hopeful)  # sinking adds accesses, which the test must see
     dependence = Dependence(Survey(hopeful))
-    buffers, rivals = _rivals(hopeful, dependence, policy)
+    buffers, rivals = _rivals(hopeful, dependence)
     if any(always_races(sites, dependence) for sites in rivals):
         return [stage]
     used = {access: kind for sites in rivals for access, kind in kinds(sites, dependence).items()}
@@ -102,9 +101,9 @@ def _ascends(stage: Block) -> bool:
     return not stage.stmts[-1].order.reverse
 
 
-def _rivals(stage: Block, dependence: Dependence, policy: Policy) -> tuple[list[Buffer], list[list[Site]]]:
+def _rivals(stage: Block, dependence: Dependence) -> tuple[list[Buffer], list[list[Site]]]:
     loop = stage.stmts[-1]
-    buffers = contested(loop, dependence, policy.tolerated)
+    buffers = contested(loop, dependence)
     return buffers, [group for buffer in buffers for group in groups(buffer, dependence, loop)]
 
 
@@ -116,7 +115,7 @@ def _without_counters(stage: Block, policy: Policy) -> tuple[Block, list[Counter
     while parallel_loop(stage) and any(stmt.op == "accumulate" and stmt.results for stmt in stage.walk()):
         dependence = Dependence(Survey(stage))
         foresight = Foresight(stage, dependence, floats=True)
-        candidates = filter(is_counter, _rivals(stage, dependence, policy)[1])
+        candidates = filter(is_counter, _rivals(stage, dependence)[1])
         found = next(filter(None, (counter(sites, foresight, policy.most_runs) for sites in candidates)), None)
         if found is None:
             break

@@ -15,6 +15,7 @@ from adcc.lang.trees import Slot, leaves, map_tree
 from adcc.parse.source import bind_arguments
 from adcc.parse.trace import error, suggest
 from adcc.parse.values import describe
+from adcc.runtime.memory import is_direct
 from adcc.runtime.storage import Storage
 from adcc.tape.context import Context
 from adcc.tape.foreign import LatestCopies
@@ -192,7 +193,7 @@ class KernelFunction(Function):
     def load(self, context: Context, template: Template, arrays: Sequence[np.ndarray]) -> list[Storage]:
         written, storages = leaves(self.result_like(template)), list[Storage]()
         for number, array in enumerate(arrays):
-            is_usable = Slot(number) not in written and array.flags.c_contiguous and array.flags.aligned
+            is_usable = Slot(number) not in written and is_direct(array)
             storages.append(Lent(array if is_usable else array.copy()))
             if array.dtype.kind == "f":
                 storages[-1].channel(GRAD)

@@ -89,8 +89,9 @@ class Records:
 
     def _call(self, template: Template, key: np.ndarray | None) -> Call:
         name = self._function.name
-        words = b"" if key is None else memory.to_host(key).tobytes()
-        first = None if key is None else int.from_bytes(hashlib.sha256(words).digest()[:8], "little")
+        first = None
+        if key is not None:
+            first = int.from_bytes(hashlib.sha256(memory.to_host(key).tobytes()).digest()[:8], "little")
 
         def seed_of(number: int) -> int:
             if first is None:

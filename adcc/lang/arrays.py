@@ -15,7 +15,7 @@ from adcc.parse.memory import Memory
 from adcc.parse.trace import error
 from adcc.parse.values import describe
 from adcc.runtime.cuda.dlpack import CUDA
-from adcc.runtime.memory import address
+from adcc.runtime.memory import address, is_direct
 from adcc.runtime.storage import Storage
 from adcc.tape.context import current
 
@@ -53,12 +53,6 @@ def as_storage(obj: Any) -> Storage:
     if tensor is not None:
         tensor.show_gradient()
     return foreign_storage(values, grad, tensor)
-
-
-def is_direct(values: np.ndarray) -> bool:
-    """Whether compiled code can use the array where it lies."""
-    flags = values.flags
-    return flags.c_contiguous and flags.aligned and values.dtype.isnative
 
 
 def foreign_storage(values: np.ndarray, grad: np.ndarray | None, tensor: LentTensor | None = None) -> Storage:

@@ -13,7 +13,7 @@ import numpy as np
 from adcc.ir.diagnostics import shown
 from adcc.ir.nodes import Buffer, Role, Value, const
 from adcc.ir.types import BOOL, F32, F64, FROM_NUMPY, I32, DType
-from adcc.lang.arrays import Foreign, foreign_storage, is_array, is_direct, memory_of
+from adcc.lang.arrays import Foreign, foreign_storage, is_array, memory_of
 from adcc.lang.container import as_numpy, has_grad, taped_number
 from adcc.lang.dtypes import ArgumentError, defaults, resolve
 from adcc.lang.matrix_types import MatrixType
@@ -26,6 +26,7 @@ from adcc.parse.memory import Annotated, ArrayView, Memory
 from adcc.parse.source import defining_locals
 from adcc.parse.trace import Trace, error
 from adcc.parse.values import Record, Tensor, describe, describe_shape, flatten, layout, leaves, map_leaves
+from adcc.runtime.memory import is_direct
 from adcc.runtime.storage import Storage
 from adcc.tape.context import current
 from adcc.tape.taped_numbers import TapedArray, node_of

@@ -18,7 +18,7 @@ from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import error
 from adcc.runtime.arch import backend_for
 from adcc.runtime.config import settings
-from adcc.runtime.memory import Borrowed
+from adcc.runtime.memory import Borrowed, is_direct
 from adcc.runtime.storage import Storage
 from adcc.tape.context import current
 
@@ -51,7 +51,7 @@ def borrowed(array: Any, label: str) -> Any:
     except ValueError as failure:
         remedy = "copy it to the host, or to the GPU that `ti.init(arch=ti.cuda)` uses"
         raise error("bad-array", f"{label} cannot be used: {failure}", remedy, ArgumentError) from None
-    if not (values.flags.c_contiguous and values.flags.aligned):
+    if not is_direct(values):
         remedy = "pass a copy made by `tensor.contiguous()` or `cupy.ascontiguousarray`"
         raise error("bad-array", f"{label} is on the GPU, but is not contiguous in C order", remedy, ArgumentError)
     return values

@@ -53,6 +53,12 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or hasattr(value, "download")
 
 
+def is_direct(array: Array) -> bool:
+    """Whether compiled code can use the array where it lies."""
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+
+
 def address(array: Array) -> int:
     return native.address(array) if isinstance(array, np.ndarray) else array.address
 

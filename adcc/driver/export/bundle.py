@@ -98,8 +98,8 @@ def entry(path: Path, interface: Interface, outputs: dict[str, str]) -> dict[str
         options = function.compiled.program.pipeline.options
         kernel = {"name": name, "file": display_path(span.file), "line": span.line}
         kernel |= {"deterministic": options.deterministic, "bounds": options.bounds}
-        role = "forward" if function.direction == "forward" else "adjoint"
-        kernels.setdefault(name, kernel | {"forward": None, "adjoint": None})[role] = _function(interface, function)
+        kernel = kernels.setdefault(name, kernel | {"forward": None, "adjoint": None})
+        kernel[function.role] = _function(interface, function)
     return {
         "source": str(path),
         "outputs": outputs,

@@ -109,7 +109,7 @@ def compile_file(
     for function, part in zip(interface.functions, own_parts, strict=True):
         kernel = kernels[function.compiled.name]
         kernel["deterministic"] = part.options.deterministic
-        kernel["forward" if function.direction == "forward" else "adjoint"] |= part.entry(source.usage)
+        kernel[function.role] |= part.entry(source.usage)
         if function.direction != "forward":
             adjoints = function.compiled.program.pipeline.stage_adjoints
             kernel["adjoint"]["needs_old_values_of"] = sorted({b.name for stage in adjoints for b in stage.before})

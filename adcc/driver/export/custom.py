@@ -1,6 +1,7 @@
 """Finds the kernels whose derived adjoints a custom gradient replaces, and which C therefore must not get."""
 
 import ast
+import functools
 import inspect
 import linecache
 from collections.abc import Iterator
@@ -78,7 +79,11 @@ def _enclosed(function: FunctionType) -> Iterator[Any]:
 
 
 def _has_own_use(kernel: Kernel, other_file: str | None) -> bool:
-    trees = (ast.parse("".join(linecache.getlines(file))) for file in {kernel._source.file, other_file} if file)
-    attributes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-    owners = (node.value for node in attributes if node.attr == "grad")
-    return any(getattr(owner, "attr", getattr(owner, "id", "")) == kernel.__name__ for owner in owners)
+    return any(kernel.__name__ in _names_before_grad(file) for file in (kernel._source.file, other_file) if file)
+
+
+@functools.cache
+def _names_before_grad(file: str) -> set[str]:
+    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    owners = (node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr == "grad")
+    return {getattr(owner, "attr", getattr(owner, "id", "")) for owner in owners}

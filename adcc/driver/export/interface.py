@@ -105,6 +105,11 @@ class Function:
     fields: dict[Buffer, str]  # the member that points to each channel in use
 
     @property
+    def role(self) -> str:
+        """Its key in the manifest."""
+        return "forward" if self.direction == "forward" else "adjoint"
+
+    @property
     def variants(self) -> list[str]:
         """The directions of the code that it runs."""
         return _VARIANTS[self.direction]

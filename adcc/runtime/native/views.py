@@ -5,7 +5,6 @@ import functools
 import math
 import struct
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -96,13 +95,9 @@ def _plan(
 
 
 def move_words(itemsize: int, axes: Sequence[Axis], *, zeroes: bool) -> tuple[list[int], list[int]]:
-    """For exported code, which has its own copy of `source`: the words before and after the two addresses."""
+    """For exported code, which has its own copy of `views.ll`: the words before and after the two addresses."""
     dst_strides, src_strides, shape = (tuple([axis[k] for axis in axes]) for k in range(3))
     return _words(shape, itemsize, dst_strides, src_strides, _ZERO_ROW if zeroes else _COPY_ROW)
-
-
-def source() -> str:
-    return Path(__file__).with_suffix(".ll").read_text()
 
 
 def _words(

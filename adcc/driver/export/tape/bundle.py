@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from adcc.driver.export.bundle import Bundle, entry, outputs
-from adcc.driver.export.header import comment, signature
+from adcc.driver.export.header import comment
 from adcc.driver.export.tape.cpu import module_of
 from adcc.driver.export.tape.cuda import source_of
 from adcc.driver.export.tape.example import example
@@ -35,7 +35,7 @@ def compile_tape(
     tape["loss"] = recording.inventory.name_of(simulation.loss)
     tape["inputs"] = [interface.fields[storage].name for storage in simulation.inputs]
     for role, routine in routines.items():
-        tape[role] = {"symbol": routine.symbol, "prototype": _prototype(simulation, routine)}
+        tape[role] = {"symbol": routine.symbol, "prototype": routine.prototype}
         tape[role] |= {"fields": routine.members, "workspace_bytes": routine.workspace}
     if isinstance(target, Target):
         contents = outputs(interface, path, module_of(simulation, target), target, kinds, declarations)
@@ -50,14 +50,10 @@ def compile_tape(
     return Bundle(contents | {name: example(simulation, name)}, entry(path, interface, names) | {"tape": tape})
 
 
-def _prototype(simulation: Simulation, routine: Routine) -> str:
-    return signature(simulation.interface, routine.symbol, True, ["void *workspace"])
-
-
 def _declaration(simulation: Simulation, role: str, routine: Routine) -> str:
     span = simulation.span
     contract = _CONTRACTS[role].format(place=f"{os.path.basename(span.file)}:{span.line}" if span else "the start")
     remark = f"{contract} Uses the fields {', '.join(routine.members)}."
     remark += " The workspace has so many bytes, aligned to 16, and holds nothing between calls."
     size = f"#define {routine.workspace_macro} {routine.workspace}"
-    return f"{comment(remark)}\n{size}\n{_prototype(simulation, routine)};"
+    return f"{comment(remark)}\n{size}\n{routine.prototype};"

@@ -14,6 +14,7 @@ from adcc.emit.llvm.module import stage_symbol
 from adcc.emit.llvm.target import Target
 from adcc.ir.types import I64
 from adcc.runtime.native import views
+from adcc.runtime.native.library import view_source
 
 _INSTRUCTIONS = {"add": "add", "mul": "mul", "div": "udiv", "rem": "urem"}
 
@@ -25,7 +26,7 @@ def module_of(simulation: Simulation, target: Target) -> str:
     for routine in routines:
         _Writer(module, routine, simulation.interface.members, kernels, constants, tables).write()
     parts = [build.pipeline.llvm(variant, target, symbol) for (build, variant), symbol in kernels.items()]
-    return linked([module.text(), *parts, views.source()], {routine.symbol for routine in routines})
+    return linked([module.text(), *parts, view_source()], {routine.symbol for routine in routines})
 
 
 class _Writer:

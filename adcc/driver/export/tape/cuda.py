@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from adcc.driver.export.cuda import Source
-from adcc.driver.export.header import signature
 from adcc.driver.export.tape.loops import Counter, Formula, Item, Loop, Table
 from adcc.driver.export.tape.operations import WHOLE, Call, Copy, Fill, Kind, Upload
 from adcc.driver.export.tape.simulation import WORKSPACE, Routine, Simulation
@@ -38,7 +37,7 @@ class _Writer:
     def routine(self, routine: Routine) -> None:
         out = self.out
         out.plain("")
-        with out.braces(f'extern "C" {signature(self.interface, routine.symbol, True, ["void *workspace"])}'):
+        with out.braces(f'extern "C" {routine.prototype}'):
             out.plain("Host& host = *context;")
             for member in routine.members:
                 out.plain(f"const u64 {self.bases[member]} = member(fields, {self.interface.members.index(member)});")

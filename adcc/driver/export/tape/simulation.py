@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from adcc.driver.export.header import signature
 from adcc.driver.export.interface import Interface
 from adcc.driver.export.tape.dispatch import dispatched
 from adcc.driver.export.tape.loops import Item, Loop, roll
@@ -31,6 +32,7 @@ class Step(NamedTuple):
 
 class Routine(NamedTuple):
     symbol: str
+    prototype: str
     workspace_macro: str
     workspace: int
     members: list[str]
@@ -94,7 +96,8 @@ class Simulation:
             words.append([word + offsets.get(place, 0) for word, place in zip(own, places, strict=True)])  # type: ignore[arg-type]
         used = {base for step in set(steps) for base in step.bases}
         members = [member for member in self.interface.members if member in used]
-        return Routine(symbol, macro, size, members, dispatched(roll(steps, words)))
+        prototype = signature(self.interface, symbol, True, ["void *workspace"])
+        return Routine(symbol, prototype, macro, size, members, dispatched(roll(steps, words)))
 
 
 def _needed(operations: Sequence[Operation], results: set[Allocation]) -> list[Operation]:

@@ -136,3 +136,19 @@ def test_a_total_that_an_inner_loop_may_bring_back_is_no_sum(gpu):
 
     restart()
     close(y, values[500:].sum() * np.arange(8))
+
+
+def test_a_long_sum_keeps_the_value_that_it_starts_from(gpu):
+    x, y = field(values := noise(600)), field(biases := noise(8, seed=1))
+
+    @ti.kernel
+    def add_up():
+        for i in y:
+            total = y[i]
+            for j in range(600):
+                total += x[j] * i
+            y[i] = total
+
+    add_up()
+    close(y, biases + values.sum() * np.arange(8))
+    assert most_threads(add_up, "forward") >= 8 * 64

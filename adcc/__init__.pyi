@@ -42,6 +42,7 @@ from adcc.lang.layout import FieldsBuilder as FieldsBuilder
 from adcc.lang.layout import Layout as Layout
 from adcc.lang.layout import SNode as SNode
 from adcc.lang.layout import axes as axes
+from adcc.lang.layout import deactivate_all_snodes as deactivate_all_snodes
 from adcc.lang.layout import i as i
 from adcc.lang.layout import ij as ij
 from adcc.lang.layout import ijk as ijk
@@ -85,14 +86,8 @@ from adcc.lang.library.out_of_scope import Format as Format
 from adcc.lang.library.out_of_scope import Mesh as Mesh
 from adcc.lang.library.out_of_scope import MeshInstance as MeshInstance
 from adcc.lang.library.out_of_scope import Texture as Texture
-from adcc.lang.library.out_of_scope import activate as activate
-from adcc.lang.library.out_of_scope import append as append
-from adcc.lang.library.out_of_scope import deactivate as deactivate
-from adcc.lang.library.out_of_scope import deactivate_all_snodes as deactivate_all_snodes
 from adcc.lang.library.out_of_scope import get_addr as get_addr
 from adcc.lang.library.out_of_scope import global_thread_idx as global_thread_idx
-from adcc.lang.library.out_of_scope import is_active as is_active
-from adcc.lang.library.out_of_scope import length as length
 from adcc.lang.library.out_of_scope import mesh_local as mesh_local
 from adcc.lang.library.out_of_scope import mesh_patch_idx as mesh_patch_idx
 from adcc.lang.library.out_of_scope import sparse_matrix_builder as sparse_matrix_builder
@@ -164,6 +159,11 @@ from adcc.lang.session import sync as sync
 from adcc.lang.session import vulkan as vulkan
 from adcc.lang.session import x64 as x64
 from adcc.lang.session import x86_64 as x86_64
+from adcc.lang.sparse.functions import activate as activate
+from adcc.lang.sparse.functions import append as append
+from adcc.lang.sparse.functions import deactivate as deactivate
+from adcc.lang.sparse.functions import is_active as is_active
+from adcc.lang.sparse.functions import length as length
 from adcc.lang.structs import Struct as Struct
 from adcc.lang.structs import StructField as StructField
 from adcc.lang.structs import dataclass as dataclass

@@ -23,6 +23,9 @@ def cut_gradients(progress: Progress, launch: Launch) -> None:
     if launch.position < progress.cursor and progress.run_of(launch.position) == progress.run_of(progress.cursor):
         for write in history.host_writes(launch.position, progress.cursor):
             _note(progress, write)
+        for event in history.between(launch.position, progress.cursor):
+            if isinstance(event, Launch) and event.source.origin.clears:
+                _clear(progress, event)
     else:
         cuts.clear()
     for track, mask in cuts.items():
@@ -54,6 +57,18 @@ def _note(progress: Progress, write: HostWrite) -> None:
             progress.cuts[write.track] = np.zeros(storage.values.shape, np.int8)
         fate = _IN_DOUBT if write.follows_copy and not is_whole else _CUT
         progress.cuts[write.track][... if is_whole else write.index] = fate
+
+
+def _clear(progress: Progress, launch: Launch) -> None:
+    """For `deactivate_all` and the like, which are launches, but write constants as Python does."""
+    for track in launch.source.written:
+        storage = track.storage()
+        if storage is None or storage.channels[GRAD] is None or not memory.in_use(storage.channel(GRAD)).any():
+            continue
+        if launch.source.origin.clears != "all" or max(track.seeded, track.wiped) >= progress.last_call:
+            message = f"the chain cannot take the gradient of `{storage.name}` back past `{launch.source.name}`"
+            raise error("cut-gradient", message, "use `ti.ad.Tape`", KernelError)
+        memory.zero(storage.channel(GRAD))
 
 
 def _in_doubt(name: str) -> Exception:

@@ -16,6 +16,7 @@ from adcc.chains.history import History, Launch, Memory, Twins, position_of
 from adcc.compiler.boxes import view_of
 from adcc.ir.nodes import GRAD
 from adcc.runtime.log import Track, address_of
+from adcc.runtime.memory import in_use
 from adcc.runtime.storage import Storage
 
 _MOST_CARRIED = 4096
@@ -150,7 +151,7 @@ class Progress:
             if self._was_wiped(memory):
                 return True
             storage = memory.storage() if isinstance(memory, Track) else lent.get(memory)
-            return self.carried[memory].was_nonzero and storage is not None and not storage.channel(GRAD).any()
+            return self.carried[memory].was_nonzero and storage is not None and not in_use(storage.channel(GRAD)).any()
 
         fed = [written for written in outputs if written in self.carried]
         return all(map(is_wiped, fed)) if fed else any(map(is_wiped, self.carried))

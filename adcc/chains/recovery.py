@@ -42,6 +42,8 @@ class Old(NamedTuple):
 
 
 def same(a: memory.Array, b: memory.Array) -> bool:
+    if memory.reservation(a):
+        return memory.known_equal(a, b)
     return memory.to_host(a).tobytes() == memory.to_host(b).tobytes()
 
 
@@ -50,7 +52,7 @@ def swapped_in(olds: list[Old]) -> Iterator[None]:
     with ExitStack() as undo:
         for old in olds:
             view = view_of(old.storage.values, old.box)
-            undo.callback(memory.put_back, view, view.copy(order="K"))
+            undo.callback(memory.put_back, view, memory.copy(view))
             memory.put_back(view, old.values)
         yield
 
@@ -96,7 +98,7 @@ class Recovery:
             *_, (first, _) = (latest, *writes.overlapping(box, start))
             spans = {"they are overwritten here": _span(first, track), "they are read here": span}
             raise gone(storage.name, self._needer, first.name, spans)
-        values = view_of(values, changed).copy(order="K")
+        values = memory.copy(view_of(values, changed))
         for _, where in put_back if is_input else ():
             if not is_empty(part := intersection(where, changed)):
                 within = [end - changed[k & ~1] for k, end in enumerate(part)]

@@ -82,20 +82,20 @@ class Rewinder:
         """Saves what the next stretch will overwrite, and returns its end: one step if all fit, or else halfway."""
         steps = target - self._position
         views = self._written(self._position + 1)
-        size = _OVERHEAD + sum(view.nbytes + _OVERHEAD for view in views)
-        whole = _OVERHEAD + sum(view.nbytes + _OVERHEAD for view in self._written(target))
+        size = _OVERHEAD + sum(memory.in_use(view).nbytes + _OVERHEAD for view in views)
+        whole = _OVERHEAD + sum(memory.in_use(view).nbytes + _OVERHEAD for view in self._written(target))
         room = _ROOM - self._undo_bytes
         if steps <= 16 and (size + whole) * steps <= room:
             stop = self._position + 1
         else:
             stop = self._position + (steps + 1) // 2 if 2 * whole <= room or not self._known else target
             views = self._written(stop)
-            size = _OVERHEAD + sum(view.nbytes + _OVERHEAD for view in views)
+            size = _OVERHEAD + sum(memory.in_use(view).nbytes + _OVERHEAD for view in views)
         if size > room:  # the stretch before this one must now be undone from the start
             self._undos.clear()
             self._undo_bytes = 0
             return target
-        self._undos.append(_Undo(self._position, set(self._known), [(v, v.copy(order="K")) for v in views], size))
+        self._undos.append(_Undo(self._position, set(self._known), [(v, memory.copy(v)) for v in views], size))
         self._undo_bytes += size
         return stop
 
@@ -122,10 +122,10 @@ class Rewinder:
         """Loads it if it can."""
         storage = track.storage()
         if track not in self._shadows:
-            if storage is None or self._shadow_bytes + storage.values.nbytes > 2 * STATE:
+            if storage is None or self._shadow_bytes + storage.nbytes > 2 * STATE:
                 return None
             self._shadows[track] = Storage(memory.sparse_zeros_like(storage.values))
-            self._shadow_bytes += storage.values.nbytes
+            self._shadow_bytes += storage.nbytes
         shadow = self._shadows[track]
         if track not in self._known and (values := direct(self._history, track, self._position)) is not None:
             memory.put_back(shadow.values, values)

@@ -9,6 +9,7 @@ from typing import Any
 
 from adcc.chains.chain import Chain
 from adcc.chains.history import History
+from adcc.runtime import memory
 from adcc.runtime.copies import SMALL, Kept, sample
 from adcc.runtime.log import COPY, Log
 from adcc.runtime.program import Program
@@ -53,12 +54,12 @@ class Scope:
         self._steps.append((storage, index))
 
     def _keep(self, storage: Storage) -> Kept:
-        size = storage.values.nbytes
+        size = storage.nbytes
         if _held[0] + size > _MOST_HELD:
             return Kept(None)
         _held[0] += size
         weakref.finalize(self, _give_back, size)
-        return Kept(storage.values.copy(order="K"))
+        return Kept(memory.copy(storage.values))
 
     def is_as_left(self, program: Program, scalars: Sequence[Any], arrays: Sequence[Storage]) -> bool:
         """A quick test for the usual call: its kernel was launched once, and nothing that it read has changed since."""

@@ -16,7 +16,7 @@ from adcc.driver.script import Compilation, Script
 from adcc.lang import registry
 from adcc.lang.arrays import is_array
 from adcc.lang.container import Container
-from adcc.lang.fields import DenseField
+from adcc.lang.fields import PlainField
 from adcc.lang.kernel import Kernel
 from adcc.lang.structs import StructField
 from adcc.runtime.storage import Storage
@@ -120,7 +120,7 @@ class Inventory:
                 pending += _parts(name, value)
 
     def _add_container(self, name: str, container: Container) -> None:
-        is_unplaced = isinstance(container, DenseField) and container._home.storage is None
+        is_unplaced = isinstance(container, PlainField) and not container._home.has_memory
         if not (container._channel or is_unplaced or container._storage in self._storages):
             name = self._storages[container._storage] = _unused(name, self.containers)
             self.containers[name] = container

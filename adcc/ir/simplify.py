@@ -13,13 +13,15 @@ from adcc.ir.types import BOOL
 _MOST_SELECTED, _MOST_SPECULATED = 4, 24  # statements for a number, and for a condition
 
 
-def simplify(stage: Block) -> Block:
-    return prune(_Simplifier().run(stage))
+def simplify(stage: Block, *, keeps_cuts: bool = True) -> Block:
+    """Unless it `keeps_cuts`, the result has the same values, but may have other derivatives."""
+    return prune(_Simplifier(keeps_cuts).run(stage))
 
 
 class _Simplifier(Rewriter):
-    def __init__(self) -> None:
+    def __init__(self, keeps_cuts: bool) -> None:
         super().__init__()
+        self.keeps_cuts = keeps_cuts
         self.contents = Contents()
         self.loads_ahead: Counter[tuple[Buffer | None, tuple[Value, ...]]] = Counter()
 
@@ -51,7 +53,7 @@ class _Simplifier(Rewriter):
     def write(self, stmt: Stmt) -> None:
         buffer, indices, value = stmt.target, self.all(stmt.indices), self[stmt.args[-1]]
         # Passing a float around a buffer that has no gradient would reconnect what the buffer cuts.
-        transparent = buffer.needs_grad or not buffer.dtype.is_float
+        transparent = buffer.needs_grad or not (buffer.dtype.is_float and self.keeps_cuts)
         read_back = transparent and stmt.op == "accumulate" and self.loads_ahead[buffer, stmt.indices] > 0
         if read_back:
             old = self.load(buffer, indices)

@@ -100,9 +100,15 @@ def taped_number(value: Any) -> TapedFloat | None:
     return value if type(value) is TapedFloat and value.is_taped else None
 
 
+def _points(memory: Any) -> IndexSpace:
+    space = memory._space()
+    space._vector = current().dialect.matrix
+    return space
+
+
 @Function
 def fill_in_kernel(memory: Template, value: Template) -> None:
-    for point in IndexSpace(memory._bounds(), vector=current().dialect.matrix):  # type: ignore[attr-defined]
+    for point in _points(memory):
         memory[point] = value  # type: ignore[index]
 
 
@@ -142,6 +148,10 @@ class Container(Memory):
     @property
     def _storage(self) -> Storage:
         raise NotImplementedError
+
+    @property
+    def _host(self) -> Any:
+        """How Python reaches it, if it is a sparse field."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -249,39 +259,54 @@ class Container(Memory):
             if uniform
             else stacked(entries, np.array(entries, self.dtype.numpy).reshape(self._element_shape))
         )
+        self._write_all(value)
+
+    def _read_all(self) -> Any:
+        return host_read(self._storage, self._channel)
+
+    def _write_all(self, value: Any) -> None:
+        """It has the shape of the whole, or of an element."""
         host_write(self._storage, self._channel, None, value)
+
+    @property
+    def _whole_shape(self) -> tuple[int, ...]:
+        return self._storage.values.shape
 
     def to_numpy(self, dtype: Any = None) -> np.ndarray:
         """A copy, with the axes of vector and matrix elements last."""
-        values = host_read(self._from_python("to_numpy"), self._channel)
+        self._from_python("to_numpy")
+        values = self._read_all()
         if dtype is None:
             return values
         return values.astype(resolve(dtype).numpy if isinstance(dtype, DType) else dtype, copy=False)
 
     def from_numpy(self, arr: Any) -> None:
         """Copies in an array of the same shape, converting its type."""
-        storage, values = self._from_python("from_numpy"), as_numpy(arr)
-        shape = storage.values.shape
+        self._from_python("from_numpy")
+        values, shape = as_numpy(arr), self._whole_shape
         if values.shape != shape and not (self._matrix and (*values.shape, 1) in (shape, (*shape, 1, 1))):
             message = f"{self._label(None)} has the shape {shape}, but the array has {values.shape}"
             raise error("shape-mismatch", message, "reshape the array", ArgumentError)
-        host_write(storage, self._channel, None, values if values.shape == shape else values.reshape(shape))
+        self._write_all(values if values.shape == shape else values.reshape(shape))
 
     def to_torch(self, device: Any = None) -> Any:
         import torch
 
         tape, storage = context.current(), self._from_python("to_torch")
+        if self._host:
+            return _as_tensor(Container.to_numpy(self)).to(device)
         if device is not None and torch.device(device).type == "cuda" and _can_stay_on_gpu(storage, tape):
             if tape is not None:
                 return tape.read_on_device(storage, self._channel).to(device)
             return torch.from_dlpack(host_read(storage, self._channel, None, context.copy_on_device)).to(device)
         if tape is None or self._channel or (tensor := tape.read_tensor(storage)) is None:
-            values: Any = Container.to_numpy(self)
-            tensor = values.owner.to_tensor(values) if node_of(values) else torch.from_numpy(plain(values))
+            tensor = _as_tensor(Container.to_numpy(self))
         return tensor if device is None else tensor.to(device)
 
     def from_torch(self, arr: Any) -> None:
         tape, storage = context.current(), self._from_python("from_torch")
+        if self._host:
+            return self.from_numpy(arr)
         shape, values = storage.values.shape, None
         if _can_stay_on_gpu(storage, tape) and is_tensor(arr) and _is_plain_on_gpu(arr, storage):
             values = on_gpu(arr, storage.values.dtype)
@@ -291,21 +316,32 @@ class Container(Memory):
             host_write(storage, self._channel, None, values)
         else:
             self.from_numpy(arr)
+        return None
 
     def copy_from(self, other: Any) -> None:
         """Copies another field or ndarray of the same shape. On a tape, the gradient flows back through the copy."""
-        storage = self._from_python("copy_from")
+        self._from_python("copy_from")
         if not isinstance(other, Container):
             message = f"cannot copy from {describe(other)}"
             raise error("type-mismatch", message, "pass a field, or use `from_numpy`", ArgumentError)
-        if other._storage.values.shape != storage.values.shape:
-            message = f"cannot copy the shape {other._storage.values.shape} to the shape {storage.values.shape}"
+        if other._whole_shape != self._whole_shape:
+            message = f"cannot copy the shape {other._whole_shape} to the shape {self._whole_shape}"
             raise error("shape-mismatch", message, "copy between equal shapes", ArgumentError)
+        if hosts := [end._host for end in (self, other) if end._host]:
+            ends = [(end._host.grid if end._host else end._storage, end._channel) for end in (self, other)]
+            hosts[0].copy(*ends)
+            return
         self._copiers = self._copiers or WeakKeyDictionary()
         program = self._copiers.get(other)
         if program is None or any(b.needs_grad != has_grad(s) for b, s in program.fields.items()):
             program = self._copiers[other] = _copier(other, self)
         program.launch(())
+
+
+def _as_tensor(values: Any) -> Any:
+    import torch
+
+    return values.owner.to_tensor(values) if node_of(values) else torch.from_numpy(plain(values))
 
 
 def _can_stay_on_gpu(storage: Storage, tape: context.Context | None) -> bool:

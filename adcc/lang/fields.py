@@ -15,10 +15,15 @@ from adcc.lang import registry
 from adcc.lang.container import Container, MakeMatrix, allocate, as_numpy, has_grad, integers
 from adcc.lang.dtypes import ArgumentError, resolve
 from adcc.lang.layout import SNode, root
+from adcc.lang.sparse.functions import List
+from adcc.lang.sparse.host import Host
+from adcc.lang.sparse.levels import Grid
+from adcc.lang.sparse.virtual import grid_buffer, space
 from adcc.parse.annotations import CompoundType
-from adcc.parse.memory import Memory, element_cells
+from adcc.parse.memory import IndexSpace, Memory, element_cells
 from adcc.parse.trace import Trace, caller_span, error
 from adcc.runtime.storage import Storage
+from adcc.tape.access import host_read, host_write
 
 
 class _Home:
@@ -26,17 +31,44 @@ class _Home:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.storage: Storage | None = None
+        self._storage: Storage | None = None
+        self.host: Host | None = None  # of a sparse field
         self.node: SNode | None = None
         self.bounds: list[tuple[int, int]] = []
         self.channels: set[int] = set()
         self.is_released = self.stops_gradient = False
 
+    @property
+    def storage(self) -> Storage | None:
+        """A sparse field's is made on first use, when its tree is complete."""
+        return self.host.grid.storage if self.host else self._storage
+
+    @property
+    def has_memory(self) -> bool:
+        return "storage" in vars(self.host.grid) if self.host else self._storage is not None
+
+    def place(self, node: SNode, offset: tuple[int, ...], dtype: DType, element_shape: tuple[int, ...]) -> None:
+        if node._level.sparse:
+            grid = Grid(node._level, dtype, self.name, element_shape, is_field=True)
+            grid.channels, grid.stops_gradient, self.host = self.channels, self.stops_gradient, Host(grid)
+            if any("marks" in vars(level) for level in node._level.sparse):  # kernels that deactivate must clear it
+                registry.forget_programs()
+        else:
+            storage = self._storage = allocate(dtype, node.shape, element_shape, planar=True)
+            for channel in self.channels:
+                storage.channel(channel)
+            storage.name, storage.stops_gradient = self.name, self.stops_gradient
+        self.node = SNode(node, node._level, self.channels)
+        self.bounds = [(start, start + n) for start, n in zip(offset, node.shape, strict=True)]
+
+    def release(self) -> None:
+        self._storage, self.host, self.is_released = None, None, True
+
     def add_channel(self, channel: int) -> None:
         self.channels.add(channel)
-        if self.storage is not None and self.storage.channels[channel] is None:
-            self.storage.channel(channel)
-            if self.storage.name:  # kernels may have been compiled for a field without it
+        if self.has_memory and (storage := self.storage) and storage.channels[channel] is None:
+            storage.channel(channel)
+            if storage.name or self.host:  # kernels may have been compiled for a field without it
                 registry.forget_programs()
 
 
@@ -44,7 +76,7 @@ class Field(Memory):
     """Memory of a fixed shape, which kernels use by name."""
 
 
-class DenseField(Field, Container):
+class PlainField(Field, Container):
     """A field of scalars, vectors or matrices, with a storage of its own."""
 
     def __init__(
@@ -52,7 +84,7 @@ class DenseField(Field, Container):
     ) -> None:
         super().__init__(dtype, element_shape, matrix, 0)
         self._home = _Home(name)
-        self._twins: dict[int, DenseField] = {}
+        self._twins: dict[int, PlainField] = {}
         self._span: Span | None = caller_span()
         registry.add_field(self)
 
@@ -79,14 +111,10 @@ class DenseField(Field, Container):
             return
         if home.node is not None:
             raise error("placed-twice", "this field already has a shape", "give it `shape=` or place it, not both")
-        home.storage = allocate(self.dtype, node.shape, self._element_shape, planar=True)
-        home.node, home.bounds = node, [(start, start + n) for start, n in zip(offset, node.shape, strict=True)]
-        for channel in home.channels:
-            home.storage.channel(channel)
-        home.storage.name, home.storage.stops_gradient = home.name, home.stops_gradient
+        home.place(node, offset, self.dtype, self._element_shape)
 
     def _release(self) -> None:
-        self._home.storage, self._home.is_released = None, True
+        self._home.release()
         for field in (self, *self._twins.values()):
             field._copiers = None
 
@@ -102,21 +130,55 @@ class DenseField(Field, Container):
         if self._home.is_released:
             message = f"{label} no longer exists: it was made before the last `ti.init()` or `ti.reset()`, or destroyed"
             return error("stale-field", message, "make fields after calling `ti.init()`")
-        if self._home.storage is None:
+        if self._home.node is None:
             remedy = "give it a `shape=`, or place it with `ti.root.dense(...).place(...)`"
             return error("unplaced-field", f"{label} has no shape yet", remedy)
         kind = "grad" if self._channel == GRAD else "dual"
         return error("no-gradient", f"{label} has no memory", f"make the field with `needs_{kind}=True`")
 
     def _label(self, trace: Trace | None) -> str:
-        name = (self._home.storage and self._home.storage.name) or self._home.name
+        name = (self._home.has_memory and self._home.storage and self._home.storage.name) or self._home.name
         suffix = CHANNEL_SUFFIXES[self._channel]
         return f"`{name}{suffix}`" if name else f"this field's `{suffix}`" if suffix else "this field"
 
     def _bounds(self) -> Sequence[tuple[int, int]]:
-        if self._home.storage is None:
+        if self._home.node is None or self._home.is_released:
             raise self._unusable()
         return self._home.bounds
+
+    # If it is sparse
+
+    @property
+    def _host(self) -> Host | None:
+        return self._home.host
+
+    @property
+    def _whole_shape(self) -> tuple[int, ...]:
+        return (*self.shape, *self._element_shape)
+
+    def _read(self, index: tuple[int, ...]) -> Any:
+        storage, host = self._storage, self._home.host
+        return host.read(self._channel, index) if host else host_read(storage, self._channel, index)
+
+    def _write(self, index: tuple[int, ...], value: Any) -> None:
+        storage, host = self._storage, self._home.host
+        if host:
+            host.write(self._channel, index, self._number(value))
+        else:
+            host_write(storage, self._channel, index, self._number(value))
+
+    def _read_all(self) -> Any:
+        if not self._host:
+            return super()._read_all()
+        self._host.export(self._channel, array := allocate(self.dtype, self._whole_shape, (), planar=False))
+        return host_read(array, 0)
+
+    def _write_all(self, value: Any) -> None:
+        if not (self._storage and self._host):
+            return super()._write_all(value)
+        shape = self._whole_shape if np.shape(value) == self._whole_shape else self._element_shape
+        host_write(array := allocate(self.dtype, shape, (), planar=False), 0, None, value)
+        return self._host.take(self._channel, array)
 
     def _twin(self, channel: int) -> Any:
         if self._channel or not self.dtype.is_float:
@@ -154,11 +216,22 @@ class DenseField(Field, Container):
         super()._introduce(trace, name)
         self._home.name = self._home.name or name.removesuffix(CHANNEL_SUFFIXES[self._channel])
 
+    def _space(self) -> IndexSpace:
+        return space(self.snode._level, [start for start, _ in self._home.bounds])
+
+    def _list(self, indices: list[Any]) -> List | None:
+        if self.snode._level.kind != "dynamic":
+            return None
+        return List(
+            self.parent(), [index - start for index, (start, _) in zip(indices, self._home.bounds, strict=False)]
+        )
+
     def _buffers(self, trace: Trace) -> Sequence[Buffer]:
         storage, home = self._storage, self._home
+        storage.name, offset = storage.name or home.name or "field", [start for start, _ in home.bounds]
+        if home.host:
+            return [grid_buffer(trace.buffers, home.host.grid, offset * any(offset)).in_channel(self._channel)]
         if storage not in trace.buffers:
-            storage.name = storage.name or home.name or "field"
-            offset = [start for start, _ in home.bounds]
             trace.buffers[storage] = storage.field_buffer(
                 storage.name,
                 self.dtype,
@@ -170,16 +243,15 @@ class DenseField(Field, Container):
 
     def _element(self, trace: Trace, indices: Sequence[Value]) -> Any:
         (buffer,) = self._buffers(trace)
-        if buffer.offset:
-            indices = [trace.builder.op("sub", *pair) for pair in zip(indices, buffer.offset, strict=True)]
+        indices = [trace.builder.op("sub", i, start) for i, (start, _) in zip(indices, self._home.bounds, strict=True)]
         return element_cells(trace, buffer, indices, self._element_shape)
 
 
-class ScalarField(DenseField):
+class ScalarField(PlainField):
     pass
 
 
-class MatrixField(DenseField):
+class MatrixField(PlainField):
     """A field of vectors or of matrices."""
 
     @property
@@ -234,6 +306,9 @@ class Component(Field):
 
     def _buffers(self, trace: Trace) -> Sequence[Buffer]:
         return self._whole._buffers(trace)
+
+    def _space(self) -> IndexSpace:
+        return self._whole._space()
 
     def _element(self, trace: Trace, indices: Sequence[Value]) -> Any:
         return self._whole._element(trace, indices)[self._component]

@@ -57,12 +57,11 @@ def _is_integer(value: Any) -> bool:
 
 def grouped(x: Any) -> IndexSpace:
     """Loops over a field, an array or an `ndrange` with one vector of indices."""
-    if isinstance(x, SNode):
-        x = ndrange(*x.shape)
-    if not isinstance(x, (Memory, IndexSpace)) or (isinstance(x, IndexSpace) and x._step is not None):
+    if not isinstance(x, (Memory, SNode, IndexSpace)) or (isinstance(x, IndexSpace) and x._step is not None):
         message = f"`ti.grouped` cannot take {describe(x)}"
         raise error("not-iterable", message, "pass a field, an array or a `ti.ndrange`", ArgumentError)
-    space = IndexSpace(x._bounds() if isinstance(x, Memory) else x._ends, vector=make_matrix)
+    space = IndexSpace(x._ends) if isinstance(x, IndexSpace) else x._space()
+    space._vector = make_matrix
     space._over = x
     return space
 

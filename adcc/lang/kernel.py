@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from adcc.chains.calls import reverse
@@ -20,6 +20,7 @@ from adcc.lang.matrix import make_matrix
 from adcc.lang.parameters import ANNOTATION_HELP, Arguments, Inputs, Parameter, parameter
 from adcc.lang.profiler import stopwatch
 from adcc.lang.shortcuts import Shortcuts
+from adcc.lang.sparse.lowering import lower_translation
 from adcc.parse.captures import History
 from adcc.parse.functions import Function, translate
 from adcc.parse.source import MISSING, Source, bind_arguments
@@ -68,6 +69,10 @@ class Kernel:
         self._compiled: dict[Hashable, list[Compiled]] = {}
         self._history = History()
         self._described: list[Parameter] | None = None
+
+    def _uses(self, storages: Collection[Storage]) -> bool:
+        programs = (compiled.program for compilations in self._compiled.values() for compiled in compilations)
+        return any(storage in storages for program in programs for storage in program.fields.values())
 
     def __repr__(self) -> str:
         return f"<kernel {self._source.function.__qualname__}>"
@@ -220,7 +225,8 @@ class Kernel:
             return names
 
         dialect = Dialect(defaults.fp, defaults.ip, settings.options.bounds, make_matrix, BUILTINS)
-        return Compiled(translate(self._source, dialect, bind, self._history), templates, differentiated)
+        translation = lower_translation(translate(self._source, dialect, bind, self._history))
+        return Compiled(translation, templates, differentiated)
 
 
 if not TYPE_CHECKING:  # a method would only pass the arguments on, which would take a fifth of a small launch's time

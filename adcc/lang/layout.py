@@ -1,15 +1,21 @@
-"""`ti.root.dense(...).place(...)`. A layout decides a field's shape; adcc chooses how its memory is arranged."""
+"""`ti.root.dense(...).place(...)`. A layout gives a field its shape and its sparsity; adcc arranges the memory."""
 
 from __future__ import annotations
 
 import enum
+import math
+from collections.abc import Container
 from typing import Any, NoReturn
 
-from adcc.ir.nodes import DUAL, GRAD
+from adcc.ir.nodes import DUAL, GRAD, MAX_EXTENT
 from adcc.lang import registry
 from adcc.lang.container import integers
 from adcc.lang.dtypes import ArgumentError
-from adcc.parse.trace import error
+from adcc.lang.sparse.levels import Kind, Level
+from adcc.lang.sparse.virtual import space
+from adcc.lang.sparse.wiping import deactivate_all
+from adcc.parse.memory import IndexSpace
+from adcc.parse.trace import active, error
 from adcc.parse.values import describe
 
 i, j, k, l = (0,), (1,), (2,), (3,)
@@ -30,42 +36,77 @@ class Layout(enum.Enum):
 class SNode:
     """One level of a layout."""
 
-    def __init__(self, parent: SNode | None = None, extents: dict[int, int] | None = None) -> None:
-        self._parent = parent
-        self._extents = extents or {}
+    _noun = "level of a layout"
+
+    def __init__(self, parent: SNode | None = None, level: Level | None = None, channels: Container[int] = ()) -> None:
+        """The node of a field has its parent's level, and the field's `channels`."""
+        self._parent, self._level, self._channels = parent, level or Level(), channels
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple([extent for _, extent in sorted(self._extents.items())])
+        return self._level.shape
+
+    @property
+    def ptr(self) -> SNode:
+        """Programs ask `x.snode.ptr.has_adjoint()`."""
+        return self
+
+    def has_adjoint(self) -> bool:
+        return GRAD in self._channels
+
+    def has_dual(self) -> bool:
+        return DUAL in self._channels
 
     def parent(self, n: int = 1) -> SNode | None:
         return self if n == 0 else self._parent and self._parent.parent(n - 1)
 
     def dense(self, axes: Any, dimensions: Any) -> SNode:
         """A level that divides each cell of this one further."""
-        numbers, sizes = integers(axes, "axes"), integers(dimensions, "shape")
+        return self._divided("dense", axes, dimensions)
+
+    def pointer(self, axes: Any, dimensions: Any) -> SNode:
+        """The same, but a cell has memory only once something is written under it."""
+        return self._divided("pointer", axes, dimensions)
+
+    def bitmasked(self, axes: Any, dimensions: Any) -> SNode:
+        """The same, but loops visit a cell only once something is written under it."""
+        return self._divided("bitmasked", axes, dimensions)
+
+    def dynamic(self, axis: Any, dimension: Any, chunk_size: Any = None) -> SNode:
+        """A list in each cell of this level, of up to `dimension` items. `chunk_size` changes nothing."""
+        return self._divided("dynamic", axis, dimension)
+
+    def _divided(self, kind: Kind, axes: Any, dimensions: Any) -> SNode:
+        numbers, sizes, level = integers(axes, "axes"), integers(dimensions, "shape"), self._level
         sizes = sizes * len(numbers) if len(sizes) == 1 else sizes
         if len(sizes) != len(numbers):
             message = f"{len(numbers)} axes are given {len(sizes)} extents"
             raise error("bad-shape", message, "give one extent for each axis", ArgumentError)
         if min(sizes, default=1) < 1:
             raise error("bad-shape", f"a field cannot have the shape {sizes}", "use positive extents", ArgumentError)
-        extents = dict(self._extents)
-        for axis, size in zip(numbers, sizes, strict=True):
-            extents[axis] = extents.get(axis, 1) * size
-        return SNode(self, extents)
+        if kind == "dynamic" and (len(numbers) != 1 or numbers[0] in level.axes):
+            message = "a dynamic level needs one axis, which no level above it uses"
+            raise error("bad-shape", message, "write `dense(ti.i, n).dynamic(ti.j, length)`", ArgumentError)
+        if kind != "dense" and any(outer.kind == "dynamic" for outer in level.path):
+            raise error("bad-shape", f"a {kind} level cannot lie in a list", "put it above the list", ArgumentError)
+        factors = {axis: math.prod(n for a, n in zip(numbers, sizes, strict=True) if a == axis) for axis in numbers}
+        if (kind != "dense" or level.sparse) and any(
+            level.extents.get(a, 1) * n > MAX_EXTENT for a, n in factors.items()
+        ):
+            raise error("too-large", f"an axis cannot have over {MAX_EXTENT:,} cells", "use a smaller grid")
+        return SNode(self, level.divided(kind, factors))
 
     def place(self, *args: Any, offset: Any = None) -> SNode:
         """Gives the fields this level's shape. Their indices start at `offset`."""
-        start = (0,) * len(self._extents) if offset is None else integers(offset, "offset")
-        if len(start) != len(self._extents):
+        start = (0,) * len(self.shape) if offset is None else integers(offset, "offset")
+        if len(start) != len(self.shape):
             message = f"the offset {start} does not match the shape {self.shape}"
             raise error("bad-shape", message, "give one offset for each axis", ArgumentError)
         for field in args:
             if isinstance(field, (list, tuple)):
                 self.place(*field, offset=offset)
             elif hasattr(type(field), "_place"):
-                field._place(SNode(self, self._extents), start)
+                field._place(self, start)
             else:
                 message = f"cannot place {describe(field)}"
                 raise error("type-mismatch", message, "pass fields; only floats have a `.grad`", ArgumentError)
@@ -79,40 +120,60 @@ class SNode:
         """Gives a tangent to every float field placed under this level."""
         self._add_channel(DUAL)
 
+    def deactivate_all(self) -> None:
+        """Deactivates every cell of this level and of those under it."""
+        if active.trace:
+            raise error("python-only", "`deactivate_all` cannot be used in a kernel", "call it from Python")
+        above = len(self._parent._level.path) if self._parent else 0
+        for first in self._level.path[above : above + 1]:  # it may have been split; a field's own node has none
+            deactivate_all(first)
+
+    def _fields(self) -> list[Any]:
+        return [field for field in registry.placed_fields() if self._level in field._home.node._level.path]
+
     def _add_channel(self, channel: int) -> None:
-        for field in registry.live_fields():
-            node = field._home.node
-            while node is not None and node is not self:
-                node = node._parent
-            if node is self and field.dtype.is_float:
+        for field in self._fields():
+            if field.dtype.is_float:
                 field._home.add_channel(channel)
 
-    def _sparse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise error("unsupported", "sparse and quantised layouts are out of adcc's scope", "use `dense` levels")
+    def _space(self) -> IndexSpace:
+        return space(self._level, [0] * len(self.shape))
 
-    pointer = bitmasked = dynamic = hash = quant_array = deactivate_all = _sparse
+    def _out_of_scope(self, *args: Any, **kwargs: Any) -> NoReturn:
+        remedy = "use `dense`, `pointer`, `bitmasked` and `dynamic` levels"
+        raise error("unsupported", "hashed and quantised levels are out of adcc's scope", remedy)
+
+    hash = quant_array = _out_of_scope
 
 
 root = SNode()
 
 
-class _Tree:
+def deactivate_all_snodes() -> None:
+    """In every tree."""
+    for top in dict.fromkeys(field._home.node._level.path[0] for field in registry.placed_fields()):
+        deactivate_all(top)
+
+
+class SNodeTree:
     def __init__(self, top: SNode) -> None:
-        self._top = top
+        self._top, self.destroyed = top, False
 
     def destroy(self) -> None:
         """Frees the fields of this tree."""
-        for field in registry.live_fields():
-            node = field._home.node
-            while node._parent is not None:
-                node = node._parent
-            if node is self._top:
-                field._release()
-        registry.forget_programs()
+        fields, self.destroyed = self._top._fields(), True
+        registry.forget_programs({field._home.storage for field in fields if field._home.has_memory})
+        for field in fields:
+            field._release()
 
 
 class FieldsBuilder(SNode):
     """A root of its own, whose fields can be freed together."""
 
-    def finalize(self, raise_warning: bool = True) -> _Tree:
-        return _Tree(self)
+    def __init__(self) -> None:
+        super().__init__()
+        self.finalized = False
+
+    def finalize(self, raise_warning: bool = True) -> SNodeTree:
+        self.finalized = True
+        return SNodeTree(self)

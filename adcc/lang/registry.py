@@ -1,7 +1,7 @@
 """The fields and kernels that the program has defined. Nothing here keeps them alive."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -35,9 +35,14 @@ def replaced_functions() -> list[Any]:
     return list(_replaced.values())
 
 
+def placed_fields() -> list[Any]:
+    """The scalar and matrix fields, struct members included, in the order of their declaration."""
+    return [field for field in list(_fields.values()) if field._home.node is not None and not field._home.is_released]
+
+
 def live_fields() -> list[Any]:
-    """The placed scalar and matrix fields, struct members included, in the order of their declaration."""
-    return [field for field in list(_fields.values()) if field._home.storage is not None]
+    """Those of them that have memory, which a sparse one gets on first use."""
+    return [field for field in list(_fields.values()) if field._home.has_memory]
 
 
 def defined_kernels() -> list[Any]:
@@ -45,10 +50,11 @@ def defined_kernels() -> list[Any]:
     return [kernel for kernel in list(_kernels.values()) if kernel._owner is None]
 
 
-def forget_programs() -> None:
-    """Makes every kernel compile anew at its next launch."""
+def forget_programs(storages: Collection[Any] | None = None) -> None:
+    """Makes every kernel, or those that use one of the storages, compile anew at its next launch."""
     for kernel in list(_kernels.values()):
-        kernel._forget()
+        if storages is None or kernel._uses(storages):
+            kernel._forget()
 
 
 def clear() -> None:

@@ -1,6 +1,8 @@
 """`ti.init`, `ti.reset` and `ti.sync`."""
 
 import enum
+import math
+import numbers
 from typing import Any
 
 from adcc.ir.diagnostics import AdccError, Diagnostic, shown, warn
@@ -38,12 +40,13 @@ _OPTIONS = {
     "offline_cache": "offline_cache",
     "deterministic": "deterministic",
     "bounds": "bounds",
+    "device_memory_GB": "sparse_memory",
 }
 _TUNING = """
     ad_stack_size advanced_optimization auto_mesh_local cache_loop_invariant_global_vars cfg_optimization
     check_out_of_bound constant_folding cpu_block_dim_adaptive cuda_stack_limit debug default_ad_stack_size
     default_cpu_block_dim default_gpu_block_dim default_up demote_dense_struct_fors demote_no_access_mesh_fors
-    detect_read_only device_memory_fraction device_memory_GB dynamic_index excepthook
+    detect_read_only device_memory_fraction dynamic_index excepthook
     experimental_auto_mesh_local external_optimization_level fast_math flatten_if force_scalarize_matrix
     gdb_trigger gpu_max_reg half2_vectorization kernel_profiler log_level lower_access make_block_local
     make_cpu_multithreading_loop make_mesh_block_local make_thread_local max_block_dim
@@ -62,8 +65,8 @@ def init(arch: Any = None, default_fp: Any = None, default_ip: Any = None, **opt
     """Starts afresh, as `reset` does, with these options. Taichi's tuning options are accepted and change nothing.
 
     `default_fp` and `default_ip` are what `float`, `int` and literals mean. `random_seed`, `cpu_max_num_threads`,
-    `offline_cache`, `deterministic` and `bounds` ("error" or "warn") take effect too. With `enable_fallback=False`,
-    an arch that cannot be used is an error.
+    `offline_cache`, `device_memory_GB`, `deterministic` and `bounds` ("error" or "warn") take effect too. With
+    `enable_fallback=False`, an arch that cannot be used is an error.
     """
     _check_options(options)
     fp, ip = _default("default_fp", default_fp, F32), _default("default_ip", default_ip, I32)
@@ -129,6 +132,10 @@ def _check_options(options: dict[str, Any]) -> None:
     if options.get("bounds", "error") not in ("error", "warn"):
         raise error(
             "bad-option", f"`bounds` cannot be {shown(options['bounds'])}", 'use "error" or "warn"', ArgumentError
+        )
+    if not isinstance(size := options.get("device_memory_GB") or 0, numbers.Real) or not 0 <= float(size) < math.inf:
+        raise error(
+            "bad-option", f"`device_memory_GB` cannot be {shown(size)}", "pass a positive number", ArgumentError
         )
     for name, least in (("cpu_max_num_threads", 1), ("random_seed", -(2**63))):
         value = options.get(name)

@@ -15,7 +15,7 @@ from adcc.lang.layout import SNode
 from adcc.lang.matrix import Matrix
 from adcc.parse.annotations import CompoundType
 from adcc.parse.cells import Cell, assign, load
-from adcc.parse.memory import element_at
+from adcc.parse.memory import IndexSpace, element_at
 from adcc.parse.source import defining_locals
 from adcc.parse.text import show
 from adcc.parse.trace import Trace, active, error, suggest
@@ -344,6 +344,12 @@ class StructField(Field):
 
     def _bounds(self) -> Sequence[tuple[int, int]]:
         return self._first._bounds()
+
+    def _space(self) -> IndexSpace:
+        return self._first._space()
+
+    def _list(self, indices: list[Any]) -> Any:
+        return self._first._list(indices)
 
     def _introduce(self, trace: Trace, name: str) -> None:
         super()._introduce(trace, name)

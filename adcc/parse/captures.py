@@ -236,6 +236,10 @@ class Captures:
         name = next(read.name for read in reads if isinstance(read, Read))
         return self._late(self._read(function, reads, name), integers=True)
 
+    def depend_on(self, function: Callable[[], Any]) -> Any:
+        """What it gives now. A launch for which it gives something else compiles again."""
+        return self.pin(self._read(function, (), function.__name__))
+
     def finish(self) -> None:
         """Pins what helpers depend on, as they left it."""
         for read in self._dependencies:

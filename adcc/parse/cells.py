@@ -24,6 +24,7 @@ from adcc.parse.values import (
 )
 
 ACCUMULATORS = frozenset({"add", "sub", "mul", "min", "max", "and", "or", "xor"})
+_KEEP_WHOLE = frozenset({"add", "sub", "mul", "neg", "abs", "min", "max", "rem", "select", "cast", "detach"})
 
 
 class Cell(Scalar):
@@ -315,20 +316,40 @@ def _mismatch(place: Any, value: Any) -> Exception:
     return error("shape-mismatch", message, "a variable or an element keeps the shape it was made with")
 
 
-def _fit(cell: Cell, value: Value) -> Value:
-    trace = cell._trace
-    if value.dtype.is_float and not cell.dtype.is_float and not (isinstance(value, Const) and value.value % 1 == 0):
+def converted(value: Value, dtype: DType) -> Value:
+    """As storing it converts it."""
+    trace = current()
+    if value.dtype.is_float and not dtype.is_float and not _is_whole(value):
         trace.warn(
             "lost-fraction",
-            f"this {value.dtype} loses its fraction and its gradient when stored as {cell.dtype}",
+            f"this {value.dtype} loses its fraction and its gradient when stored as {dtype}",
             "a variable keeps the type of its first value: start it with `0.0`, or convert with `int(...)`",
         )
-    return trace.builder.cast(value, cell.dtype)
+    return trace.builder.cast(value, dtype)
+
+
+def _is_whole(value: Value) -> bool:
+    """Whether it is sure to have no fraction."""
+    pending, seen = [value], set[Value]()
+    while pending:
+        if (value := pending.pop()) in seen or not value.dtype.is_float:
+            continue
+        seen.add(value)
+        if isinstance(value, Const):
+            if value.value % 1:
+                return False
+        elif (stmt := value.stmt) is not None and stmt.op in _KEEP_WHOLE:
+            pending += stmt.args
+        elif stmt is not None and stmt.op == "if":
+            pending += [side.yields[stmt.results.index(value)] for side in stmt.blocks]
+        elif stmt is None or stmt.op not in ("floor", "ceil", "round"):
+            return False
+    return True
 
 
 def assign(place: Any, value: Any) -> None:
     for cell, part in list(_pairs(place, value)):
-        cell.store(_fit(cell, part))
+        cell.store(converted(part, cell.dtype))
 
 
 def update(place: Any, op: str, value: Any, want_old: bool = False) -> Any:
@@ -343,9 +364,9 @@ def update(place: Any, op: str, value: Any, want_old: bool = False) -> Any:
             raise error("bad-operand", "bitwise operations need integers, not floats", "convert with `int(...)`")
         scales_integer = op == "mul" and part.dtype.is_float and not cell.dtype.is_float
         if op in ACCUMULATORS and (want_old or not scales_integer):
-            olds.append(cell.combine(op, _fit(cell, part), want_old))
+            olds.append(cell.combine(op, converted(part, cell.dtype), want_old))
         else:
-            cell.store(_fit(cell, lower(trace, op, [cell.value, part])))
+            cell.store(converted(lower(trace, op, [cell.value, part]), cell.dtype))
     remaining = iter(olds)
     return map_leaves(lambda _: Scalar(next(remaining)), place) if want_old else None  # type: ignore[arg-type]
 

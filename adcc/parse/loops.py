@@ -110,8 +110,8 @@ class Loops(Statements):
             space = IndexSpace([(space.stop + 1, space.start + 1)], step=1, is_reversed=True)
         elif isinstance(space, range):
             space = IndexSpace([(space.start, space.stop)], step=space.step)
-        elif isinstance(space, Memory):
-            space = IndexSpace(space._bounds())
+        elif hasattr(type(space), "_space"):
+            space = space._space()
         elif not isinstance(space, IndexSpace):
             remedy = "loop over a `range`, `ti.ndrange`, a field or an array argument"
             if isinstance(space, np.ndarray):
@@ -151,6 +151,13 @@ class Loops(Statements):
         again = self.builder.variable(TRUE, "again") if _can_leave(node.body) else None
 
         def body(indices: Sequence[Value]) -> None:
+            if cells is None:
+                visit(indices)
+            else:
+                is_active, point = cells.locate(indices)
+                self.builder.branch(is_active, lambda: visit(point))
+
+        def visit(indices: Sequence[Value]) -> None:
             point: Any = [Scalar(position(index) if position else index) for index in indices]
             if space._vector:
                 point = space._vector((len(point),), point)
@@ -160,6 +167,8 @@ class Loops(Statements):
 
         self.at(node)
         is_parallel = bounds and not (serial or again or trace.nesting or self.builder.depth)
+        if cells := space._cells and space._cells(trace, bool(is_parallel)):
+            bounds, names = list(cells.bounds), names if is_parallel else [""] * len(cells.bounds)
         with trace.nested():
             if is_parallel:
                 self._parallel(bounds, names, body)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,13 @@ class Memory:
 
     def _buffers(self, trace: Trace) -> Sequence[Buffer]:
         raise NotImplementedError
+
+    def _space(self) -> IndexSpace:
+        """What a loop over it visits."""
+        return IndexSpace(self._bounds())
+
+    def _list(self, indices: list[Any]) -> Any:
+        """The list that these pick, if its last axis is a dynamic level's."""
 
     def _introduce(self, trace: Trace, name: str) -> None:
         """Learns what the user's code calls it."""
@@ -62,6 +69,8 @@ def wrong_index_count(label: str, rank: int, count: int) -> Exception:
 
 def element_at(trace: Trace, memory: Memory, key: Any) -> Any:
     indices, rank = index_list(key), len(memory._bounds())
+    if len(indices) == rank - 1 and (found := memory._list(indices)) is not None:
+        return found
     if len(indices) != rank:
         raise wrong_index_count(memory._label(trace), rank, len(indices))
     return memory._element(trace, [to_index(index) for index in indices])
@@ -125,6 +134,9 @@ class Annotated(Memory):
     def _buffers(self, trace: Trace) -> Sequence[Buffer]:
         return self._memory._buffers(trace)
 
+    def _space(self) -> IndexSpace:
+        return self._memory._space()
+
     def _element(self, trace: Trace, indices: Sequence[Value]) -> Any:
         op, cast = trace.builder.op, trace.builder.cast
         if self._clamps:
@@ -140,11 +152,19 @@ class Annotated(Memory):
         )
 
 
+class Cells(NamedTuple):
+    """A loop over `bounds` visits the point that `locate` gives for its indices, if the condition beside it holds."""
+
+    bounds: Sequence[tuple[Value, Value]]
+    locate: Callable[[Sequence[Value]], tuple[Value, Sequence[Value]]]
+
+
 class IndexSpace:
     """What `ti.ndrange`, `ti.grouped` and a run-time `range` give. Only a `range` has a step, or bare indices."""
 
     _noun = "range"
     _over: Any = None  # what `ti.grouped` was given
+    _cells: Callable[[Trace, bool], Cells] | None = None  # of a sparse layout, for a parallel loop or a serial one
 
     def __init__(
         self, bounds: Sequence[tuple[Any, Any]], *, step: Any = None, vector: Any = None, is_reversed: bool = False

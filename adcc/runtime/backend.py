@@ -1,7 +1,7 @@
 """Where memory is made and kernels run. This class is the CPU; `cuda/backend.py` has the other."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -21,6 +21,14 @@ class Backend:
 
     def zeros(self, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> memory.Array:
         return memory.host_zeros(dtype, shape, strides)
+
+    def reserve(
+        self, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], rows: Callable[[], int]
+    ) -> memory.Array:
+        """Zeros, of which only the first `rows()` will have been written at any time."""
+        if self.on_device:  # asking how many would mean waiting for it
+            return self.zeros(dtype, shape, strides)
+        return np.asarray(memory.Reserved(dtype, shape, strides, rows))
 
     def available_memory(self) -> int:
         return limits.available_memory()

@@ -43,7 +43,7 @@ def python(work: object) -> Command:
 def restore(array: memory.Array, copy: memory.Array) -> Command:
     if memory.on_device(array):
         return _new(Command, (*array.move_call(copy.address, copy.strides), (array, copy)))
-    if not array.flags.writeable:
+    if not array.flags.writeable or memory.reservation(array):
         return python(Restore(memory.put_back, array, copy))
     return Command(*native.copy_call(array, copy), (array, copy))
 
@@ -51,6 +51,8 @@ def restore(array: memory.Array, copy: memory.Array) -> Command:
 def zero(array: memory.Array) -> Command:
     if memory.on_device(array):
         return _new(Command, (*array.move_call(0, [0] * array.ndim), array))
+    if memory.reservation(array):
+        return python(partial(memory.zero, array))
     return Command(*native.zero_call(array), array)
 
 

@@ -49,11 +49,11 @@ class Copies:
 
     def keep(self, array: memory.Array) -> Kept:
         """The oldest copies make room for this one."""
-        size = max(array.nbytes, SMALL)
+        size = max(memory.in_use(array).nbytes, SMALL)
         if size > MOST_HELD or not self.spend(size):
             return Kept(None)
         self._shrink(MOST_HELD - size)
-        kept = Kept(array.copy(order="K"))
+        kept = Kept(memory.copy(array))
         self._held.append((kept, size))
         self._bytes += size
         return kept

@@ -38,7 +38,7 @@ class FromStart:
                         undo.callback(restore)
             with ExitStack() as seeds:
                 for gradient in gradients:
-                    seeds.callback(memory.put_back, gradient, gradient.copy(order="K"))
+                    seeds.callback(memory.put_back, gradient, memory.copy(gradient))
                 actions = list(forward_sweep(self._stages, self))
             for action in reversed(actions):
                 action()
@@ -53,7 +53,7 @@ class FromStart:
     def save(self, buffer: int, box_of: BoxOf) -> list[_Action]:
         box = box_of(*self._inputs)
         views = [view_of(array, box) for array in self._arrays[buffer]] if box[0] <= box[1] else []
-        return [partial(memory.put_back, view, view.copy(order="K")) for view in views if view.size]
+        return [partial(memory.put_back, view, memory.copy(view)) for view in views if view.size]
 
     save_needed = save
 

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -48,6 +48,7 @@ class Origin:
     is_evicted: bool = False  # dropped for another of its family, so no other program can stand in for it
     is_stale: bool = False  # its kernel compiles anew, perhaps for fields that have since got gradients
     is_lost: bool = False  # it has launches of which the log has no trace
+    clears: Literal["", "all", "some"] = ""  # of the old values that it overwrites, if it has no `grad` to call
 
 
 class Writer:
@@ -338,10 +339,10 @@ class Log:
         storage = track.storage()
         if self._makes_copies and storage is not None and track.copied_in != self._generation:
             track.copied_in = self._generation
-            if self._state_bytes + storage.values.nbytes <= STATE:
+            if self._state_bytes + storage.nbytes <= STATE:
                 kept = self.copies.keep(storage.values)
                 if kept.array is not None:
-                    self._state_bytes += storage.values.nbytes
+                    self._state_bytes += storage.nbytes
                     self.entries.extend((COPY, (track, kept)))
                     self._weight += 2 * _ENTRY
 

@@ -4,8 +4,9 @@ A device's array stands in for a NumPy one. Like it, it has `shape`, `strides`, 
 by slicing, assignment, `item`, `fill`, `any` and `copy`, which stays on the device. The rest goes through here.
 """
 
+import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -37,6 +38,40 @@ class Borrowed:
         strides = tuple([stride * dtype.itemsize for stride in tensor.stride()])
         layout = {"shape": tuple(tensor.shape), "strides": strides, "typestr": dtype.str}
         self.__array_interface__ = {"version": 3, "data": (self.address or id(self), False), **layout}
+
+
+class Reserved:
+    """Address space for an array of which only the first `rows()` were ever written. The rest costs nothing.
+
+    The functions here copy, clear and compare just that part, of the array and of any view that keeps its axes.
+    """
+
+    def __init__(self, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], rows: Callable[[], int]) -> None:
+        self.rows, self._pages = rows, _pages(reach(shape, strides, dtype.itemsize))
+        self.address = native.address(np.frombuffer(self._pages, np.uint8))
+        self.ndim, self.row_bytes = len(shape), strides[0]
+        layout = {"shape": tuple(shape), "strides": tuple(strides), "typestr": dtype.str}
+        self.__array_interface__ = {"version": 3, "data": (self.address, False), **layout}
+
+
+def _pages(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+def reservation(array: Array) -> Reserved | None:
+    owner = getattr(array, "base", None)
+    owner = owner.base if type(owner) is np.ndarray else owner
+    return owner if type(owner) is Reserved and array.ndim == owner.ndim else None
+
+
+def in_use(array: Array) -> Array:
+    """All of it, unless it is reserved."""
+    reserved = reservation(array)
+    return array if reserved is None else array[: max(reserved.rows() - _first_row(array, reserved), 0)]
+
+
+def _first_row(view: np.ndarray, reserved: Reserved) -> int:
+    return (native.address(view) - reserved.address) // reserved.row_bytes
 
 
 def has_moved(array: Array) -> bool:
@@ -89,15 +124,35 @@ def host_zeros(dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) ->
 
 def zeros_like(array: Array) -> Array:
     """With the same strides, in the same place."""
+    if reserved := reservation(array):  # the array may be just the first rows for now
+        whole = np.asarray(reserved)
+        return np.asarray(Reserved(whole.dtype, whole.shape, whole.strides, reserved.rows))[: len(array)]
     return host_zeros(array.dtype, array.shape, array.strides) if isinstance(array, np.ndarray) else array.zeros_like()
 
 
 def sparse_zeros_like(array: Array) -> Array:
     """For memory of which little will be touched. The allocator may clear all of a block that it reuses."""
-    if on_device(array) or array.nbytes < _MAPPED:
+    if on_device(array) or array.nbytes < _MAPPED or reservation(array):
         return zeros_like(array)
-    pages = mmap.mmap(-1, reach(array.shape, array.strides, array.itemsize), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    pages = _pages(reach(array.shape, array.strides, array.itemsize))
     return np.ndarray(array.shape, array.dtype, pages, 0, array.strides)
+
+
+def copy(array: Array) -> Array:
+    """In the same place, with its axes in the same order in memory."""
+    if not (reserved := reservation(array)) or not array.size:
+        return array.copy(order="K")
+    rows, first, used = reserved.rows, _first_row(array, reserved), in_use(array)
+    twin = np.asarray(Reserved(array.dtype, array.shape, _packed_like(array), lambda: rows() - first))
+    twin[: len(used)] = used
+    return twin
+
+
+def _packed_like(array: np.ndarray) -> list[int]:
+    """Strides without gaps."""
+    steps = array.strides
+    inner = [[n for j, n in enumerate(array.shape) if (steps[j], -j) < (step, -k)] for k, step in enumerate(steps)]
+    return [array.itemsize * math.prod(extents) for extents in inner]
 
 
 def to_host(array: Array) -> np.ndarray:
@@ -108,6 +163,10 @@ def to_host(array: Array) -> np.ndarray:
 def put_back(array: Array, copy: Array) -> None:
     if on_device(array):
         array[...] = copy
+    elif reservation(array):
+        used = in_use(array)
+        kept = in_use(copy)[: len(used)]
+        used[: len(kept)], used[len(kept) :] = kept, 0
     elif array.flags.writeable:
         native.copy(array, copy)
     elif not known_equal(array, copy):
@@ -119,7 +178,7 @@ def put_back(array: Array, copy: Array) -> None:
 
 def zero(array: Array) -> None:
     if isinstance(array, np.ndarray):
-        native.zero(array)
+        native.zero(in_use(array))
     else:
         array.fill(0)
 
@@ -145,6 +204,9 @@ def bits(array: np.ndarray) -> np.ndarray:
 
 def known_equal(a: Array, b: Array) -> bool:
     """Whether the bits are the same. A device is not asked, since that would mean waiting for it."""
+    if reservation(a) and reservation(b):
+        rows = max(len(in_use(a)), len(in_use(b)))
+        a, b = a[:rows], b[:rows]
     return isinstance(a, np.ndarray) and np.array_equal(bits(a), bits(b))
 
 

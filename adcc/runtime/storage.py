@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -49,6 +50,16 @@ class Tensor(Protocol):
         """After a launch wrote values with a derivative: PyTorch's operations on it are the tape's business."""
 
 
+class Pool(Protocol):
+    """What the checker needs of the blocks in which a sparse field lies, one to a row."""
+
+    def narrowed(self, storages: Iterable[Storage]) -> AbstractContextManager[None]:
+        """In the block, these have few more rows than are in use."""
+
+    def cell_at(self, storage: Storage, index: Sequence[int]) -> Sequence[int]:
+        """The field's own index, from 0, of an element of the storage."""
+
+
 class Storage:
     """One buffer's four channels (see `Buffer`), each an array with the element's axes last, or None.
 
@@ -72,6 +83,8 @@ class Storage:
         self.is_seeded_by_kernels = False  # through an argument, which leaves `leftover` as it is
         self.stops_gradient = False  # it was made with `needs_grad=False`
         self.tensor: Tensor | None = None
+        self.pool: Pool | None = None
+        self.is_bookkeeping = False  # of a sparse layout, so that no race on it is the program's
         self.claimant: threading.Thread | None = None  # see `claims.py`
         self.spare_watches: list[Any] = []  # what one tape leaves for the next
         self.on_device = memory.on_device(values)
@@ -98,6 +111,11 @@ class Storage:
                 plane = (-(-plane * item // _CACHE_LINE) | 1) * _CACHE_LINE // item
             strides = [*_c_strides(full[:rank]), *(plane * stride for stride in _c_strides(full[rank:]))]
         return cls(backend_for(settings.options.arch).zeros(dtype.numpy, full, [stride * item for stride in strides]))
+
+    @property
+    def nbytes(self) -> int:
+        """What a copy of the values takes."""
+        return memory.in_use(self.values).nbytes
 
     @property
     def has_moved(self) -> bool:

@@ -81,7 +81,7 @@ class ByStages:
 
     def _elements(self, buffer: int, watch: Watch, box: Box, *, if_needed: bool = False) -> list[Command] | None:
         site = self._logs.sites(self._prepared.program)[self._stage, buffer]
-        if site.is_dense or watch.foreign or (size := watch.size_within(box)) < watch.least_logged:
+        if site.is_dense or watch.foreign or watch.is_reserved or (size := watch.size_within(box)) < watch.least_logged:
             return None
         if (if_needed and not watch.needs_any(box)) or site.is_copied(size):
             return None

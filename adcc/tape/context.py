@@ -204,7 +204,7 @@ def write(storage: Storage, channel: int, index: tuple[int, ...] | None, value: 
 def add_to(storage: Storage, channel: int, index: tuple[int, ...] | None, amount: Any) -> None:
     array = storage.channel(channel)
     if index is None and not storage.on_device:
-        memory.add(array, amount)
+        memory.add(array[: len(amount)] if storage.pool else array, amount)
     elif index is None and memory.is_array(amount) and memory.on_device(amount):
         array.add(amount)  # type: ignore[attr-defined]
     else:

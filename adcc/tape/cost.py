@@ -25,7 +25,8 @@ class CheckpointCost:
 
     def __init__(self, activity: Activity) -> None:
         self.state: dict[int, Array] = {}
-        self.state_bytes = 0
+        self._fixed_bytes = 0
+        self._growing: list[Array] = []  # the pools of sparse fields
         self.largest_step = 0
         self.gradients: dict[int, Array] = {}  # those in `state`, because kernels use them as data
         self.foreign = ForeignArrays()
@@ -33,6 +34,10 @@ class CheckpointCost:
         self._written_bytes = 0
         self._writes: set[object] = set()
         self._weights: dict[object, int] = {}
+
+    @property
+    def state_bytes(self) -> int:
+        return self._fixed_bytes + sum(memory.in_use(array).nbytes for array in self._growing)
 
     @property
     def given_bytes(self) -> int:
@@ -55,7 +60,7 @@ class CheckpointCost:
             arrays = self._state_of(step.storage)
             return self._add_step(sum(array.nbytes if step.index is None else array.itemsize for array in arrays))
         key = (step.prepared, *step.arrays)
-        if key not in self._weights:
+        if key not in self._weights or self._growing:
             self._weights[key] = self._add_step(self._launch_weight(step))
         return self._weights[key]
 
@@ -104,8 +109,11 @@ class CheckpointCost:
     def _add_array(self, array: Array) -> int:
         if id(array) not in self.state:
             self.state[id(array)] = array
-            self.state_bytes += array.nbytes
-        return array.nbytes
+            if memory.reservation(array):
+                self._growing.append(array)
+            else:
+                self._fixed_bytes += array.nbytes
+        return memory.in_use(array).nbytes
 
     def _add_step(self, weight: int) -> int:
         self.largest_step = max(self.largest_step, weight)

@@ -21,6 +21,7 @@ import numpy as np
 from adcc.ir.nodes import DUAL, GRAD, Role
 from adcc.runtime import commands
 from adcc.runtime.commands import Command, Commands
+from adcc.runtime.memory import in_use
 from adcc.runtime.monitors import monitors
 from adcc.runtime.reports import deferred, raise_failure
 from adcc.runtime.storage import Storage
@@ -185,7 +186,8 @@ class UndoLog(Runner):
     @property
     def peak_bytes(self) -> int:
         """Those saved, and those that `rewind` will hold besides."""
-        return self.meter.bytes + sum(view.nbytes for watch in self.watches.values() for view in watch.disturbed())
+        views = (view for watch in self.watches.values() for view in watch.disturbed())
+        return self.meter.bytes + sum(in_use(view).nbytes for view in views)
 
     def write(self, step: HostWrite) -> None:
         watch, start = self._watch(step.storage), len(self.commands.functions)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from adcc.ir.nodes import GRAD
+from adcc.runtime import memory
 from adcc.runtime.storage import Storage
 from adcc.tape.context import add_to
 from adcc.tape.recorder import Recorder
@@ -14,8 +15,12 @@ def seed_loss(recorder: Recorder, loss: Storage) -> None:
     seed = loss.channel(GRAD)
     may_be_set = loss in recorder.seeded or loss.foreign or loss.is_seeded_by_kernels  # looking waits for a GPU
     is_set = may_be_set and seed.any()
-    if not (is_set or (loss in recorder.seeded and any(s.channel(GRAD).any() for s in recorder.seeded))):
+    if not (is_set or (loss in recorder.seeded and any(map(_has_gradient, recorder.seeded)))):
         seed.fill(1)
+
+
+def _has_gradient(storage: Storage) -> bool:
+    return memory.in_use(storage.channel(GRAD)).any()
 
 
 @contextmanager
@@ -24,7 +29,8 @@ def leftovers_aside(recorder: Recorder, loss: Storage) -> Iterator[None]:
     written = [s for s in recorder.written if s.channels[GRAD] is not None and s is not loss and not s.has_moved]
     aside = []
     for storage in [s for s in written if _has_leftover(s, recorder)]:
-        leftover, gradient = storage.channel(GRAD).copy(), storage.channel(GRAD)
+        gradient = memory.in_use(storage.channel(GRAD))
+        leftover = gradient.copy()
         seeds = {index: leftover[index] for index in storage.leftover} if isinstance(storage.leftover, set) else {}
         gradient.fill(0)
         for index, seed in seeds.items():

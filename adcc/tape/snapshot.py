@@ -71,7 +71,7 @@ class Snapshot:
 
     def add(self, storage: Storage, channels: Iterable[int] = (0,)) -> None:
         """Keeps the contents of these channels. Those that the storage gains later will be dropped."""
-        copies = {c: array.copy(order="K") for c in channels if (array := storage.channels[c]) is not None}
+        copies = {c: memory.copy(array) for c in channels if (array := storage.channels[c]) is not None}
         self._kept.append((storage, storage.channels[:], copies))
         if 0 in copies:
             self.values.setdefault(storage, copies[0])
@@ -80,7 +80,7 @@ class Snapshot:
         """Keeps the values and the gradient, which it zeroes."""
         self.add(storage, (0, GRAD))
         if storage.channels[GRAD] is not None:
-            storage.channel(GRAD).fill(0)
+            memory.zero(storage.channel(GRAD))
 
     def isolate(self, storage: Storage) -> None:
         """Keeps the values, and gives the storage new derivatives, which cost nothing until they are touched."""
@@ -100,7 +100,7 @@ class Snapshot:
         # Last first, since a storage may be a view of one that was added before it had changed.
         for storage, channels, copies in reversed(self._kept):
             for channel, array in enumerate(channels):
-                if array is not storage.channels[channel]:
+                if (0 if array is None else memory.address(array)) != storage.addresses[channel]:
                     storage.attach(channel, array)
             for channel, copy in () if storage.has_moved else copies.items():
                 memory.put_back(storage.channel(channel), copy)

@@ -68,9 +68,9 @@ class Loan:
 
     def copy_of(self, view: memory.Array) -> memory.Array:
         if monitors:
-            monitors[-1].holding(self, view.nbytes)
-        if view.nbytes < _SMALLEST or memory.on_device(view):
-            return view.copy(order="K")
+            monitors[-1].holding(self, memory.in_use(view).nbytes)
+        if view.nbytes < _SMALLEST or memory.on_device(view) or memory.reservation(view):
+            return memory.copy(view)
         if (copy := _spares.take(form := (view.shape, view.strides, view.dtype), view.nbytes)) is None:
             copy = view.copy(order="K")
         else:

@@ -105,7 +105,9 @@ class Watch:
         state.saved, state.is_foreign, state.subject = start + step, foreign, id(self.subject)
         state.added = state.needed + 8 * regions.region_words(ends)
         state.zeroed = state.added + 8 * regions.region_words(ends)
-        if not foreign and len(arrays) == 1 and values.flags.writeable and (self.is_on_host or ends <= 2 * MOST_AXES):
+        self.is_reserved = memory.reservation(values) is not None  # only Python knows how much of it to copy
+        is_plain = not (foreign or self.is_reserved) and len(arrays) == 1 and values.flags.writeable
+        if is_plain and (self.is_on_host or ends <= 2 * MOST_AXES):
             state.base, state.can_copy = memory.address(values), True
             state.mover, state.first_word = (0, 0) if self.is_on_host else values.device.mover
         self.least_logged = state.least_logged = LEAST_BOX if self.is_on_host else values.device.least_logged_box
@@ -218,7 +220,7 @@ class Watch:
 
     def _copy(self) -> Saved:
         views = self._last_views
-        self.state.saved_bytes += (size := views[0].nbytes * len(views))
+        self.state.saved_bytes += (size := memory.in_use(views[0]).nbytes * len(views))
         return Saved(views if self.account.meter.admit(size) else (), self.account.loan)
 
     def _views(self, box: Box) -> list[memory.Array]:

@@ -63,7 +63,7 @@ def jacobian(run: Run, outputs: Any, wrt: Any) -> Any:
         def row(output: Storage, index: tuple[int, ...]) -> list[np.ndarray]:
             for storage in tape.storages:
                 if (gradient := storage.channels[GRAD]) is not None:
-                    gradient.fill(0)
+                    memory.zero(gradient)
             output.channel(GRAD)[index] = 1
             tape.backward()
             return _contents(inputs, GRAD)

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 from adcc.parse.trace import error
 
 _REMEDIES = {
-    "sparse layouts": "use `dense` levels, or `ti.field(..., shape=...)`",
     "quantised types": "use a plain type such as `ti.f16` or `ti.u8`",
     "meshes": "keep vertices and their indices in fields",
     "textures": "use a field or an ndarray",
@@ -42,9 +41,6 @@ def _each(topic: str, names: str) -> list[Absent]:
     return [Absent(f"ti.{name}", topic) for name in names.split()]
 
 
-activate, append, deactivate, deactivate_all_snodes, is_active, length = _each(
-    "sparse layouts", "activate append deactivate deactivate_all_snodes is_active length"
-)
 BitpackedFields, quant = _each("quantised types", "BitpackedFields types.quant")
 Mesh, MeshInstance, mesh_local, mesh_patch_idx = _each("meshes", "Mesh MeshInstance mesh_local mesh_patch_idx")
 Format, Texture, rw_texture, texture = _each("textures", "Format Texture types.rw_texture types.texture")

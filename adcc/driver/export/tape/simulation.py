@@ -16,7 +16,7 @@ from adcc.driver.export.tape.workspace import lay_out
 from adcc.ir.nodes import GRAD, Buffer
 from adcc.ir.types import FROM_NUMPY
 from adcc.lang.container import Container
-from adcc.lang.fields import DenseField
+from adcc.lang.fields import PlainField
 from adcc.runtime.native.views import Axis
 from adcc.runtime.storage import Storage
 
@@ -112,6 +112,6 @@ def _needed(operations: Sequence[Operation], results: set[Allocation]) -> list[O
 
 def _buffer(storage: Storage, container: Container | None) -> Buffer:
     rank = 0 if container is None else len(container._element_shape)
-    offset = [start for start, _ in container._home.bounds] if isinstance(container, DenseField) else []
+    offset = [start for start, _ in container._home.bounds] if isinstance(container, PlainField) else []
     dtype = FROM_NUMPY[storage.values.dtype]
     return storage.field_buffer(storage.name, dtype, needs_grad=True, element_rank=rank, offset=offset * any(offset))

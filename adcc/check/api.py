@@ -123,7 +123,7 @@ def _storages(operands: Any) -> Iterator[Storage]:
     if isinstance(operands, tuple | list):
         yield from dict.fromkeys(storage for operand in operands for storage in _storages(operand))
     else:
-        yield differentiable(operands, "input")
+        yield differentiable(operands, "input", in_any_order=True)
 
 
 class TapeChecker(TapeHandler):

@@ -40,14 +40,18 @@ class _Tapes(TapeHandler):
 
     def end(self, loss: Storage, recorder: Recorder) -> None:
         history, place = self._open.pop(recorder, (None, None))
-        if history:
+        if history is None:
+            return recorder.backward()
+        with history.narrowed():
             history.finish(loss)
-        recorder.backward()
-        for storage in recorder.storages if history and self._sanitizer.is_bad else ():
+            recorder.backward()
+            return self._find_nan(history, place)
+
+    def _find_nan(self, history: History, place: Span | None) -> None:
+        for storage in history.storages if self._sanitizer.is_bad else ():
             if (gradient := storage.channels[GRAD]) is not None and np.isnan(gradient).any():
                 index = tuple(map(int, np.argwhere(np.isnan(gradient))[0]))
-                assert history is not None
-                with unwatched(), restoring(recorder.storages), silenced():
+                with unwatched(), restoring(history.storages), silenced():
                     self._sanitizer.add(trace(Replica(history, wide=False), storage, GRAD, index, np.nan, place))
                 return
 

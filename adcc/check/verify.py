@@ -59,9 +59,17 @@ def verify(
 ) -> Check:
     """Fills in the check. If the program `goes_on`, all is then as the tape's one backward pass would have left it."""
     began = time.perf_counter()
-    history.finish(loss)
-    verifier = _Verifier(Replica(history, wide=False), options, check, place, progress)
-    verifier.goes_on = goes_on
+    with history.narrowed():
+        history.finish(loss)
+        verifier = _Verifier(Replica(history, wide=False), options, check, place, progress)
+        verifier.goes_on = goes_on
+        _verify(verifier, loss, wrt)
+    check.seconds += time.perf_counter() - began
+    return settle(check, options.ignore)
+
+
+def _verify(verifier: _Verifier, loss: Storage | None, wrt: Sequence[Storage] | None) -> None:
+    history, check, options = verifier.history, verifier.check, verifier.options
     try:
         with unwatched(), using_threads(native.threads() if _is_deterministic(history) else 1):
             verifier.reentrancy.run_first()
@@ -72,7 +80,7 @@ def verify(
                         check._flow = trace_flow(verifier.declared, verifier.inputs)
             finally:
                 history.final.restore()
-                if goes_on:
+                if verifier.goes_on:
                     verifier.leave_one_gradient()
                 apply(verifier.reentrancy.variables)
     except CannotRepeat as reason:
@@ -85,8 +93,6 @@ def verify(
             check.status = "inconclusive"  # if the finding is ignored
         else:
             raise
-    check.seconds += time.perf_counter() - began
-    return settle(check, options.ignore)
 
 
 def check_at(what: str, place: Span | None) -> Check:

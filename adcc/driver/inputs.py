@@ -77,6 +77,8 @@ def generate_call(entry: Entry, inventory: Inventory, given: Given) -> Call:
     call = Call(entry.kernel, args, program, scalars, arrays, {}, maker.guessed)
     read = _read_buffers(program)
     for buffer, storage in call.storages.items():
+        if storage.is_bookkeeping:
+            continue
         name = maker.made.get(storage) or inventory.name_of(storage)
         call.memory[name if name not in call.memory else f"{name}#2"] = storage
         _fill(name, storage, maker, is_read=buffer in read)
@@ -138,6 +140,10 @@ def _fill(name: str, storage: Storage, maker: _Maker, *, is_read: bool) -> None:
     values, value = storage.values, maker.given.values.get(name)
     dtype, is_made = FROM_NUMPY[values.dtype], storage in maker.made
     is_shadowed = not is_made and name in maker.kernel._signature.parameters
+    if storage.pool:  # only the file can say which of its cells are active
+        if value is not None and not is_shadowed:
+            raise bad_input("bad-value", f"`{name}` is a sparse field", "write its cells in the file")
+        return
     if isinstance(value, Shape) and not is_made and not is_shadowed:
         remedy = "change the shape in the file, or give values"
         raise bad_input("bad-value", f"the field `{name}` has the fixed shape {values.shape}", remedy)

@@ -1,5 +1,6 @@
 """`adcc run --kernel`: one kernel forward, and perhaps backward, on given or generated inputs."""
 
+import math
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ from adcc.runtime.storage import Storage
 from adcc.tape.recorder import Recorder
 
 RETURNED = "return"
+_LARGEST_SPARSE_FIELD = 1 << 26  # cells, of one that is shown and saved as an array
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def launch_in_file(path: Path, request: LaunchRequest) -> tuple[Census, Launched
         raise KernelError(replace(error.diagnostic, help=remedy + guesses)) from None
     pairs = zip(call.kernel._parameters, call.args, strict=True)
     scalars = {part.name: argument for part, argument in pairs if part.kind == "scalar"}
-    arrays = _contents(call, request.backward) | ({RETURNED: np.squeeze(returned)} if returned else {})
+    arrays = _contents(call, inventory, request.backward) | ({RETURNED: np.squeeze(returned)} if returned else {})
     return census, Launched(path, entries[0].name, scalars, arrays, profiler.rows() if profiler else None)
 
 
@@ -109,7 +111,7 @@ def _forward_and_backward(call: Call, seeds: dict[str, Any]) -> list[Any]:
     """On a tape, which restores what the kernel overwrites."""
     for storage in call.memory.values():
         if (gradient := storage.channels[GRAD]) is not None:
-            gradient.fill(0)
+            memory.zero(gradient)
     native.watch_interrupts()
     recorder = Recorder()
     with recorder.opened():
@@ -128,7 +130,7 @@ def _seed(call: Call, seeds: dict[str, Any], results: Storage) -> None:
     storages = {
         storage for buffer, storage in call.storages.items() if buffer.needs_grad and buffer in call.program.writes
     }
-    outputs = {name: storage.channel(GRAD) for name, storage in call.memory.items() if storage in storages}
+    outputs = {name: memory.in_use(s.channel(GRAD)) for name, s in call.memory.items() if s in storages}
     if any(cell.needs_grad for cell in kernel.results):
         outputs[RETURNED] = np.zeros(len(kernel.results))
     if not outputs:
@@ -143,10 +145,13 @@ def _seed(call: Call, seeds: dict[str, Any], results: Storage) -> None:
     results.channel(GRAD)[...] = outputs.get(RETURNED, 0)
 
 
-def _contents(call: Call, with_gradients: bool) -> dict[str, np.ndarray]:
+def _contents(call: Call, inventory: Inventory, with_gradients: bool) -> dict[str, np.ndarray]:
     arrays = {}
     for name, storage in call.memory.items():
-        arrays[name] = memory.to_host(storage.values)
+        field: Any = inventory.containers.get(name) if storage.pool else None
+        if field is not None and math.prod(field.shape) > _LARGEST_SPARSE_FIELD:
+            continue
+        arrays[name] = memory.to_host(storage.values) if field is None else field.to_numpy()
         if with_gradients and (gradient := storage.channels[GRAD]) is not None:
-            arrays[f"{name}.grad"] = memory.to_host(gradient)
+            arrays[f"{name}.grad"] = memory.to_host(gradient) if field is None else field.grad.to_numpy()
     return arrays

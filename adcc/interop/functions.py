@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adcc.ir.nodes import GRAD
+from adcc.lang.arrays import refuse_pooled
 from adcc.lang.container import Container, has_grad
 from adcc.lang.dtypes import ArgumentError
 from adcc.lang.kernel import Kernel
@@ -232,6 +233,7 @@ def _check_container(container: Any, label: str) -> None:
     if not isinstance(container, Container) or container._channel:
         what = "a derivative" if isinstance(container, Container) else describe(container)
         raise _refusal(f"{label} is {what}", "list fields and ndarrays; for a struct field, its members")
+    refuse_pooled(container._storage, label)
     if container.dtype.is_float and not has_grad(container._storage):
         raise _refusal(f"{label} has no gradient", "make it with `needs_grad=True`", "no-gradient")
 

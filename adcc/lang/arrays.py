@@ -55,6 +55,13 @@ def as_storage(obj: Any) -> Storage:
     return foreign_storage(values, grad, tensor)
 
 
+def refuse_pooled(storage: Storage, label: str) -> None:
+    """For what needs an element of memory for each of the field's."""
+    if storage.pool:
+        message = f"{label} is a sparse field, whose inactive cells have no memory"
+        raise error("type-mismatch", message, "use a dense field here, and copy it in a kernel", ArgumentError)
+
+
 def foreign_storage(values: np.ndarray, grad: np.ndarray | None, tensor: LentTensor | None = None) -> Storage:
     flags, is_plain = values.flags, grad is None
     key: Any = (address(values), values.shape, flags.c_contiguous or values.strides, values.dtype, flags.writeable)

@@ -50,7 +50,8 @@ class _Home:
     def place(self, node: SNode, offset: tuple[int, ...], dtype: DType, element_shape: tuple[int, ...]) -> None:
         if node._level.sparse:
             grid = Grid(node._level, dtype, self.name, element_shape, is_field=True)
-            grid.channels, grid.stops_gradient, self.host = self.channels, self.stops_gradient, Host(grid)
+            grid.channels, grid.stops_gradient, grid.offset = self.channels, self.stops_gradient, offset
+            self.host = Host(grid)
             if any("marks" in vars(level) for level in node._level.sparse):  # kernels that deactivate must clear it
                 registry.forget_programs()
         else:
@@ -230,7 +231,7 @@ class PlainField(Field, Container):
         storage, home = self._storage, self._home
         storage.name, offset = storage.name or home.name or "field", [start for start, _ in home.bounds]
         if home.host:
-            return [grid_buffer(trace.buffers, home.host.grid, offset * any(offset)).in_channel(self._channel)]
+            return [grid_buffer(trace.buffers, home.host.grid).in_channel(self._channel)]
         if storage not in trace.buffers:
             trace.buffers[storage] = storage.field_buffer(
                 storage.name,

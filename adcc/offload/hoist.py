@@ -22,7 +22,7 @@ class _Hoister(Prover):
             return
         if stmt.op in LOOPS:
             movable = self.movable(stmt)
-            for inner in _costly(movable) if stmt.op == "parallel" else movable:
+            for inner in _worth_moving(movable, stmt) if stmt.op == "parallel" else movable:
                 self.b.span = inner.span
                 super().stmt(inner)
                 self.moved.add(inner)
@@ -49,9 +49,13 @@ class _Hoister(Prover):
         return is_invariant and not self.doubtful_axes(loop._replace(stmt=stmt))
 
 
-def _costly(stmts: list[Stmt]) -> list[Stmt]:
-    """The slow operations and what they use. Anything else is as quick to redo as to hand to the threads."""
-    wanted: set[Value] = set()
+def _worth_moving(stmts: list[Stmt], loop: Stmt) -> list[Stmt]:
+    """The slow operations, and the caps on scatters' indices, which bound their partial results; with what they use.
+
+    Anything else is as quick to redo as to hand to the threads.
+    """
+    indices = (index.stmt for stmt in loop.body.walk() if stmt.op == "accumulate" for index in stmt.indices)
+    wanted: set[Value] = {index.args[1] for index in indices if index and index.op == "min"}
     for stmt in reversed(stmts):
         if stmt.op in ELEMENTARY or stmt.op in ("div", "sqrt") or stmt.result in wanted:
             wanted.update(stmt.results, stmt.args)

@@ -57,7 +57,7 @@ class Pool(Protocol):
         """In the block, these have few more rows than are in use."""
 
     def cell_at(self, storage: Storage, index: Sequence[int]) -> Sequence[int]:
-        """The field's own index, from 0, of an element of the storage."""
+        """The field's own index of an element of the storage."""
 
 
 class Storage:
@@ -84,7 +84,7 @@ class Storage:
         self.stops_gradient = False  # it was made with `needs_grad=False`
         self.tensor: Tensor | None = None
         self.pool: Pool | None = None
-        self.is_bookkeeping = False  # of a sparse layout, so that no race on it is the program's
+        self.is_bookkeeping = False  # a sparse layout's own, which is no part of the program's data
         self.claimant: threading.Thread | None = None  # see `claims.py`
         self.spare_watches: list[Any] = []  # what one tape leaves for the next
         self.on_device = memory.on_device(values)

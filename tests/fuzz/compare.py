@@ -28,6 +28,7 @@ from tests.fuzz.loops import generate_loops
 from tests.fuzz.machines import cpu_level, cpu_levels, guard_pages, short_functions
 from tests.fuzz.nests import generate_nests
 from tests.fuzz.oracle import BadIndex, MayFail, Oracle, TooClose, extended_precision
+from tests.fuzz.sparse import forget_sparse_fields, generate_sparse, small_limits
 from tests.fuzz.steps import generate_steps
 from tests.fuzz.sweeps import generate_sweeps
 from tests.fuzz.tapes import generate_tape
@@ -40,9 +41,10 @@ CI_SEEDS = {
     "flows": range(60),
     "chains": range(40),
     "steps": range(25),
+    "sparse": range(14),
 }
-# The first two compile their kernels, which takes four times as long.
-_SHARES = {"control flow": 2, "loops": 3, "tapes": 2, "flows": 9, "chains": 4}
+# The first two and the last compile their kernels, which takes at least four times as long.
+_SHARES = {"control flow": 2, "loops": 3, "tapes": 2, "flows": 9, "chains": 4, "sparse": 2}
 _ROUND = [family for turn in range(9) for family, share in _SHARES.items() if turn < share]
 _STEEPEST = 1e4
 _TOLERANCE = 1e-9
@@ -80,6 +82,8 @@ def generated(seed, family, *, may_be_undeclared=True):
         return generate_lookups(seed)
     if family == "nests":
         return generate_nests(seed)
+    if family == "sparse":
+        return generate_sparse(seed)
     if family == "sweeps":
         return generate_sweeps(seed)
     if family == "loops":
@@ -109,6 +113,10 @@ def trial_for(seed, family=None):
             return Trial(generate_chain(seed), seed, **chain, **cached)
         source = generated(seed, choices.choice(["loops", "control flow"]), may_be_undeclared=False)
         return Trial(source, seed, steps=(), family=family, **chain)
+    if family == "sparse" and choices.random() < 0.15:
+        return Trial(
+            generate_sparse(seed, is_chain=True), seed, steps=(), family=family, chain=PUTS_BACK[0], forward_mode=False
+        )
     chunk_work = choices.choice([8, 60, 200, 60_000])  # small chunks reach every strategy
     chunk_work = min(chunk_work, {"lookups": 30, "nests": 60}.get(family, chunk_work))  # theirs need long loops
     return Trial(
@@ -125,7 +133,7 @@ def trial_for(seed, family=None):
             *["offload"] * (is_thorough or (chunk_work < 1000 and choices.random() < 0.6)),
         ),
         second_order=is_thorough,
-        limited_repeats=12 * is_thorough,
+        limited_repeats=(1 if family == "sparse" else 12) * is_thorough,
         family=family,
     )
 
@@ -142,7 +150,9 @@ class Interpreting(Context):
         kernel = self.product(program, "forward")
         bound = program.fields | dict(zip((b for b in kernel.buffers if b.role is Role.ARRAY), arrays, strict=True))
         before = {buffer: storage.values.copy() for buffer, storage in bound.items()}
-        results = interpret(kernel, {buffer: storage.values for buffer, storage in bound.items()}, scalars)
+        memory = {buffer: storage.values for buffer, storage in bound.items()}
+        memory |= {buffer.grad: bound[buffer].channel(GRAD) for buffer in program.sets_gradients}
+        results = interpret(kernel, memory, scalars)
         if self.step == "offload":
             self.compare_adjoints(program, scalars, arrays, bound, before)
         return results
@@ -186,7 +196,8 @@ class Loaded:
     def __init__(self, source, seed, filename="<random program>"):
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
         names = {"ti": ti, "np": np, "__name__": "random_program"}
-        exec(compile(source, filename, "exec"), names)
+        with small_limits(seed):
+            exec(compile(source, filename, "exec"), names)
         self.source, self.names = source, names
         self.data, self.run, self.loss = names["DATA"], names["run"], names["loss"]
         self.rng, self._tables = np.random.default_rng(seed), names.get("TABLES", {})
@@ -204,6 +215,7 @@ class Loaded:
         return like * 0 if name == "loss" else self.rng.uniform(-1, 1, like.shape)
 
     def reset(self):
+        forget_sparse_fields()
         self.load(self.start)
 
     def load(self, values):

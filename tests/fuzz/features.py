@@ -5,6 +5,7 @@ import re
 from unittest import mock
 
 from adcc.tape.activity import Activity
+from tests.fuzz import sparse
 from tests.fuzz.chains import PUTS_BACK
 
 _ELEMENT = r"\w\[[\d, ]+\](\[\d\])?"
@@ -51,6 +52,7 @@ OF_FAMILY = {
     "loops": {f"generated {name}" for name in _GENERATED},
     "tapes": set(),
     "steps": set(),
+    "sparse": set(sparse.FEATURES),
     "flows": {*_IN_FLOWS, *_FOLLOWED, "undeclared NumPy arrays", *(f"flows in {mode}" for mode in _MODES)},
     "chains": {*_IN_CHAINS, "chains of generated kernels", *(f"chains that put back {what}" for what in PUTS_BACK)},
 }
@@ -72,6 +74,8 @@ def watching_tapes():
 
 def used(trial, program, activities, modes):
     body = trial.source[trial.source.index("def run") :]
+    if trial.family == "sparse":
+        return {name for name, pattern in sparse.FEATURES.items() if re.search(pattern, trial.source)}
     if trial.chain:
         found = {name for name, pattern in _IN_CHAINS.items() if re.search(pattern, body)}
         return {f"chains that put back {trial.chain}", *(found if trial.cache else ["chains of generated kernels"])}

@@ -14,6 +14,7 @@ from unittest import mock
 import mpmath
 import numpy as np
 
+from tests.fuzz import sparse_oracle
 from tests.fuzz.integers import TYPES, common_type, typed_range
 
 STEP = 1e-40
@@ -140,8 +141,8 @@ class Vector:
         self.entries, self.keep = list(entries), keep
 
     @staticmethod
-    def field(components, dtype, shape, needs_grad=None):
-        return Field(dtype, shape, components, needs_grad)
+    def field(components, dtype, shape=None, needs_grad=None):
+        return _field(dtype, shape, components, needs_grad)
 
     def __getitem__(self, index):
         return self.entries[index]
@@ -249,6 +250,12 @@ class Field:
         return twin
 
 
+def _field(dtype, shape=None, components=0, needs_grad=None):
+    """One with no shape will be placed in a sparse layout."""
+    field = Field(dtype, shape or (), components, needs_grad)
+    return sparse_oracle.SparseField(field._keep, components, Vector, BadIndex) if shape is None else field
+
+
 def _dump(item):
     array = item.to_numpy() if isinstance(item, Field) else item
     return np.array([_raw(x) for x in array.flat], complex).reshape(array.shape)
@@ -331,7 +338,7 @@ _TI = SimpleNamespace(
     template=lambda: lambda argument: argument,
     types=SimpleNamespace(ndarray=_Array, vector=lambda components, dtype: Vector),
     ad=SimpleNamespace(grad_replaced=lambda function: function, grad_for=lambda primal: lambda function: function),
-    field=Field,
+    field=_field,
     ndarray=Field,
     Vector=Vector,
     f64=float,
@@ -383,7 +390,8 @@ class Oracle:
     def __init__(self, source, *, lenient=False, is_off_tape=False):
         Oracle.has_tied, Oracle.is_off_tape = False, is_off_tape
         self.lenient = lenient
-        self.names = {"ti": _TI, "np": _NUMPY, "range": typed_range, "float": _cut, "max": _max, "min": _min}
+        self.ti = SimpleNamespace(**vars(_TI), **vars(sparse_oracle.names()))
+        self.names = {"ti": self.ti, "np": _NUMPY, "range": typed_range, "float": _cut, "max": _max, "min": _min}
         tree = _PassPlaces().visit(ast.parse(source)) if "atomic_" in source else source
         exec(compile(tree, "<oracle>", "exec"), self.names)
         self.fields = [item for item in self.names["DATA"].values() if isinstance(item, Field)]
@@ -398,6 +406,10 @@ class Oracle:
         """The final contents of each field, and their derivatives along `direction`. `held` is another run's `cuts`."""
         Oracle.cuts, Oracle.held = [], iter(held)
         data = self.names["DATA"]
+        for node in self.ti.root.below():
+            node.active.clear()
+            for field in node.fields:
+                field.cells.clear()
         for name, values in start.items():
             load = data[name].load if isinstance(data[name], Field) else functools.partial(np.copyto, data[name])
             load(values + 1j * STEP * direction[name] if name in direction else values)

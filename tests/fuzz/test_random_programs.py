@@ -47,7 +47,7 @@ def test_generated_kernels_agree_with_the_oracle_and_reach_every_strategy():
     assert reached >= strategies.ON_CPU
 
 
-@pytest.mark.parametrize("family", ["tapes", "flows", "chains", "steps"])
+@pytest.mark.parametrize("family", ["tapes", "flows", "chains", "steps", "sparse"])
 def test_other_families_agree_with_the_oracle_and_use_every_feature(family):
     assert reached_by(family) >= features.OF_FAMILY[family]
 

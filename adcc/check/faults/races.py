@@ -42,6 +42,7 @@ class _Watched:
     kinds: list[Kind]
     record: Storage
     scope: Scope
+    storage: Storage | None
 
 
 class RaceDetector(Instrument):
@@ -57,8 +58,10 @@ class RaceDetector(Instrument):
         body = Wrapping(simplify(edit.body)).marked()
         watched = {}
         for (loop, buffer), kinds in _doubts(body).items():
-            record = Storage.allocate(I64, (2 + len(loop.args) + len(buffer.shape),))
-            watched[loop, buffer] = _Watched(edit.kernel.name, loop, buffer, kinds, record, edit.scope)
+            storage = edit.origin.fields.get(edit.original(buffer)) if buffer.role is Role.FIELD else None
+            if not (storage and storage.is_bookkeeping):
+                record = Storage.allocate(I64, (2 + len(loop.args) + len(buffer.shape),))
+                watched[loop, buffer] = _Watched(edit.kernel.name, loop, buffer, kinds, record, edit.scope, storage)
         self.watched += watched.values()
         return _Shadower(self, edit, watched).run(body) if watched else None
 
@@ -79,7 +82,9 @@ class RaceDetector(Instrument):
             (self.sites[entry & ((1 << _SITE_BITS) - 1)], _iteration(loop, bounds, (entry >> _SITE_BITS) - 1))
             for entry in (first, second)
         ]
-        element = buffer.name if buffer.role is Role.SCRATCH else element_name(buffer.name, buffer, index)
+        element = (
+            buffer.name if buffer.role is Role.SCRATCH else element_name(buffer.name, buffer, index, watched.storage)
+        )
         both = " and ".join(f"iteration {iteration} {_verb(stmt)} it" for stmt, iteration in accesses)
         (other, other_iteration), (write, _) = sorted(accesses, key=lambda access: access[0].op != "load")
         return finding(

@@ -16,7 +16,6 @@ import numpy as np
 from adcc.check.faults.nonfinite import explain
 from adcc.check.faults.origins import Origins
 from adcc.check.faults.races import RaceDetector
-from adcc.check.replay.copies import zeros_alike
 from adcc.check.replay.history import element_name
 from adcc.check.replay.instrument import KernelEdit, Scope
 from adcc.check.replay.touched import Part, read_parts, written_parts
@@ -26,7 +25,7 @@ from adcc.compiler.passes import Variant
 from adcc.ir.diagnostics import AdccError, KernelError
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.parse.trace import caller_span
-from adcc.runtime import reports
+from adcc.runtime import memory, reports
 from adcc.runtime.binding import Binding
 from adcc.runtime.config import settings
 from adcc.runtime.program import Program
@@ -95,8 +94,8 @@ class Sanitizer(Watcher):
         trial = self._trials.get(program) or self._trials.setdefault(program, _Trial(program, detector))
         if trial.bound is None:
             return
-        saved = [(view := part.view(), view.copy()) for part in written_parts(program, inputs, arrays)]
-        self._written[program.kernel.span] += max(sum(copy.nbytes for _, copy in saved), _LAUNCH_BYTES)
+        saved = [(view := part.view(), memory.copy(view)) for part in written_parts(program, inputs, arrays)]
+        self._written[program.kernel.span] += max(sum(memory.in_use(copy).nbytes for _, copy in saved), _LAUNCH_BYTES)
         block, _scratch = trial.bound.block(inputs, [*arrays, *(companion(arrays) for companion in trial.companions)])
         try:
             with reports.silenced(block):
@@ -107,7 +106,7 @@ class Sanitizer(Watcher):
                 self.add(from_diagnostic(replace(failure.diagnostic, help=BAD_INDEX), program.kernel.name))
         finally:
             for view, copy in reversed(saved):
-                view[...] = copy
+                memory.put_back(view, copy)
         detector.collect()
         while detector.races:
             self.add(detector.races.popitem()[1])
@@ -124,10 +123,11 @@ class Sanitizer(Watcher):
             parts = [part._replace(channel=GRAD) for part in used if part.buffer.needs_grad]
         elif is_bad:
             parts = [part for part in written_parts(program, inputs, arrays) if part.buffer.dtype.is_float]
-        saved = [(part, part.view().copy()) for part in parts]
+        saved = [(part, memory.copy(part.view())) for part in parts]
         yield
         for part, before in saved:
-            if is_bad and (bad := is_bad(part.view())).any() and (new := bad & ~is_bad(before)).any():
+            now = memory.in_use(part.view())
+            if is_bad and (bad := is_bad(now)).any() and (new := bad & ~is_bad(before[: len(now)])).any():
                 corner = [at.start for at in slices(part.box)]
                 index = tuple(map(int, np.argwhere(new)[0] + corner))[: part.storage.values.ndim]
                 self.add(_traced(program, inputs, arrays, saved, part, index, is_adjoint=is_adjoint))
@@ -141,10 +141,10 @@ def _with_next_seed(program: Program, scalars: Sequence[Any]) -> Sequence[Any]:
 
 
 def _copy_of(storage: Storage) -> Storage:
-    copy = Storage(zeros_alike(storage.values))
+    copy = Storage(memory.zeros_like(storage.values))
     for channel in (0, GRAD):
         if (array := storage.channels[channel]) is not None:
-            copy.channel(channel)[...] = array
+            memory.put_back(copy.channel(channel), array)
     return copy
 
 
@@ -162,7 +162,7 @@ def _traced(
     kernel, origins, origin = program.kernel, Origins(), None
     copies = {storage: _copy_of(storage) for storage in program.storages(arrays).values()}
     for written, before in reversed(saved):
-        written.view(copies[written.storage])[...] = before
+        memory.put_back(written.view(copies[written.storage]), before)
     variant = Variant(
         "standalone" if is_adjoint else "forward", frozenset(b for b in kernel.buffers if b.dtype.is_float)
     )
@@ -173,7 +173,7 @@ def _traced(
             if status := bound.call(block):
                 reports.raise_failure(status, block)
         origin = origins.numbered(copies[part.storage].channel(part.channel | DUAL)[index])
-    element = element_name(part.buffer.name + ".grad" * part.channel, part.buffer, index)
+    element = element_name(part.buffer.name + ".grad" * part.channel, part.buffer, index, part.storage)
     symptom = f"`{element}` is {'NaN' if np.isnan(part.storage.channel(part.channel)[index]) else 'infinite'}"
     cause, remedy = explain(origin) if origin else (f"`{kernel.name}{'.grad' * is_adjoint}` makes it so", "rescale")
     span, related = origin.stmt.span if origin else kernel.span, [("it is launched here", caller_span())]

@@ -30,6 +30,8 @@ def zeros_alike(array: np.ndarray, dtype: Any = None) -> np.ndarray:
 
 
 def sparse_copy(array: np.ndarray, dtype: Any = None) -> np.ndarray:
+    if memory.reservation(array) and dtype is None:
+        return memory.copy(array)
     if array.nbytes <= _PIECE or min(array.strides) <= 0:
         return array.astype(dtype or array.dtype)
     copy = zeros_alike(array, dtype)

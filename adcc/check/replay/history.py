@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -118,6 +119,16 @@ class History(Observer):
         self._foreign = LatestCopies()
         self._views: dict[int, list[Storage]] = {}  # of each allocation
 
+    @contextmanager
+    def narrowed(self) -> Iterator[None]:
+        """Around `finish` and the checks, so that sparse fields cost what they use and not what they have room for."""
+        with ExitStack() as stack:
+            for pool in dict.fromkeys(storage.pool for storage in self.storages if storage.pool):
+                stack.enter_context(pool.narrowed(storage for storage in self.storages if storage.pool is pool))
+            for storage, initial in self.initial.items():
+                self.initial[storage] = initial[: len(storage.values)] if storage.pool else initial
+            yield
+
     def finish(self, loss: Storage | None) -> None:
         """The gradients that are set now become the seeds. Leftovers in those of mere inputs do not count."""
         self._notice_unseen_writes(self._foreign)
@@ -160,7 +171,7 @@ class History(Observer):
 
     def element(self, storage: Storage, index: Sequence[int], suffix: str = "") -> str:
         """An element as the user would write it."""
-        return element_name(self.name(storage) + suffix, self.buffers.get(storage), index)
+        return element_name(self.name(storage) + suffix, self.buffers.get(storage), index, storage)
 
     @property
     def customs(self) -> Iterator[Custom]:
@@ -316,9 +327,11 @@ class History(Observer):
             views.append(storage)
 
 
-def element_name(name: str, buffer: Buffer | None, index: Sequence[int]) -> str:
+def element_name(name: str, buffer: Buffer | None, index: Sequence[int], storage: Storage | None = None) -> str:
+    if storage and storage.pool:
+        index = storage.pool.cell_at(storage, index)
     rank = len(index) - (buffer.element_rank if buffer else 0)
-    offset = buffer.offset if buffer and buffer.offset else [0] * rank
+    offset = buffer.offset if buffer and buffer.offset and not (storage and storage.pool) else [0] * rank
     outer = ", ".join(str(i + start) for i, start in zip(index[:rank], offset, strict=True))
     inner = ", ".join(map(str, index[rank:]))
     return f"{name}[{outer or 'None'}]" + (f"[{inner}]" if inner else "")

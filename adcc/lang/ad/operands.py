@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from adcc.ir.nodes import DUAL, GRAD
-from adcc.lang.arrays import as_storage
+from adcc.lang.arrays import as_storage, refuse_pooled
 from adcc.lang.container import as_numpy
 from adcc.lang.dtypes import ArgumentError
 from adcc.lang.tensors import is_tensor
@@ -16,9 +16,11 @@ from adcc.runtime.storage import Storage
 from adcc.tape.context import current
 
 
-def differentiable(operand: Any, role: str, *, forward: bool = False) -> Storage:
+def differentiable(operand: Any, role: str, *, forward: bool = False, in_any_order: bool = False) -> Storage:
     """The operand's memory. It needs a gradient or, for `forward` mode, either kind of derivative."""
     storage = as_storage(operand)
+    if not in_any_order:
+        refuse_pooled(storage, f"the {role}")
     if storage.channels[GRAD] is None and not (forward and storage.channels[DUAL] is not None):
         remedy = f"make it with `needs_{'dual' if forward else 'grad'}=True`, or for a tensor `requires_grad=True`"
         raise error("no-gradient", f"the {role} has no derivative", remedy, ArgumentError)

@@ -9,7 +9,7 @@ import numpy as np
 from adcc.ir.diagnostics import KernelError, shown
 from adcc.ir.nodes import Message, Value
 from adcc.ir.types import BOOL, FROM_NUMPY, I64, DType
-from adcc.lang.arrays import is_array, memory_of
+from adcc.lang.arrays import is_array, memory_of, refuse_pooled
 from adcc.lang.container import Container
 from adcc.lang.dtypes import ArgumentError
 from adcc.lang.intrinsics import grouped
@@ -114,6 +114,7 @@ def _launch(move: Kernel, operands: dict[str, Any], whole: str, slices: str, ind
 
 def _memory(name: str, operand: Any) -> np.ndarray:
     if isinstance(operand, Container):
+        refuse_pooled(operand._storage, f"`{name}`")
         return operand._storage.channel(operand._channel)
     if not is_array(operand):
         remedy = "pass a field, an ndarray, a NumPy array or a tensor"

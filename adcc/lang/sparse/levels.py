@@ -112,18 +112,18 @@ class Level:
             return Grid(self.lists, I32, f"{self}.length")
         if self.kind == "bitmasked":
             return Grid(self, U8, f"{self}.mask")
-        return Grid(self, I32, f"{self}.table", is_table=True, is_bookkeeping=True)
+        return Grid(self, I32, f"{self}.table", is_table=True)
 
     @cached_property
     def wanted(self) -> Grid:
         """Which of a pointer level's cells the next loop will write to, or how much it will append to each list."""
         is_table, level = self.kind == "pointer", self.marks.level
-        return Grid(level, U8 if is_table else I32, f"{self}.wanted", is_table=is_table, is_bookkeeping=True)
+        return Grid(level, U8 if is_table else I32, f"{self}.wanted", is_table=is_table)
 
     @cached_property
     def listed(self) -> Grid:
         """Which cells were active when a loop that changes this began."""
-        return Grid(self, U8, f"{self}.listed", is_bookkeeping=True)
+        return Grid(self, U8, f"{self}.listed")
 
 
 class Grid:
@@ -138,14 +138,13 @@ class Grid:
         *,
         is_field: bool = False,
         is_table: bool = False,
-        is_bookkeeping: bool = False,
     ) -> None:
         self.level, self.dtype, self.name, self.element_shape = level, dtype, name, element_shape
-        self.is_field, self.is_bookkeeping = is_field, is_bookkeeping
+        self.is_field = is_field
         self.block = level.above.owner if is_table and level.above else level.owner
         self.cells = level.cells_in(self.block)
         self.channels: set[int] = set()
-        self.stops_gradient = False
+        self.stops_gradient, self.offset = False, (0,) * len(level.axes)
         level._grids[next(_numbers)] = self
 
     @cached_property
@@ -155,7 +154,7 @@ class Grid:
             self.block.pool.grids[id(storage)] = self
         else:
             storage = allocate(self.dtype, tuple(self.level.extents.values()), self.element_shape, planar=True)
-        storage.name, storage.is_bookkeeping = self.name, self.is_bookkeeping
+        storage.name, storage.is_bookkeeping = self.name, not self.is_field
         storage.stops_gradient = self.stops_gradient
         for channel in self.channels:
             storage.channel(channel)
@@ -191,10 +190,10 @@ class Pool:
         """Within a row, each component's cells lie together."""
         inner = [cells * math.prod(element_shape[k:]) for k in range(len(element_shape) + 1)]
         shape, strides = (self.rows, cells, *element_shape), [inner[0], 1, *inner[1:]]
-        peak, limit = self.peak.values, self.limit.values
+        peak, top, limit = self.peak.values, self.top.values, self.limit.values
 
         def rows() -> int:
-            return max(peak.item(0) + 1, limit.item())
+            return max(peak.item(0) + 1, top.item() + 1, limit.item())
 
         try:
             in_bytes = [stride * dtype.numpy.itemsize for stride in strides]
@@ -206,15 +205,12 @@ class Pool:
         return storage
 
     def cell_at(self, storage: Storage, index: Sequence[int]) -> Sequence[int]:
-        level = self.grids[id(storage)].level if id(storage) in self.grids else None
-        if level is None:
+        if (grid := self.grids.get(id(storage))) is None:
             return index
-        origin, extents = (
-            dict(zip(self.level.axes, self.origin.values[index[0]], strict=True)),
-            level.extents_in(self.level),
-        )
-        within = zip(level.axes, extents, np.unravel_index(index[1], extents), strict=True)
-        return [*(int(origin.get(axis, 0) * extent + digit) for axis, extent, digit in within), *index[2:]]
+        origin = dict(zip(self.level.axes, self.origin.values[index[0]], strict=True))
+        extents = grid.level.extents_in(self.level)
+        parts = zip(grid.level.axes, extents, np.unravel_index(index[1], extents), grid.offset, strict=True)
+        return [*(int(origin.get(axis, 0) * n + digit + start) for axis, n, digit, start in parts), *index[2:]]
 
     @contextmanager
     def narrowed(self, storages: Iterable[Storage]) -> Iterator[None]:

@@ -12,13 +12,19 @@ from adcc.ir.nodes import GRAD, TRUE, Buffer, Message, Value, const
 from adcc.ir.rewrite import nest_loops
 from adcc.ir.types import FROM_NUMPY, U8
 from adcc.lang.container import has_grad
-from adcc.lang.sparse.levels import ACTIVE, FREE, RESTING, Grid, Level
+from adcc.lang.sparse.levels import ACTIVE, FREE, RESTING, Grid, Level, Pool
 from adcc.parse.memory import Cells
 from adcc.runtime.storage import Storage
 
 Point = Sequence[Value]
 ZERO: Value = const(0)
 ONE: Value = const(1)
+_FULL = Message(
+    "error",
+    "out-of-room",
+    "this activates more than the {} blocks that a pointer level has room for",
+    "pass a larger `device_memory_GB` to `ti.init`, or deactivate the blocks that are no longer needed",
+)
 
 
 class Tables:
@@ -27,16 +33,18 @@ class Tables:
     def __init__(self, b: Builder, buffers: dict[Hashable, Buffer]) -> None:
         self.b, self.buffers = b, buffers
 
-    def buffer(self, storage: Storage, element_rank: int = 0) -> Buffer:
+    def buffer(self, storage: Storage, element_rank: int = 0, offset: Sequence[int] = ()) -> Buffer:
         if storage not in self.buffers:
             dtype, name = FROM_NUMPY[storage.values.dtype], storage.name or "field"
             self.buffers[storage] = storage.field_buffer(
-                name, dtype, needs_grad=has_grad(storage), element_rank=element_rank
+                name, dtype, needs_grad=has_grad(storage), element_rank=element_rank, offset=offset
             )
         return self.buffers[storage]
 
     def of(self, grid: Grid) -> Buffer:
-        return self.buffer(grid.storage, len(grid.element_shape))
+        return self.buffer(
+            grid.storage, len(grid.element_shape), grid.offset if any(grid.offset) and not grid.block else ()
+        )
 
     def load(self, storage: Storage, *indices: Value) -> Value:
         return self.b.load(self.buffer(storage), indices)
@@ -64,7 +72,7 @@ class Tables:
     def slot(self, pointer: Level, point: Point, *, resting: bool = False) -> Value:
         b, entry = self.b, self.b.load(self.of(pointer.marks), self.address(pointer.marks, point, resting=resting))
         # It is never past the top, but saying so bounds what a loop may touch.
-        return b.op("min", b.op("max", b.op("abs", entry) if resting else entry, 0), self.load(pointer.pool.top))
+        return b.op("min", b.op("max", b.op("abs", entry) if resting else entry, 0), self.top(pointer))
 
     def is_marked(self, level: Level, point: Point, address: Point, outer: Level) -> Value:
         """Whether a bitmasked or dynamic level has the cell that holds this one, of a level under it."""
@@ -99,7 +107,11 @@ class Tables:
         return Cells([self.slots(block), *[(ZERO, const(size))] * (size > 1)], locate)
 
     def slots(self, pointer: Level) -> tuple[Value, Value]:
-        return ONE, self.b.op("add", self.load(pointer.pool.top), 1)
+        return ONE, self.b.op("add", self.top(pointer), 1)
+
+    def top(self, pointer: Level) -> Value:
+        """In a form that spares the slots their bounds checks."""
+        return self.b.op("min", self.b.op("max", self.load(pointer.pool.top), 0), pointer.pool.rows - 1)
 
     def each(self, grid: Grid, body: Callable[[Point, Callable[[], Point]], object]) -> None:
         """A parallel loop over a grid's rows, active or not. The body gets the address, and a way to its cell."""
@@ -117,49 +129,72 @@ class Tables:
 
     def activate(self, pointer: Level, point: Point) -> Value:
         """With the levels above. Gives the slot."""
-        table = pointer.marks
+        b, table, pool = self.b, pointer.marks, pointer.pool
         outer = self.activate(table.block, self.above(pointer, point, table.block)) if table.block else None
-        return self.wake(pointer, self.address(table, point, outer), lambda: point)
+        entry = self.address(table, point, outer)
+        found = b.load(self.of(table), entry)
 
-    def wake(self, pointer: Level, entry: Point, point: Callable[[], Point]) -> Value:
-        """Given the address of the cell's entry in the table."""
-        b, found = self.b, self.b.load(self.of(pointer.marks), entry)
+        def take() -> Value:
+            count = self.load(pool.used)
+            self._settle(pointer, b.op("add", count, 1))
+            return self._take(pointer, count, point)
 
         def revive() -> Value:
-            slot = b.choose(b.op("eq", found, 0), lambda: self._take(pointer, point()), b.op("neg", found))
-            self.store(pointer.marks.storage, entry, slot)
-            self.store(pointer.pool.state, (slot, ZERO), ACTIVE)
-            return slot
+            return self._wake(pointer, entry, b.choose(b.op("eq", found, 0), take, b.op("neg", found)))
 
         return b.choose(b.op("le", found, 0), revive, found)
 
-    def _take(self, pointer: Level, point: Point) -> Value:
-        b, pool = self.b, pointer.pool
-        count, limit = b.exchange(self.buffer(pool.used), (), ONE, "add"), self.load(pool.limit)
-        room = b.op("sub", b.op("select", b.op("eq", limit, 0), pool.rows, limit), 1)
-        remedy = "pass a larger `device_memory_GB` to `ti.init`, or deactivate the blocks that are no longer needed"
-        full = Message("error", "out-of-room", "this activates more than the {} blocks that there is room for", remedy)
-        b.check(b.op("lt", count, room), full, [room])
-        spare = self.load(pool.spare, count, ZERO)
-        slot = b.op("select", b.op("eq", spare, 0), b.op("add", count, 1), spare)
-        b.accumulate(self.buffer(pool.top), (), slot, "max")
-        b.accumulate(self.buffer(pool.peak), (ZERO,), slot, "max")
-        for axis, index in enumerate(point):
-            self.store(pool.origin, (slot, const(axis)), index)
+    def grant(self, pointer: Level) -> None:
+        """Activates the cells that are `wanted`, in the order of their entries, for as long as there is room."""
+        b, wanted, pool = self.b, self.of(pointer.wanted), pointer.pool
+
+        def take(entry: Point, point: Point) -> None:
+            count = b.exchange(self.buffer(pool.used), (), ONE, "add")
+            b.branch(
+                b.op("lt", count, self._room(pool)),
+                lambda: self._wake(pointer, entry, self._take(pointer, count, point)),
+            )
+
+        def give(entry: Point, locate: Callable[[], Point]) -> None:
+            b.store(wanted, entry, const(0, U8))
+            found = b.load(self.of(pointer.marks), entry)
+            b.branch(
+                b.op("eq", found, 0),
+                lambda: take(entry, locate()),
+                lambda: self._wake(pointer, entry, b.op("abs", found)),
+            )
+
+        self.each(
+            pointer.marks, lambda at, locate: b.branch(b.op("ne", b.load(wanted, at), 0), lambda: give(at, locate))
+        )
+        self._settle(pointer, self.load(pool.used))
+
+    def _wake(self, pointer: Level, entry: Point, slot: Value) -> Value:
+        self.store(pointer.marks.storage, entry, slot)
+        self.store(pointer.pool.state, (slot, ZERO), ACTIVE)
         return slot
 
-    def grant(self, pointer: Level) -> None:
-        """Activates the cells that are `wanted`, in the order of their entries."""
-        b, wanted = self.b, self.of(pointer.wanted)
+    def _take(self, pointer: Level, count: Value, point: Point) -> Value:
+        """The slot that comes after `count` others."""
+        b, spare = self.b, self.load(pointer.pool.spare, count, ZERO)
+        slot = b.op("select", b.op("eq", spare, 0), b.op("add", count, 1), spare)
+        for axis, index in enumerate(point):
+            self.store(pointer.pool.origin, (slot, const(axis)), index)
+        return slot
 
-        def entry(at: Point, point: Callable[[], Point]) -> None:
-            def wake() -> None:
-                b.store(wanted, at, const(0, U8))
-                self.wake(pointer, at, point)
+    def _room(self, pool: Pool) -> Value:
+        b, limit = self.b, self.load(pool.limit)
+        return b.op("sub", b.op("select", b.op("eq", limit, 0), pool.rows, limit), 1)
 
-            b.branch(b.op("ne", b.load(wanted, at), 0), wake)
-
-        self.each(pointer.marks, entry)
+    def _settle(self, pointer: Level, needed: Value) -> None:
+        """The counts come first, so that the pool is sound even if this fails."""
+        b, pool = self.b, pointer.pool
+        room = self._room(pool)
+        used = b.op("min", needed, room)
+        self.store(pool.used, (), used)
+        self.store(pool.top, (), b.op("max", self.load(pool.top), used))
+        b.accumulate(self.buffer(pool.peak), (ZERO,), used, "max")
+        b.check(b.op("le", needed, room), _FULL, [room])
 
     # Deactivating
 

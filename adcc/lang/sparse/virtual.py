@@ -40,11 +40,13 @@ class Write(enum.Enum):
     APPENDED = "the list's length already covers it"
 
 
-def grid_buffer(buffers: Buffers, grid: Grid, offset: Sequence[int] = ()) -> Buffer:
+def grid_buffer(buffers: Buffers, grid: Grid) -> Buffer:
     if grid not in buffers:
         shape = [*map(const, (*grid.level.shape, *grid.element_shape))]
         options: Any = {"needs_grad": GRAD in grid.channels, "element_rank": len(grid.element_shape)}
-        buffers[grid] = Buffer(grid.storage.name, grid.dtype, shape, Role.FIELD, offset=offset, **options)
+        buffers[grid] = Buffer(
+            grid.storage.name, grid.dtype, shape, Role.FIELD, offset=grid.offset * any(grid.offset), **options
+        )
     return buffers[grid]
 
 

@@ -56,7 +56,8 @@ def _build(segment: Block, cells: dict[Value, Buffer]) -> Block:
     b.span = segment.stmts[0].span if segment.stmts else None
     if loop := parallel_loop(segment):
         receive(list(loop.args))
-        b.parallel(copier.bounds(loop), partial(iteration, loop), [index.name for index in loop.body.params])
+        names = [index.name for index in loop.body.params]
+        b.parallel(copier.bounds(loop), partial(iteration, loop), names).attr = loop.attr
     else:
         receive(free_values(segment))
         for stmt in segment.stmts:

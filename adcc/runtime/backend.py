@@ -26,9 +26,11 @@ class Backend:
         self, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], rows: Callable[[], int]
     ) -> memory.Array:
         """Zeros, of which only the first `rows()` will have been written at any time."""
-        if self.on_device:  # asking how many would mean waiting for it
+        if self.hides_values:
             return self.zeros(dtype, shape, strides)
-        return np.asarray(memory.Reserved(dtype, shape, strides, rows))
+        return memory.Reserved(
+            (self.zeros if self.on_device else memory.untouched_zeros)(dtype, shape, strides), rows
+        ).whole()
 
     def available_memory(self) -> int:
         return limits.available_memory()

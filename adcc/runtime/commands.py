@@ -41,18 +41,18 @@ def python(work: object) -> Command:
 
 
 def restore(array: memory.Array, copy: memory.Array) -> Command:
+    if memory.reservation(array) or not (memory.on_device(array) or array.flags.writeable):
+        return python(Restore(memory.put_back, array, copy))
     if memory.on_device(array):
         return _new(Command, (*array.move_call(copy.address, copy.strides), (array, copy)))
-    if not array.flags.writeable or memory.reservation(array):
-        return python(Restore(memory.put_back, array, copy))
     return Command(*native.copy_call(array, copy), (array, copy))
 
 
 def zero(array: memory.Array) -> Command:
-    if memory.on_device(array):
-        return _new(Command, (*array.move_call(0, [0] * array.ndim), array))
     if memory.reservation(array):
         return python(partial(memory.zero, array))
+    if memory.on_device(array):
+        return _new(Command, (*array.move_call(0, [0] * array.ndim), array))
     return Command(*native.zero_call(array), array)
 
 

@@ -41,25 +41,31 @@ class Borrowed:
 
 
 class Reserved:
-    """Address space for an array of which only the first `rows()` were ever written. The rest costs nothing.
+    """The owner of an array of which only the first `rows()` were ever written.
 
     The functions here copy, clear and compare just that part, of the array and of any view that keeps its axes.
     """
 
-    def __init__(self, dtype: np.dtype, shape: Sequence[int], strides: Sequence[int], rows: Callable[[], int]) -> None:
-        self.rows, self._pages = rows, _pages(reach(shape, strides, dtype.itemsize))
-        self.address = native.address(np.frombuffer(self._pages, np.uint8))
-        self.ndim, self.row_bytes = len(shape), strides[0]
-        layout = {"shape": tuple(shape), "strides": tuple(strides), "typestr": dtype.str}
-        self.__array_interface__ = {"version": 3, "data": (self.address, False), **layout}
+    def __init__(self, whole: Array, rows: Callable[[], int]) -> None:
+        self.rows, self._whole = rows, whole
+        self.address, self.ndim, self.row_bytes = address(whole), whole.ndim, whole.strides[0]
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return self._whole.__array_interface__
+
+    def whole(self) -> Array:
+        return self._whole.owned_by(self) if on_device(self._whole) else np.asarray(self)
 
 
-def _pages(size: int) -> mmap.mmap:
-    return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def untouched_zeros(dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    """For memory of which little will be touched. The allocator may clear all of a block that it reuses."""
+    pages = mmap.mmap(-1, reach(shape, strides, dtype.itemsize), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return np.ndarray(shape, dtype, pages, 0, strides)
 
 
 def reservation(array: Array) -> Reserved | None:
-    owner = getattr(array, "base", None)
+    owner = array.base if isinstance(array, np.ndarray) else getattr(array, "owner", None)
     owner = owner.base if type(owner) is np.ndarray else owner
     return owner if type(owner) is Reserved and array.ndim == owner.ndim else None
 
@@ -70,8 +76,8 @@ def in_use(array: Array) -> Array:
     return array if reserved is None else array[: max(reserved.rows() - _first_row(array, reserved), 0)]
 
 
-def _first_row(view: np.ndarray, reserved: Reserved) -> int:
-    return (native.address(view) - reserved.address) // reserved.row_bytes
+def _first_row(view: Array, reserved: Reserved) -> int:
+    return (address(view) - reserved.address) // reserved.row_bytes
 
 
 def has_moved(array: Array) -> bool:
@@ -125,25 +131,23 @@ def host_zeros(dtype: np.dtype, shape: Sequence[int], strides: Sequence[int]) ->
 def zeros_like(array: Array) -> Array:
     """With the same strides, in the same place."""
     if reserved := reservation(array):  # the array may be just the first rows for now
-        whole = np.asarray(reserved)
-        return np.asarray(Reserved(whole.dtype, whole.shape, whole.strides, reserved.rows))[: len(array)]
+        return Reserved(sparse_zeros_like(reserved._whole), reserved.rows).whole()[: array.shape[0]]
     return host_zeros(array.dtype, array.shape, array.strides) if isinstance(array, np.ndarray) else array.zeros_like()
 
 
 def sparse_zeros_like(array: Array) -> Array:
-    """For memory of which little will be touched. The allocator may clear all of a block that it reuses."""
+    """For memory of which little will be touched."""
     if on_device(array) or array.nbytes < _MAPPED or reservation(array):
         return zeros_like(array)
-    pages = _pages(reach(array.shape, array.strides, array.itemsize))
-    return np.ndarray(array.shape, array.dtype, pages, 0, array.strides)
+    return untouched_zeros(array.dtype, array.shape, array.strides)
 
 
 def copy(array: Array) -> Array:
-    """In the same place, with its axes in the same order in memory."""
-    if not (reserved := reservation(array)) or not array.size:
-        return array.copy(order="K")
+    """In the same place, with its axes in the same order in memory. On a device, it has just the rows in use."""
+    if on_device(array) or not (reserved := reservation(array)) or not array.size:
+        return in_use(array).copy(order="K")
     rows, first, used = reserved.rows, _first_row(array, reserved), in_use(array)
-    twin = np.asarray(Reserved(array.dtype, array.shape, _packed_like(array), lambda: rows() - first))
+    twin = Reserved(untouched_zeros(array.dtype, array.shape, _packed_like(array)), lambda: rows() - first).whole()
     twin[: len(used)] = used
     return twin
 
@@ -161,12 +165,12 @@ def to_host(array: Array) -> np.ndarray:
 
 
 def put_back(array: Array, copy: Array) -> None:
-    if on_device(array):
-        array[...] = copy
-    elif reservation(array):
+    if reservation(array):
         used = in_use(array)
-        kept = in_use(copy)[: len(used)]
-        used[: len(kept)], used[len(kept) :] = kept, 0
+        rows = min(used.shape[0], copy.shape[0])
+        used[:rows], used[rows:] = copy[:rows], 0
+    elif on_device(array):
+        array[...] = copy
     elif array.flags.writeable:
         native.copy(array, copy)
     elif not known_equal(array, copy):
@@ -180,7 +184,7 @@ def zero(array: Array) -> None:
     if isinstance(array, np.ndarray):
         native.zero(in_use(array))
     else:
-        array.fill(0)
+        in_use(array).fill(0)
 
 
 def add(array: np.ndarray, amount: np.ndarray) -> None:
@@ -204,7 +208,7 @@ def bits(array: np.ndarray) -> np.ndarray:
 
 def known_equal(a: Array, b: Array) -> bool:
     """Whether the bits are the same. A device is not asked, since that would mean waiting for it."""
-    if reservation(a) and reservation(b):
+    if isinstance(a, np.ndarray) and reservation(a) and reservation(b):
         rows = max(len(in_use(a)), len(in_use(b)))
         a, b = a[:rows], b[:rows]
     return isinstance(a, np.ndarray) and np.array_equal(bits(a), bits(b))

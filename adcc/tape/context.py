@@ -203,8 +203,9 @@ def write(storage: Storage, channel: int, index: tuple[int, ...] | None, value: 
 
 def add_to(storage: Storage, channel: int, index: tuple[int, ...] | None, amount: Any) -> None:
     array = storage.channel(channel)
+    array = array[: amount.shape[0]] if storage.pool and index is None else array  # only the rows that were in use
     if index is None and not storage.on_device:
-        memory.add(array[: len(amount)] if storage.pool else array, amount)
+        memory.add(array, amount)
     elif index is None and memory.is_array(amount) and memory.on_device(amount):
         array.add(amount)  # type: ignore[attr-defined]
     else:

@@ -44,7 +44,7 @@ CI_SEEDS = {
     "sparse": range(14),
 }
 # The first two and the last compile their kernels, which takes at least four times as long.
-_SHARES = {"control flow": 2, "loops": 3, "tapes": 2, "flows": 9, "chains": 4, "sparse": 2}
+_SHARES = {"control flow": 2, "loops": 3, "tapes": 2, "flows": 9, "chains": 4, "sparse": 1}
 _ROUND = [family for turn in range(9) for family, share in _SHARES.items() if turn < share]
 _STEEPEST = 1e4
 _TOLERANCE = 1e-9

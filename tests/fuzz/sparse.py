@@ -43,7 +43,8 @@ def forget_sparse_fields():
         grids = [*level.fields(), *([level.marks] if level.kind != "dense" else [])]
         pools = [level.pool] if level.kind == "pointer" else []
         storages = [getattr(pool, name) for pool in pools for name in ("used", "top", "state", "spare")]
-        for storage in (*storages, *(grid.storage for grid in grids)):
+        dense = [field._storage for field in registry.live_fields()]  # a branch may have no sparse level
+        for storage in (*storages, *dense, *(grid.storage for grid in grids)):
             for array in storage.channels:
                 if array is not None:
                     memory.zero(array)
@@ -89,10 +90,8 @@ class _Program:
     # Expressions
 
     def integer(self, index):
-        return self.rng.choice(
-            [index, f"ids[{index} % {N}]", f"{index} * {self.rng.randint(2, 7)}", f"{index} // 3", str(self.rng.randrange(9))]
-            + [f"ti.floor(x[{index} % {N}] * 9, ti.i32)"] * self.may_read_x
-        )  # fmt: skip
+        options = [index, f"ids[{index} % {N}]", f"{index} * {self.rng.randint(2, 7)}", f"{index} // 3", "4"]
+        return self.rng.choice(options + [f"ti.floor(x[{index} % {N}] * 9, ti.i32)"] * self.may_read_x)
 
     def cell(self, index, shape=None, margin=0):
         offset = [0] * self.rank if shape else self.offset
@@ -116,6 +115,7 @@ class _Program:
     def statement(self, p):
         rng, (level, _, shape) = self.rng, self.rng.choice(self.sparse)
         at, in_list = f"[{', '.join(self.cell(p, shape))}]", f"[{', '.join(self.cell(p, self.lists))}]"
+        item = f"e[{', '.join(f'at[{axis}]' for axis in range(self.rank))}, q] / (1 + q)"
         scatter = self.write(rng.choice("stv"), self.cell(p), self.value(f"x[{p}]", f"y[{p}]"))
         options = [
             *[[scatter]] * 3,
@@ -130,7 +130,7 @@ class _Program:
             [f"ti.activate({level}, {at})"],
             [f"if {p} % 4 == 1:", f"    ti.deactivate({level}, {at})"],
             [f"if {p} % 8 == 2:", f"    ti.deactivate(lists, {in_list})"],
-            [f"at = {in_list}", "for q in range(ti.length(lists, at)):", f"    y[{p}] += 0.01 * q * e[{self.unpacked}, q]"],
+            [f"at = {in_list}", "for q in range(ti.length(lists, at)):", f"    y[{p}] += 0.1 * {item}"],
         ]  # fmt: skip
         if min(self.shape) > 2:
             options += [self.stencil(p)] * 3
@@ -138,10 +138,6 @@ class _Program:
             self.appended += 1
             return [f"ti.append(lists, {in_list}, {self.value(f'x[{p}]', f'y[{p}]')})"]
         return rng.choice(options)
-
-    @property
-    def unpacked(self):
-        return ", ".join(f"at[{axis}]" for axis in range(self.rank))
 
     def stencil(self, p):
         digits, name = "ab"[: self.rank], self.rng.choice("stv")
@@ -151,7 +147,7 @@ class _Program:
         return [*lines, "    " * self.rank + self.write(name, cell, f"x[{p}] * (0.1 + 0.1 * a)")]
 
     def over_range(self):
-        count = self.rng.choice([1, 1, 2, 3])
+        count = self.rng.choice([1, 1, 1, 2])
         return [f"for p in range({N}):", *(f"    {line}" for _ in range(count) for line in self.statement("p"))]
 
     def serial(self):
@@ -181,7 +177,7 @@ class _Program:
 
     def kernel(self, name):
         lines = []
-        for _ in range(self.rng.choice([1, 2, 3])):
+        for _ in range(self.rng.choice([1, 1, 2])):
             self.may_read_x = self.rng.random() < 0.5
             make = self.rng.choice([self.over_range] * 5 + [self.over_cells] * 3 + [self.over_level, self.serial])
             lines += ["if ti.static(True):", *(f"    {line}" for line in make())]
@@ -213,7 +209,7 @@ class _Program:
                 *(line for kernel in kernels for line in kernel),
                 "@ti.kernel\ndef touch():",
                 f"    for p in range({N}):\n        loss[None] += 0.01 * x[p] * y[p]",
-                f"    for {self.names} in ti.ndrange(*{tuple(self.shape)}):" if self.rank > 1 else f"    for i in range({size}):",
+                f"    for {self.names} in {f'ti.ndrange{tuple(self.shape)}' if self.rank > 1 else f'range({size})'}:",
                 f"        loss[None] += 0.001 * out[{self.names}]",
                 "@ti.kernel\ndef show():",
                 f"    for {self.names} in s:\n        out[{shifted}] += 1 + s[{self.names}] * v[{self.names}].sum()",

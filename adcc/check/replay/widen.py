@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from adcc.ir.nodes import Block, Buffer, Const, Kernel, Stmt, Value, const
+from adcc.ir.nodes import Apart, Block, Buffer, Const, Kernel, Stmt, Value, const
 from adcc.ir.types import F64, DType
 
 
@@ -78,4 +78,5 @@ class _Widener:
                 Stmt(second, (between,), self.values(stmt.results), span=stmt.span),
             ]
         blocks, buffer = tuple(map(self.block, stmt.blocks)), stmt.buffer and self.buffer(stmt.buffer)
-        return [Stmt(stmt.op, args, self.values(stmt.results), blocks, buffer, stmt.attr, stmt.span)]
+        attr = Apart(tuple(map(self.buffer, stmt.attr.buffers))) if isinstance(stmt.attr, Apart) else stmt.attr
+        return [Stmt(stmt.op, args, self.values(stmt.results), blocks, buffer, attr, stmt.span)]

@@ -192,8 +192,8 @@ class Pool:
         shape, strides = (self.rows, cells, *element_shape), [inner[0], 1, *inner[1:]]
         peak, top, limit = self.peak.values, self.top.values, self.limit.values
 
-        def rows() -> int:
-            return max(peak.item(0) + 1, top.item() + 1, limit.item())
+        def rows() -> int:  # the top is ahead of the peak only after a failure
+            return max(peak.item((0,)) + 1, 0 if memory.on_device(peak) else max(top.item() + 1, limit.item()))
 
         try:
             in_bytes = [stride * dtype.numpy.itemsize for stride in strides]
@@ -230,6 +230,6 @@ class Pool:
 
 def _show_rows(storage: Storage, rows: int | None) -> None:
     for channel, array in enumerate(storage.channels):
-        if array is not None:
-            storage.channels[channel] = np.asarray(memory.reservation(array))[:rows]
+        if array is not None and (reserved := memory.reservation(array)):
+            storage.channels[channel] = reserved.whole()[:rows]
     storage.values, storage.dirty = storage.channel(0), None

@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 
 from adcc.ir.builder import Builder
-from adcc.ir.nodes import GRAD, TRUE, Buffer, Message, Value, const
+from adcc.ir.nodes import GRAD, TRUE, Apart, Buffer, Const, Message, Value, const
 from adcc.ir.rewrite import nest_loops
-from adcc.ir.types import FROM_NUMPY, U8
+from adcc.ir.types import FROM_NUMPY, I32, U8
 from adcc.lang.container import has_grad
 from adcc.lang.sparse.levels import ACTIVE, FREE, RESTING, Grid, Level, Pool
 from adcc.parse.memory import Cells
@@ -19,6 +19,7 @@ from adcc.runtime.storage import Storage
 Point = Sequence[Value]
 ZERO: Value = const(0)
 ONE: Value = const(1)
+_SEGMENT = 64  # entries of a table, which take their slots from the counter together
 _FULL = Message(
     "error",
     "out-of-room",
@@ -146,27 +147,44 @@ class Tables:
 
     def grant(self, pointer: Level) -> None:
         """Activates the cells that are `wanted`, in the order of their entries, for as long as there is room."""
-        b, wanted, pool = self.b, self.of(pointer.wanted), pointer.pool
-
-        def take(entry: Point, point: Point) -> None:
-            count = b.exchange(self.buffer(pool.used), (), ONE, "add")
-            b.branch(
-                b.op("lt", count, self._room(pool)),
-                lambda: self._wake(pointer, entry, self._take(pointer, count, point)),
-            )
-
-        def give(entry: Point, locate: Callable[[], Point]) -> None:
-            b.store(wanted, entry, const(0, U8))
-            found = b.load(self.of(pointer.marks), entry)
-            b.branch(
-                b.op("eq", found, 0),
-                lambda: take(entry, locate()),
-                lambda: self._wake(pointer, entry, b.op("abs", found)),
-            )
-
-        self.each(
-            pointer.marks, lambda at, locate: b.branch(b.op("ne", b.load(wanted, at), 0), lambda: give(at, locate))
+        b, pool, cells = self.b, pointer.pool, self.cells(pointer, pointer.marks.block)
+        wanted, table = self.of(pointer.wanted), self.of(pointer.marks)
+        *outer, (_, extent) = (
+            cells.bounds if pointer.marks.cells > 1 or not pointer.marks.block else [*cells.bounds, (ZERO, ONE)]
         )
+        assert isinstance(extent, Const)
+        length = max(divisor for divisor in range(1, _SEGMENT + 1) if extent.value % divisor == 0)
+
+        def for_wanted(indices: Point, body: Callable[[Point], object]) -> None:
+            def trip(step: Value) -> None:
+                entry = (*indices[:-1], b.op("add", b.op("mul", indices[-1], length), step))
+                b.branch(b.op("ne", b.load(wanted, entry), 0), partial(body, entry))
+
+            b.loop(ZERO, const(length), trip)
+
+        def segment(*indices: Value) -> None:
+            new, count = b.variable(ZERO, "new"), b.variable(ZERO, "count")
+
+            def tally(entry: Point) -> None:
+                b.write(new, b.op("add", b.read(new), b.cast(b.op("eq", b.load(table, entry), 0), I32)))
+
+            def take(entry: Point) -> None:
+                self._wake(pointer, entry, self._take(pointer, b.read(count), cells.locate(entry)[1]))
+
+            def give(entry: Point) -> None:
+                found = b.load(table, entry)
+                b.store(wanted, entry, const(0, U8))
+                b.branch(b.op("lt", found, 0), partial(self._wake, pointer, entry, b.op("neg", found)))
+                is_new = b.op("eq", found, 0)
+                b.branch(b.op("and", is_new, b.op("lt", b.read(count), self._room(pool))), partial(take, entry))
+                b.write(count, b.op("add", b.read(count), b.cast(is_new, I32)))
+
+            for_wanted(indices, tally)
+            b.write(count, b.exchange(self.buffer(pool.used), (), b.read(new), "add"))
+            for_wanted(indices, give)
+
+        loop = b.parallel([*outer, (ZERO, const(extent.value // length))], segment)
+        loop.attr = Apart((table, wanted, self.buffer(pool.state), self.buffer(pool.origin)))
         self._settle(pointer, self.load(pool.used))
 
     def _wake(self, pointer: Level, entry: Point, slot: Value) -> Value:
@@ -231,7 +249,8 @@ class Tables:
         def visit(slot: Value) -> None:
             b.branch(b.op("eq", self.load(pool.state, slot, ZERO), RESTING), partial(free, slot))
 
-        b.parallel([self.slots(pointer)], visit, ["slot"])
+        loop = b.parallel([self.slots(pointer)], visit, ["slot"])
+        loop.attr = Apart((self.of(pointer.marks), self.buffer(pool.spare)))
 
 
 def components(grid: Grid) -> list[tuple[Value, ...]]:

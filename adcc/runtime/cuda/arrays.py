@@ -74,6 +74,10 @@ class DeviceArray:
         cls(device, None, array.address, np.dtype("u1"), [memory.reach(shape, strides, dtype.itemsize)])._move(0, [0])
         return array
 
+    def owned_by(self, owner: object) -> DeviceArray:
+        """Which must keep this array alive."""
+        return DeviceArray(self.device, owner, self.address, self.dtype, self.shape, self.strides)
+
     def zeros_like(self) -> DeviceArray:
         return self.zeros(self.device, self.dtype, self.shape, self.strides)
 

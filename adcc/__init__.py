@@ -7,9 +7,9 @@ on first use, so that `adcc --help` loads neither NumPy nor LLVM.
 import ast as _ast
 import importlib as _importlib
 import sys as _sys
-from importlib.machinery import ModuleSpec as _ModuleSpec
-from types import ModuleType as _ModuleType
+from importlib.util import find_spec as _find_spec
 
+from adcc import _paths
 from adcc._version import __version__ as __version__
 
 
@@ -26,41 +26,21 @@ def _read_exports() -> dict[str, tuple[str, str]]:
 
 _HOMES = _read_exports()
 __all__ = [name for name in _HOMES if not name.startswith("_")]
-# What the stub takes from these is a module, such as `adcc.math`.
-_HOLDERS = ("adcc.lang", "adcc.lang.library", "adcc.lang.namespaces")
-_MODULES = {f"adcc.{name}": home for name, home in _HOMES.items() if home[0] in _HOLDERS}
-
-
-class _Importer:
-    """Makes those modules importable, with no file for each."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> _ModuleSpec | None:
-        return _ModuleSpec(name, self) if name in _MODULES else None
-
-    def create_module(self, spec: _ModuleSpec) -> None:
-        """Python's default will do."""
-
-    def exec_module(self, module: _ModuleType) -> None:
-        """Copies the public members, so that errors give the public path and suggest no internal name."""
-        holder, name = _MODULES[module.__name__]
-        home = getattr(__import__(holder, fromlist=[name]), name)
-        names = getattr(home, "__all__", [name for name in vars(home) if not name.startswith("_")])
-        vars(module).update({name: getattr(home, name) for name in names}, __all__=names)
-        if hasattr(home, "__getattr__"):
-            module.__getattr__ = home.__getattr__
-
-
-_sys.meta_path.insert(0, _Importer())
+_sys.meta_path.insert(0, _paths.Importer())
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'adcc' has no attribute {name!r}")
-    module, defined = _HOMES[name]
-    if module == __name__ or f"{__name__}.{name}" in _MODULES:
-        return _importlib.import_module(f"{__name__}.{name}")
-    value = globals()[name] = getattr(_importlib.import_module(module), defined)
-    return value
+    if f"adcc.{name}" in _paths.PATHS or _HOMES.get(name, [""])[0] == __name__:
+        return _importlib.import_module(f"adcc.{name}")
+    if name in _HOMES:
+        value = globals()[name] = getattr(_importlib.import_module(_HOMES[name][0]), _HOMES[name][1])
+        return value
+    # The import system asks for a package here before it loads it, and must not load anything else meanwhile.
+    if not (name.startswith("_") or _find_spec(f"adcc.{name}")):
+        spellings = _importlib.import_module("adcc.lang.old_spellings")
+        if name in spellings.SPELLINGS:
+            raise spellings.old_spelling(f"ti.{name}", spellings.SPELLINGS[name])
+    raise AttributeError(f"module 'adcc' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

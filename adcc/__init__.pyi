@@ -1,4 +1,4 @@
-# The public names. `__init__.py` reads this file, to import each one on first use.
+# The public names. `__init__.py` reads this file, to import each one on first use. Modules come from `_paths.py`.
 
 from adcc import ad as ad
 from adcc import lang as lang
@@ -13,6 +13,7 @@ from adcc.ir.diagnostics import AdccWarning as AdccWarning
 from adcc.ir.diagnostics import CompileError as CompileError
 from adcc.ir.diagnostics import KernelAssertionError as KernelAssertionError
 from adcc.ir.diagnostics import KernelError as KernelError
+from adcc.lang import kernel as experimental  # noqa: F401
 from adcc.lang import math as math
 from adcc.lang import profiler as profiler
 from adcc.lang import types as types
@@ -21,6 +22,7 @@ from adcc.lang.fields import Field as Field
 from adcc.lang.fields import MatrixField as MatrixField
 from adcc.lang.fields import ScalarField as ScalarField
 from adcc.lang.fields import field as field
+from adcc.lang.impl import Extension as extension  # noqa: F401
 from adcc.lang.impl import cfg as cfg
 from adcc.lang.intrinsics import assume_in_range as assume_in_range
 from adcc.lang.intrinsics import block_local as block_local
@@ -60,15 +62,13 @@ from adcc.lang.layout import kl as kl
 from adcc.lang.layout import l as l
 from adcc.lang.layout import root as root
 from adcc.lang.library import algorithms as algorithms
+from adcc.lang.library import sparse_grids as sparse  # noqa: F401
 from adcc.lang.library import tools as tools
 from adcc.lang.library.closed_forms import eig as eig
 from adcc.lang.library.closed_forms import solve as solve
 from adcc.lang.library.decompositions import polar_decompose as polar_decompose
 from adcc.lang.library.decompositions import svd as svd
 from adcc.lang.library.decompositions import sym_eig as sym_eig
-from adcc.lang.library.gui import GUI as GUI
-from adcc.lang.library.gui import hex_to_rgb as hex_to_rgb
-from adcc.lang.library.gui import rgb_to_hex as rgb_to_hex
 from adcc.lang.library.indexing import gather_nd as gather_nd
 from adcc.lang.library.indexing import rescale_index as rescale_index
 from adcc.lang.library.indexing import scatter_nd as scatter_nd
@@ -80,6 +80,9 @@ from adcc.lang.library.logs import TRACE as TRACE
 from adcc.lang.library.logs import WARN as WARN
 from adcc.lang.library.logs import is_logging_effective as is_logging_effective
 from adcc.lang.library.logs import set_logging_level as set_logging_level
+from adcc.lang.library.out_of_scope import Absent as aot  # noqa: F401
+from adcc.lang.library.out_of_scope import Absent as graph  # noqa: F401
+from adcc.lang.library.out_of_scope import Absent as simt  # noqa: F401
 from adcc.lang.library.out_of_scope import BitpackedFields as BitpackedFields
 from adcc.lang.library.out_of_scope import DeviceCapability as DeviceCapability
 from adcc.lang.library.out_of_scope import Format as Format
@@ -90,18 +93,10 @@ from adcc.lang.library.out_of_scope import get_addr as get_addr
 from adcc.lang.library.out_of_scope import global_thread_idx as global_thread_idx
 from adcc.lang.library.out_of_scope import mesh_local as mesh_local
 from adcc.lang.library.out_of_scope import mesh_patch_idx as mesh_patch_idx
-from adcc.lang.library.out_of_scope import sparse_matrix_builder as sparse_matrix_builder
 from adcc.lang.library.sampling import randn as randn
+from adcc.lang.linalg import names as linalg  # noqa: F401
 from adcc.lang.matrix import Matrix as Matrix
 from adcc.lang.matrix import Vector as Vector
-from adcc.lang.namespaces import _lib as _lib
-from adcc.lang.namespaces import aot as aot
-from adcc.lang.namespaces import experimental as experimental
-from adcc.lang.namespaces import graph as graph
-from adcc.lang.namespaces import linalg as linalg
-from adcc.lang.namespaces import simt as simt
-from adcc.lang.namespaces import sparse as sparse
-from adcc.lang.namespaces import ui as ui
 from adcc.lang.ndarrays import MatrixNdarray as MatrixNdarray
 from adcc.lang.ndarrays import Ndarray as Ndarray
 from adcc.lang.ndarrays import ScalarNdarray as ScalarNdarray
@@ -164,6 +159,7 @@ from adcc.lang.sparse.functions import append as append
 from adcc.lang.sparse.functions import deactivate as deactivate
 from adcc.lang.sparse.functions import is_active as is_active
 from adcc.lang.sparse.functions import length as length
+from adcc.lang.structs import Struct as ArgPack  # noqa: F401
 from adcc.lang.structs import Struct as Struct
 from adcc.lang.structs import StructField as StructField
 from adcc.lang.structs import dataclass as dataclass
@@ -182,6 +178,7 @@ from adcc.lang.types import int16 as int16
 from adcc.lang.types import int32 as int32
 from adcc.lang.types import int64 as int64
 from adcc.lang.types import ref as ref
+from adcc.lang.types import sparse_matrix_builder as sparse_matrix_builder
 from adcc.lang.types import template as template
 from adcc.lang.types import u1 as u1
 from adcc.lang.types import u8 as u8
@@ -193,6 +190,10 @@ from adcc.lang.types import uint8 as uint8
 from adcc.lang.types import uint16 as uint16
 from adcc.lang.types import uint32 as uint32
 from adcc.lang.types import uint64 as uint64
+from adcc.lang.ui import names as ui  # noqa: F401
+from adcc.lang.ui.colours import hex_to_rgb as hex_to_rgb
+from adcc.lang.ui.colours import rgb_to_hex as rgb_to_hex
+from adcc.lang.ui.gui import GUI as GUI
 
 # Other spellings that Taichi programs use.
 TaichiCompilationError = CompileError

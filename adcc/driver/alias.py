@@ -32,6 +32,21 @@ def become_worker() -> None:
     stand_in_for_taichi(json.loads(os.environ.get(_OVERRIDES, "{}")))
 
 
+class _Taichi(ModuleType):
+    """adcc, but for its version: libraries choose by that which of Taichi's interfaces to use."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, adcc.__doc__)
+        names = ("__all__", "__file__", "__package__", "__path__", "__spec__")
+        vars(self).update({name: getattr(adcc, name) for name in names}, __version__=(1, 7, 4))
+
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, getattr(adcc, name))
+
+    def __dir__(self) -> list[str]:
+        return dir(adcc)
+
+
 class _TaichiFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if f"{name}.".startswith("taichi.examples."):
@@ -52,9 +67,9 @@ def _translated(name: str) -> str:
 
 
 def _resolve_taichi_to_adcc() -> None:
-    if sys.modules.get("taichi") is not adcc:
+    if not isinstance(sys.modules.get("taichi"), _Taichi):
         for name in [name for name in sys.modules if name.startswith("taichi.")]:
             del sys.modules[name]
-        sys.modules["taichi"] = adcc
+        sys.modules["taichi"] = _Taichi("adcc")
     if not any(isinstance(finder, _TaichiFinder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _TaichiFinder())

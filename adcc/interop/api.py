@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any
 
+from adcc.interop.bridged import Bridged
 from adcc.interop.functions import make_function
 from adcc.ir.diagnostics import AdccError, Diagnostic
 from adcc.parse.trace import caller_span
@@ -24,7 +25,7 @@ def to_torch(run: Callable[..., Any], inputs: Any = None, outputs: Any = None) -
     _require("torch")
     from adcc.interop.torch_function import wrap
 
-    return wrap(function)
+    return Bridged(wrap(function), to_torch, run, inputs, outputs)
 
 
 def to_jax(run: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> Callable[..., Any]:
@@ -33,7 +34,7 @@ def to_jax(run: Callable[..., Any], inputs: Any = None, outputs: Any = None) -> 
     _require("jax")
     from adcc.interop.jax_function import wrap
 
-    return wrap(function)
+    return Bridged(wrap(function), to_jax, run, inputs, outputs)
 
 
 def _require(package: str) -> None:

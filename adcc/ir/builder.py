@@ -260,6 +260,12 @@ class Builder:
         block = Block(params, frame.stmts, tangents)
         return self.emit("custom", (*values, *inputs), [value.dtype for value in values], (block,), attr=mark).results
 
+    def detached(self, params: Sequence[Value], body: Callable[..., Sequence[Value]]) -> tuple[Block, list[Variable]]:
+        """A block that goes nowhere yet, and the variables from outside that it would assign."""
+        yields: list[Value] = []
+        frame = self._nested("block", lambda: yields.extend(body(*params)))
+        return Block(params, frame.stmts, yields), [var for var in frame.assigned if var.depth <= self.depth]
+
     def _nested(self, op: str, build: Callable[[], object]) -> _Frame:
         frame, span = _Frame(op), self.span
         self._frames.append(frame)

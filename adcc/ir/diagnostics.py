@@ -154,3 +154,13 @@ def warn(diagnostic: Diagnostic) -> None:
     """Issues the warning through Python's `warnings`, attributed to the user's line."""
     span = diagnostic.span or Span("adcc", 0)
     warnings.warn_explicit(AdccWarning(diagnostic), AdccWarning, span.file, span.line)
+
+
+warned: set[tuple[str, object]] = set()  # since the last `ti.init`
+
+
+def warn_once(diagnostic: Diagnostic) -> None:
+    """One of each kind for a line, however many places, kernels or compilations it has."""
+    if (key := (diagnostic.code, diagnostic.span and diagnostic.span[:2])) not in warned:
+        warn(diagnostic)
+        warned.add(key)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from adcc.ir.diagnostics import Diagnostic, KernelAssertionError, KernelError, Span, warn
+from adcc.ir.diagnostics import Diagnostic, KernelAssertionError, KernelError, Span, warn_once
 from adcc.ir.nodes import Buffer, Const, Message, Value
 
 DIVISION_BY_ZERO = Message("error", "division-by-zero", "integer division by zero", "test the divisor first")
@@ -60,6 +60,6 @@ def deliver(message: Message, span: Span | None, values: Sequence[Any]) -> None:
         return
     diagnostic = Diagnostic(message.code, text, span, message.help, message.level)
     if message.level == "warning":
-        warn(diagnostic)
+        warn_once(diagnostic)
     else:
         raise (KernelAssertionError if message.code == "assertion" else KernelError)(diagnostic)

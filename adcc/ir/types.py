@@ -20,6 +20,8 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    to_string = __repr__
+
     def __reduce__(self) -> str:
         return self.name.upper() if self.bits > 1 else "BOOL"
 

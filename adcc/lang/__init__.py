@@ -1,11 +1,9 @@
-"""What kernel files import: fields, decorators, the tape and the library. Internal, but for `impl` and `util`."""
+"""What kernel files import: fields, decorators, the tape and the library. Internal, but for the paths of Taichi's."""
 
-import importlib
-from types import ModuleType
+import functools
+from typing import TYPE_CHECKING
 
+from adcc._paths import member
 
-def __getattr__(name: str) -> ModuleType:
-    """Taichi programs write `ti.lang.impl` and `ti.lang.util` without importing them."""
-    if name not in ("impl", "util"):
-        raise AttributeError(f"module 'adcc.lang' has no attribute {name!r}")
-    return importlib.import_module(f"{__name__}.{name}")
+if not TYPE_CHECKING:
+    __getattr__ = functools.partial(member, __name__)

@@ -14,11 +14,11 @@ from adcc.lang.tensors import LentTensor, borrowed, host_view, is_tensor, releas
 from adcc.parse.memory import Memory
 from adcc.parse.trace import error
 from adcc.parse.values import describe
-from adcc.runtime.cuda.dlpack import CUDA
 from adcc.runtime.memory import address, is_direct
 from adcc.runtime.storage import Storage
 from adcc.tape.context import current
 
+_CPU = 1  # to DLPack
 # A tape tells memory apart by its Storage, so one stretch of memory has one for as long as anything holds it.
 _foreign: WeakValueDictionary[tuple[Any, ...], Storage] = WeakValueDictionary()
 
@@ -30,10 +30,10 @@ class Foreign(NamedTuple):
 
 
 def is_array(value: Any) -> bool:
-    """Whether this is a NumPy array, a tensor, or a GPU array such as CuPy's."""
+    """Whether this is a NumPy array, a tensor, or another library's array, such as CuPy's or JAX's."""
     if isinstance(value, np.ndarray) or is_tensor(value) or hasattr(type(value), "__cuda_array_interface__"):
         return True
-    return hasattr(type(value), "__dlpack_device__") and value.__dlpack_device__()[0] == CUDA
+    return hasattr(type(value), "__dlpack_device__") and not isinstance(value, Container)
 
 
 def as_storage(obj: Any) -> Storage:
@@ -80,6 +80,8 @@ def memory_of(array: Any, label: str) -> Foreign:
         array = released(array)
         with unwatched():
             found = _tensor_memory(array, label)
+    elif hasattr(type(array), "__dlpack_device__") and array.__dlpack_device__()[0] == _CPU:
+        found = Foreign(np.from_dlpack(array))
     else:
         found = Foreign(borrowed(array, label))
     values = found.values

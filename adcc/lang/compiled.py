@@ -54,6 +54,13 @@ class Compiled:
         remaining = iter(numbers)
         return map_leaves(lambda cell: bool(next(remaining)) if cell.dtype is BOOL else next(remaining), self.result)
 
+    def refuse_aliases(self, arguments: Arguments) -> None:
+        """The compiler takes it that no two of a kernel's buffers share memory."""
+        for storage, buffer in zip(arguments.arrays, self.arrays, strict=True):
+            if storage in self.program.fields.values():
+                message = f"the kernel takes this ndarray as `{buffer.name}`, and also reaches it by another name"
+                raise error("bad-array", message, f"use only `{buffer.name}`", ArgumentError)
+
     def check_writes(self, arguments: Arguments) -> None:
         """Refuses to write to a foreign array that is read-only, or that partly overlaps another."""
         memory = [storage.values if storage.original is None else storage.original for storage in arguments.arrays]

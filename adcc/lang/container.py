@@ -166,10 +166,6 @@ class Container(Memory):
         vars(twin).update(vars(self))
         return twin
 
-    def __reduce__(self) -> Any:
-        message = f"{describe(self)} cannot be pickled or copied deeply"
-        raise error("unsupported", message, "keep what `to_numpy()` gives", ArgumentError)
-
     def __iter__(self) -> Iterator[Any]:
         message = f"Python cannot loop over {describe(self)}"
         raise error("not-iterable", message, "loop in a kernel, or use `to_numpy()`", ArgumentError)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from adcc.ir.diagnostics import Span
+from adcc.ir.diagnostics import AdccError, Span
 from adcc.ir.nodes import CHANNEL_SUFFIXES, DUAL, GRAD, Buffer, Value
-from adcc.ir.types import DType
+from adcc.ir.types import FROM_NUMPY, DType
 from adcc.lang import registry
 from adcc.lang.container import Container, MakeMatrix, allocate, as_numpy, has_grad, integers
 from adcc.lang.dtypes import ArgumentError, resolve
@@ -24,6 +25,7 @@ from adcc.parse.memory import IndexSpace, Memory, element_cells
 from adcc.parse.trace import Trace, caller_span, error
 from adcc.runtime.storage import Storage
 from adcc.tape.access import host_read, host_write
+from adcc.tape.context import current
 
 
 class _Home:
@@ -48,19 +50,44 @@ class _Home:
         return "storage" in vars(self.host.grid) if self.host else self._storage is not None
 
     def place(self, node: SNode, offset: tuple[int, ...], dtype: DType, element_shape: tuple[int, ...]) -> None:
+        self.node = SNode(node, node._level, self.channels)
+        self.bounds = [(start, start + n) for start, n in zip(offset, node.shape, strict=True)]
         if node._level.sparse:
             grid = Grid(node._level, dtype, self.name, element_shape, is_field=True)
             grid.channels, grid.stops_gradient, grid.offset = self.channels, self.stops_gradient, offset
             self.host = Host(grid)
             if any("marks" in vars(level) for level in node._level.sparse):  # kernels that deactivate must clear it
                 registry.forget_programs()
-        else:
-            storage = self._storage = allocate(dtype, node.shape, element_shape, planar=True)
-            for channel in self.channels:
-                storage.channel(channel)
-            storage.name, storage.stops_gradient = self.name, self.stops_gradient
-        self.node = SNode(node, node._level, self.channels)
-        self.bounds = [(start, start + n) for start, n in zip(offset, node.shape, strict=True)]
+            return
+        try:
+            self._allocate(dtype, element_shape)
+        except AdccError:
+            self.node = None
+            raise
+
+    def _allocate(self, dtype: DType, element_shape: tuple[int, ...]) -> None:
+        shape = tuple([stop - start for start, stop in self.bounds])
+        storage = self._storage = allocate(dtype, shape, element_shape, planar=True)
+        for channel in self.channels:
+            storage.channel(channel)
+        storage.name, storage.stops_gradient = self.name, self.stops_gradient
+
+    def __reduce__(self) -> Any:
+        """A sparse field's contents go with its grid."""
+        storage, contents = self._storage, {}
+        if storage is not None:  # on a tape, a derivative that was written would be a seed
+            contents = {channel: host_read(storage, channel) for channel in (0, *(() if current() else self.channels))}
+        skipped = {"_storage": None, "host": self.host and self.host.grid}
+        form = storage and (FROM_NUMPY[storage.values.dtype], storage.values.shape[len(self.bounds) :])
+        return _Home, (self.name,), (vars(self) | skipped, form, contents)
+
+    def __setstate__(self, state: Any) -> None:
+        attributes, form, contents = state
+        vars(self).update(attributes, host=attributes["host"] and Host(attributes["host"]))
+        if form:
+            self._allocate(*form)
+        for channel, values in contents.items():
+            host_write(self.storage, channel, None, values)  # type: ignore[arg-type]
 
     def release(self) -> None:
         self._storage, self.host, self.is_released = None, None, True
@@ -88,6 +115,14 @@ class PlainField(Field, Container):
         self._twins: dict[int, PlainField] = {}
         self._span: Span | None = caller_span()
         registry.add_field(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_copiers": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not self._channel:
+            registry.add_field(self)
 
     def _declare(self, shape: Any, offset: Any, needs_grad: bool | None, needs_dual: bool) -> Any:
         self._home.stops_gradient = needs_grad is not None and not needs_grad
@@ -187,6 +222,7 @@ class PlainField(Field, Container):
         if channel not in self._twins:
             twin = self._twins[channel] = copy.copy(self)
             twin._channel, twin._twins, twin._copiers = channel, {}, None
+            vars(twin).pop("_parts", None)
         return self._twins[channel]
 
     @property
@@ -248,8 +284,13 @@ class PlainField(Field, Container):
         return element_cells(trace, buffer, indices, self._element_shape)
 
 
-class ScalarField(PlainField):
-    pass
+class _ScalarFields(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, Component) or super().__instancecheck__(value)
+
+
+class ScalarField(PlainField, metaclass=_ScalarFields):
+    """To `isinstance`, so is one component of a field of vectors or matrices."""
 
 
 class MatrixField(PlainField):
@@ -280,7 +321,12 @@ class MatrixField(PlainField):
         if component not in self._components:
             message = f"an element of shape {self._element_shape} has no component {indices}"
             raise error("out-of-bounds", message, "count from 0", ArgumentError)
-        return Component(self, component)
+        return self._parts.setdefault(component, Component(self, component))
+
+    @functools.cached_property
+    def _parts(self) -> dict[tuple[int, ...], Component]:
+        """So that a kernel which takes one as a template is compiled once."""
+        return {}
 
 
 class Component(Field):
@@ -293,6 +339,13 @@ class Component(Field):
     @property
     def shape(self) -> tuple[int, ...]:
         return self._whole.shape
+
+    @property
+    def snode(self) -> SNode:
+        return self._whole.snode
+
+    def parent(self, n: int = 1) -> SNode | None:
+        return self._whole.parent(n)
 
     @property
     def grad(self) -> Component | None:

@@ -6,12 +6,14 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from adcc.chains.calls import reverse
 from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic
-from adcc.ir.nodes import Buffer, Value
+from adcc.ir.nodes import GRAD, Buffer, Value
+from adcc.ir.types import DType
 from adcc.lang import registry
 from adcc.lang.compiled import Compiled
 from adcc.lang.dtypes import ArgumentError, defaults
@@ -21,6 +23,7 @@ from adcc.lang.parameters import ANNOTATION_HELP, Arguments, Inputs, Parameter, 
 from adcc.lang.profiler import stopwatch
 from adcc.lang.shortcuts import Shortcuts
 from adcc.lang.sparse.lowering import lower_translation
+from adcc.lang.trees import leaves
 from adcc.parse.captures import History
 from adcc.parse.functions import Function, translate
 from adcc.parse.source import MISSING, Source, bind_arguments
@@ -53,13 +56,14 @@ class Kernel:
     _noun = "kernel"
     __name__: str
 
-    def __init__(self, source: Source, owner: Any = None) -> None:
+    def __init__(self, source: Source, owner: Any = None, *, is_listed: bool = True) -> None:
         self._source = source
         self._owner = owner
         self._identity = object()
         self._forget()
         functools.update_wrapper(self, source.function)
-        registry.add_kernel(self)
+        if is_listed:
+            registry.add_kernel(self)
 
     def _forget(self) -> None:
         for compiled in itertools.chain.from_iterable(vars(self).get("_compiled", {}).values()):
@@ -76,6 +80,21 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<kernel {self._source.function.__qualname__}>"
+
+    def __reduce__(self) -> Any:
+        """By its name, like a function or a method."""
+        return self._source.function.__qualname__ if self._owner is None else (getattr, (self._owner, self.__name__))
+
+    @property
+    def _primal(self) -> Kernel:
+        """Libraries reach for Taichi's two kernels."""
+        return self
+
+    @property
+    def _adjoint(self) -> Kernel:
+        adjoint = Kernel(self._source, self._owner, is_listed=False)
+        adjoint._launch = self.grad
+        return adjoint
 
     def __get__(self, owner: Any, kind: type | None = None) -> Kernel:
         try:
@@ -194,10 +213,13 @@ class Kernel:
             for evicted in compilations[: 1 - _MOST_COMPILATIONS]:
                 evicted.program.origin.is_evicted = True
             compilations[:] = [*compilations[1 - _MOST_COMPILATIONS :], compiled]
+            self._forget_with([leaf() for leaf in leaves(key) if type(leaf) is weakref.ref], key)
             for observer in registry.compile_observers:
                 observer(self, args, compiled.program)
         for observe in registry.argument_observers:
             observe(self, args)
+        if arguments.arrays:
+            compiled.refuse_aliases(arguments)
         if arguments.has_foreign:
             compiled.check_writes(arguments)
         if shortcut:
@@ -208,6 +230,17 @@ class Kernel:
             self._shortcuts.add(given, compilations, compiled, arguments)
         arguments.scalars += (*arguments.extents, *captured)
         return compiled, arguments
+
+    def _forget_with(self, fields: Sequence[Any], key: Hashable) -> None:
+        """A compilation holds its fields' memory, so it goes when one that was an argument does."""
+
+        def forget(alive: weakref.ref[Kernel] = weakref.ref(self)) -> None:  # noqa: B008
+            if (kernel := alive()) is not None and key in kernel._compiled:
+                del kernel._compiled[key]
+                kernel._launch, kernel._shortcuts = kernel._checked_launch, None
+
+        for field in fields:
+            weakref.finalize(field, forget).atexit = False
 
     def _compile(self, args: Sequence[Any], key: tuple[Any, ...]) -> Compiled:
         templates: list[Any] = []
@@ -224,7 +257,7 @@ class Kernel:
             templates.extend(inputs.templates)
             return names
 
-        dialect = Dialect(defaults.fp, defaults.ip, settings.options.bounds, make_matrix, BUILTINS)
+        dialect = Dialect(defaults.fp, defaults.ip, settings.options.bounds, make_matrix, BUILTINS, _own_memory)
         translation = lower_translation(translate(self._source, dialect, bind, self._history))
         return Compiled(translation, templates, differentiated)
 
@@ -233,12 +266,22 @@ if not TYPE_CHECKING:  # a method would only pass the arguments on, which would 
     Kernel.__call__ = Kernel._launch
 
 
+def _own_memory(trace: Trace, dtype: DType, shape: Sequence[int]) -> Buffer:
+    storage = Storage.allocate(dtype, shape)
+    storage.name, storage.is_bookkeeping = "stack", True
+    if dtype.is_float:
+        storage.channel(GRAD)
+    return trace.buffers.setdefault(storage, storage.field_buffer(storage.name, dtype, needs_grad=dtype.is_float))
+
+
 def _without_objects(key: Any) -> Hashable:
     """An equivalent of a compilation's key that keeps no template alive."""
     if isinstance(key, tuple):
         return tuple(map(_without_objects, key))
     if isinstance(key, Parameter):
         return key.name
+    if type(key) is weakref.ref:
+        return id(key())
     return id(key) if type(key).__eq__ is object.__eq__ else key
 
 

@@ -11,7 +11,7 @@ from adcc.ir.nodes import DUAL, GRAD, MAX_EXTENT
 from adcc.lang import registry
 from adcc.lang.container import integers
 from adcc.lang.dtypes import ArgumentError
-from adcc.lang.sparse.levels import Kind, Level
+from adcc.lang.sparse.levels import ROOT, Kind, Level
 from adcc.lang.sparse.virtual import space
 from adcc.lang.sparse.wiping import deactivate_all
 from adcc.parse.memory import IndexSpace
@@ -41,6 +41,9 @@ class SNode:
     def __init__(self, parent: SNode | None = None, level: Level | None = None, channels: Container[int] = ()) -> None:
         """The node of a field has its parent's level, and the field's `channels`."""
         self._parent, self._level, self._channels = parent, level or Level(), channels
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return "root" if self is root else super().__reduce_ex__(protocol)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -146,7 +149,7 @@ class SNode:
     hash = quant_array = _out_of_scope
 
 
-root = SNode()
+root = SNode(level=ROOT)
 
 
 def deactivate_all_snodes() -> None:
@@ -172,7 +175,11 @@ class FieldsBuilder(SNode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.finalized = False
+        self.finalized, self.root = False, self
+
+    @property
+    def empty(self) -> bool:
+        return not self._fields()
 
     def finalize(self, raise_warning: bool = True) -> SNodeTree:
         self.finalized = True

@@ -6,14 +6,17 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from adcc._paths import member
+from adcc.lang import elimination
 from adcc.lang.container import as_numpy
 from adcc.lang.dtypes import ArgumentError, BoundsError, resolve
 from adcc.lang.fields import MatrixField
 from adcc.lang.ndarrays import MatrixNdarray, VectorNdarray
+from adcc.lang.old_spellings import old_spelling
 from adcc.lang.tensors import is_tensor
 from adcc.parse.cells import Cell, assign, pick, unify
 from adcc.parse.trace import active, error
@@ -21,7 +24,10 @@ from adcc.parse.values import Scalar, Tensor, apply, as_tensor, convert, describ
 from adcc.tape.taped_numbers import node_of, stacked
 
 MAX_ENTRIES = 2**16
-_LARGEST_INVERSE = 8
+_LARGEST_BY_COFACTORS, _LARGEST_BY_MINORS = (
+    4,
+    8,
+)  # rows; minors keep integers exact, and have a slope where A is singular
 _SWIZZLES = ("xyzw", "rgba", "stpq")
 
 
@@ -85,7 +91,10 @@ class Matrix(Tensor):
 
     _numpy_type: Any = None
 
-    def __init__(self, arr: Any, dt: Any = None) -> None:
+    def __init__(self, arr: Any, dt: Any = None, *old: Any, **older: Any) -> None:
+        if old or older or (type(arr) is int and not active.trace):
+            kind = type(self).__name__
+            raise old_spelling(f"ti.{kind}(n, ...)", f"ti.{kind}.field(n, ...)` for a field, or `ti.{kind}([...])")
         shape, entries = flatten(arr)
         if len(shape) not in (1, 2) or not entries:
             raise _misfit(f"cannot make a matrix of {describe(arr)}", "pass a list of numbers, or a list of rows")
@@ -97,6 +106,10 @@ class Matrix(Tensor):
             entries = [convert(entry, dtype) for entry in entries]
             vars(self)["_numpy_type"] = dtype.numpy
         vars(self).update(_shape=shape, _entries=entries)
+
+    @classmethod
+    def var(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise old_spelling(f"ti.{cls.__name__}.var", f"ti.{cls.__name__}.field")
 
     def _like(self, shape: tuple[int, ...], entries: list[Any]) -> Any:
         return make_matrix(shape, entries)
@@ -270,11 +283,11 @@ class Matrix(Tensor):
         other = self._other(other, "@")
         is_row = self.ndim == 1 and (other.n != 1 or other.ndim == 1)
         rows, columns = [list(self._entries)] if is_row else self._rows(), list(zip(*other._rows(), strict=True))
-        if len(rows[0]) != other.n or self.ndim == other.ndim == 1:
-            remedy = "use `dot` or `outer_product`" if self.ndim == other.ndim == 1 else "check the shapes"
-            raise _misfit(f"cannot multiply {describe(self)} by {describe(other)} with `@`", remedy)
+        if len(rows[0]) != other.n:
+            raise _misfit(f"cannot multiply {describe(self)} by {describe(other)} with `@`")
         shape = (*(() if is_row else (self.n,)), *other._shape[1:])
-        return make_matrix(shape, [_dot(row, column) for row in rows for column in columns])
+        entries = [_dot(row, column) for row in rows for column in columns]
+        return make_matrix(shape, entries) if shape else entries[0]
 
     def __rmatmul__(self, other: Any) -> Any:
         return self._other(other, "@") @ self
@@ -320,9 +333,9 @@ class Matrix(Tensor):
     def trace(self) -> Any:
         return _fold("add", [row[k] for k, row in enumerate(self._square("trace"))])
 
-    def _minors(self, what: str) -> Any:
+    def _minors(self) -> Any:
         """A function from rows and columns to the determinant of what they cut out, with shared subterms."""
-        entries = self._square(what, _LARGEST_INVERSE)
+        entries = self._rows()
 
         @functools.cache
         def minor(rows: tuple[int, ...], columns: tuple[int, ...]) -> Any:
@@ -337,11 +350,18 @@ class Matrix(Tensor):
         return minor
 
     def determinant(self) -> Any:
-        everything = tuple(range(self.n))
-        return self._minors("determinant")(everything, everything)
+        rows, everything = self._square("determinant", elimination.LARGEST), tuple(range(self.n))
+        if self.n <= _LARGEST_BY_MINORS:
+            return self._minors()(everything, everything)
+        rows, sign = elimination.triangular([[1.0 * entry for entry in row] for row in rows])
+        return _fold("mul", [sign, *(row[k] for k, row in enumerate(rows))])
 
     def inverse(self) -> Any:
-        minor, every = self._minors("inverse"), tuple(range(self.n))
+        rows, every = self._square("inverse", elimination.LARGEST), tuple(range(self.n))
+        if self.n > _LARGEST_BY_COFACTORS:
+            beside = [[*(1.0 * entry for entry in row), *(float(i == j) for j in every)] for i, row in enumerate(rows)]
+            return make_matrix(self._shape, [entry for row in elimination.solved(beside) for entry in row])
+        minor = self._minors()
         scale = apply("div", 1, minor(every, every))
         without = [every[:k] + every[k + 1 :] for k in every]
         entries = [(-scale if (i + j) % 2 else scale) * minor(without[j], without[i]) for i in every for j in every]
@@ -468,3 +488,7 @@ def _from_lists(parts: Any) -> Any:
     """Nested lists as a vector or matrix of the very same entries."""
     shape, entries = flatten(parts)
     return make_matrix(shape, entries) if shape else entries[0]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = functools.partial(member, __name__)

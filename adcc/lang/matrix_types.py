@@ -72,8 +72,12 @@ class MatrixType(CompoundType):
         return Matrix.ndarray(n, m, self.dtype, shape, needs_grad)  # type: ignore[arg-type]
 
 
+class VectorType(MatrixType):
+    pass
+
+
 def vector(n: int | None = None, dtype: Any = None) -> MatrixType:
-    return MatrixType((n,), dtype)
+    return VectorType((n,), dtype)
 
 
 def matrix(n: int | None = None, m: int | None = None, dtype: Any = None) -> MatrixType:

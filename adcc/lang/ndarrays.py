@@ -8,11 +8,14 @@ from typing import Any
 
 from adcc.ir.nodes import GRAD, Buffer, Value
 from adcc.ir.types import FROM_NUMPY, DType
-from adcc.lang.container import Container, MakeMatrix, allocate, integers
+from adcc.lang import registry
+from adcc.lang.container import Container, MakeMatrix, allocate, has_grad, integers
 from adcc.lang.dtypes import ArgumentError, resolve
 from adcc.parse.annotations import CompoundType
+from adcc.parse.memory import element_cells
 from adcc.parse.trace import Trace, caller_span, error
 from adcc.runtime.storage import Storage
+from adcc.tape.context import current
 
 
 class Ndarray(Container):
@@ -49,21 +52,48 @@ class Ndarray(Container):
     def __repr__(self) -> str:
         return "<ti.ndarray>"
 
-    def __deepcopy__(self, memo: Any) -> Ndarray:
+    def __reduce__(self) -> Any:
         needs_grad = False if self._memory.stops_gradient else self.grad is not None or None
-        twin = type(self)(self.dtype, self.shape, self.element_shape, self._matrix, needs_grad)
-        twin.from_numpy(self.to_numpy())
-        return twin
+        contents = self.to_numpy(), None if self.grad is None else self.grad.to_numpy()
+        return type(self), (self.dtype, self.shape, self.element_shape, self._matrix, needs_grad), contents
+
+    def __setstate__(self, contents: tuple[Any, Any]) -> None:
+        self.from_numpy(contents[0])
+        if self.grad is not None and contents[1].any() and current() is None:  # on a tape it would be a seed
+            self.grad.from_numpy(contents[1])
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Another library gets this very memory. From then on a tape watches it for changes, as it does an array."""
+        if not (self._channel or self._memory.foreign):
+            if (context := current()) is not None and self._memory in context.storages:
+                message = "an ndarray that the open tape has used cannot start being shared"
+                raise error("bad-array", message, "share it before the tape, or use `to_numpy()`", ArgumentError)
+            self._memory.foreign = True
+            registry.forget_programs()
+        return self._memory.channel(self._channel).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._memory.values.__dlpack_device__()
+
+    to_dlpack = __dlpack__
 
     def _bounds(self) -> Sequence[tuple[int, int]]:
         return self._ends
 
     def _buffers(self, trace: Trace) -> Sequence[Buffer]:
-        message = f"{self._label(trace)} is an ndarray, which a kernel can reach only as an array argument"
-        raise error("captured-array", message, "pass it to a parameter annotated `ti.types.ndarray()`, or use a field")
+        """One that a kernel reaches by name is compiled in, as a field is."""
+        storage = self._memory
+        if storage.foreign:
+            message = f"{self._label(trace)} is shared through DLPack, so a kernel can reach it only as an argument"
+            raise error("captured-array", message, "pass it to a parameter annotated `ti.types.ndarray()`")
+        if storage not in trace.buffers:
+            storage.name = storage.name or self._label(trace).strip("`").removesuffix(".grad")
+            options: Any = {"needs_grad": has_grad(storage), "element_rank": len(self.element_shape)}
+            trace.buffers[storage] = storage.field_buffer(storage.name, self.dtype, **options)
+        return [trace.buffers[storage].in_channel(self._channel)]
 
     def _element(self, trace: Trace, indices: Sequence[Value]) -> Any:
-        return self._buffers(trace)
+        return element_cells(trace, self._buffers(trace)[0], indices, self.element_shape)
 
 
 class ScalarNdarray(Ndarray):
@@ -79,11 +109,9 @@ class MatrixNdarray(Ndarray):
 
 
 def ndarray(dtype: Any, shape: Any, needs_grad: bool | None = None) -> Any:
-    """An array of zeros, of a scalar, vector or matrix type."""
+    """An array of zeros, of a scalar, vector, matrix or struct type."""
     if not isinstance(dtype, CompoundType):
         return ScalarNdarray(resolve(dtype), shape, needs_grad=needs_grad)
-    if not hasattr(type(dtype), "ndarray"):
-        raise error("unsupported", "an ndarray cannot hold structs", "use a struct field, or one array per member")
     return dtype.ndarray(shape, needs_grad)  # type: ignore[attr-defined]
 
 

@@ -1,10 +1,13 @@
 """The kinds of kernel parameter. Each checks an argument at launch, and stands for it while compiling."""
 
+from __future__ import annotations
+
 import inspect
 import math
 import numbers
 import sys
-from collections.abc import Hashable
+import weakref
+from collections.abc import Hashable, Iterable
 from ctypes import c_float
 from typing import Any
 
@@ -13,13 +16,15 @@ import numpy as np
 from adcc.ir.diagnostics import shown
 from adcc.ir.nodes import Buffer, Role, Value, const
 from adcc.ir.types import BOOL, F32, F64, FROM_NUMPY, I32, DType
+from adcc.lang.argpacks import ArgPackType
 from adcc.lang.arrays import Foreign, foreign_storage, is_array, memory_of
 from adcc.lang.container import as_numpy, has_grad, taped_number
 from adcc.lang.dtypes import ArgumentError, defaults, resolve
 from adcc.lang.matrix_types import MatrixType
 from adcc.lang.ndarrays import Ndarray
-from adcc.lang.structs import StructType
+from adcc.lang.structs import StructField, StructNdarray, StructType, make_struct
 from adcc.lang.tensors import LentTensor, is_tensor
+from adcc.lang.triplets import Triplets, TripletsType, TripletsView
 from adcc.parse.annotations import is_template, scalar_type, tuple_items
 from adcc.parse.cells import Local
 from adcc.parse.memory import Annotated, ArrayView, Memory
@@ -51,7 +56,7 @@ class NdarrayType:
             raise error(
                 "bad-annotation", f"{shown(boundary)} is not a boundary", 'use "unsafe" or "clamp"', ArgumentError
             )
-        if not isinstance(dtype, MatrixType):
+        if not isinstance(dtype, MatrixType | StructType):
             if dtype is not None:
                 resolve(dtype)
             if element_shape or element_dim:
@@ -243,7 +248,7 @@ class TemplateParameter(Parameter):
         return _template_key(argument)
 
     def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
-        inputs.templates.append(list(leaves(argument)))  # the key may hold their ids
+        inputs.templates.append([leaf for leaf in leaves(argument) if not isinstance(leaf, Memory)])  # keyed by id
         if isinstance(argument, Memory):
             argument._introduce(inputs.trace, inputs.name_of(argument, self.name))
         return argument
@@ -252,6 +257,8 @@ class TemplateParameter(Parameter):
 def _template_key(value: Any) -> Any:
     if isinstance(value, (float, np.floating)):
         return float, repr(float(value))  # tells the zeros apart, and makes NaN equal to itself
+    if isinstance(value, Memory):
+        return weakref.ref(value)
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype, value.tobytes()
     if isinstance(value, (Tensor, Record, tuple, list)) or type(value) is dict:
@@ -274,14 +281,20 @@ class ArrayParameter(Parameter):
         element = annotation.dtype
         self.element_shape: tuple[Any, ...] = element._sizes if isinstance(element, MatrixType) else ()
         scalar = element._dtype if isinstance(element, MatrixType) else element
-        self.dtype = None if scalar is None else resolve(scalar)
+        self.dtype = None if scalar is None or isinstance(scalar, StructType) else resolve(scalar)
+        self._members: dict[str, ArrayParameter] = {}
         self.ndim = annotation.ndim
         self._accepted: set[Hashable] = set()
 
     def collect(self, argument: Any, into: Arguments) -> Hashable:
-        tensor = None
+        tensor, element = None, self.annotation.dtype
+        if isinstance(element, StructType) and getattr(argument, "keys", None) != [*element.members]:
+            raise self._refuse(f"an ndarray of {element}", describe(argument))
+        if isinstance(argument, StructNdarray):
+            return tuple([(name, self._member(name).collect(part, into)) for name, part in argument.field_dict.items()])
         if isinstance(argument, Ndarray):
             storage, element_rank = argument._memory, len(argument.element_shape) or len(self.element_shape)
+            into.has_foreign |= storage.foreign  # it was lent through DLPack
             if argument._channel:
                 storage = foreign_storage(storage.channel(argument._channel), None)
                 storage.is_gradient = True
@@ -295,7 +308,7 @@ class ArrayParameter(Parameter):
                 context.lend(storage, argument)
         elif isinstance(argument, Memory):
             self._check_field(argument)
-            return argument
+            return weakref.ref(argument)
         else:
             raise self._refuse("an array", describe(argument), "pass a `ti.ndarray`, a NumPy array or a tensor")
         shape = storage.values.shape
@@ -308,6 +321,14 @@ class ArrayParameter(Parameter):
         if tensor is not None:
             into.tensors.append((position, tensor))
         return position, kind
+
+    def _member(self, name: str) -> ArrayParameter:
+        """For one of the ndarrays that make up an ndarray of structs."""
+        if name not in self._members:
+            kind = NdarrayType(ndim=self.ndim, boundary=self.annotation.boundary)
+            kind.needs_grad = False if self.annotation.needs_grad is False else None
+            self._members[name] = ArrayParameter(f"{self.name}.{name}", kind)
+        return self._members[name]
 
     def _check_field(self, field: Any) -> None:
         if not hasattr(field, "_element_shape"):
@@ -329,10 +350,14 @@ class ArrayParameter(Parameter):
             raise self._refuse("an array with a gradient", "one without", remedy)
 
     def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
-        if isinstance(key, Memory):
+        if isinstance(argument, StructNdarray):
+            members = zip(argument.field_dict.items(), key, strict=True)
+            views = {name: self._member(name).stand_in(part, own, inputs) for (name, part), (_, own) in members}
+            return StructField(views, argument._methods)
+        if type(key) is weakref.ref:
             inputs.trace.note("field-as-array")
-            key._introduce(inputs.trace, inputs.name_of(key, self.name))
-            return self._annotated(key)
+            argument._introduce(inputs.trace, inputs.name_of(argument, self.name))
+            return self._annotated(argument)
         position, (numpy_type, rank, element, with_grad) = key
         if position == len(inputs.arrays):
             extents = [Value(I32, f"{self.name}.shape{axis}") for axis in range(rank)]
@@ -363,6 +388,9 @@ class TupleParameter(Parameter):
         super().__init__(name, annotation)
         self._known: dict[Hashable, Parameter] = {}
 
+    def _label(self, position: int) -> str:
+        return f"{self.name}[{position}]"
+
     def _items(self, argument: Any) -> list[Parameter]:
         length = len(argument) if isinstance(argument, (tuple, list)) else -1
         annotations = tuple_items(self.annotation, max(length, 0)) or []
@@ -372,7 +400,7 @@ class TupleParameter(Parameter):
         for position, (annotation, value) in enumerate(zip(annotations, argument, strict=True)):
             annotation, key = _infer(value) if annotation is Any else (annotation, None)
             if (position, key) not in self._known:
-                self._known[position, key] = parameter(f"{self.name}[{position}]", annotation)
+                self._known[position, key] = parameter(self._label(position), annotation)
             items.append(self._known[position, key])
         return items
 
@@ -382,13 +410,46 @@ class TupleParameter(Parameter):
 
     def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
         inputs.trace.note("tuple-argument")
-        parts = [item.stand_in(value, part, inputs) for value, (item, part) in zip(argument, key[1:], strict=True)]
-        return getattr(argument, "_make", tuple)(parts)
+        return getattr(argument, "_make", tuple)(self._stand_ins(argument, key, inputs))
+
+    def _stand_ins(self, values: Iterable[Any], key: Any, inputs: Inputs) -> tuple[Any, ...]:
+        return tuple([item.stand_in(value, part, inputs) for value, (item, part) in zip(values, key[1:], strict=True)])
+
+
+class PackParameter(TupleParameter):
+    def __init__(self, name: str, pack: ArgPackType) -> None:
+        super().__init__(name, tuple(pack.members.values()))
+        self._names = list(pack.members)
+
+    def _label(self, position: int) -> str:
+        return f"{self.name}.{self._names[position]}"
+
+    def collect(self, argument: Any, into: Arguments) -> Hashable:
+        if not isinstance(argument, Record) or list(argument._members) != self._names:
+            raise self._refuse(f"an argpack ({', '.join(self._names)})", describe(argument))
+        return super().collect(tuple(argument._members.values()), into)
+
+    def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
+        parts = self._stand_ins(argument._members.values(), key, inputs)
+        return make_struct(dict(zip(self._names, parts, strict=True)), {})
+
+
+class TripletsParameter(TupleParameter):
+    def __init__(self, name: str) -> None:
+        super().__init__(name, (I32, I32, NdarrayType, NdarrayType, NdarrayType))
+
+    def collect(self, argument: Any, into: Arguments) -> Hashable:
+        if not isinstance(argument, Triplets):
+            raise self._refuse("a `ti.linalg.SparseMatrixBuilder`", describe(argument))
+        return super().collect(argument.parts, into)
+
+    def stand_in(self, argument: Any, key: Any, inputs: Inputs) -> Any:
+        return TripletsView(self._stand_ins(argument.parts, key, inputs))
 
 
 def _infer(value: Any) -> tuple[Any, Hashable]:
     """An annotation that suits the value, and a key that is equal when the annotations are."""
-    if isinstance(value, Ndarray) or is_array(value):
+    if isinstance(value, Ndarray | StructNdarray) or is_array(value):
         return NdarrayType, NdarrayType
     if isinstance(value, Tensor):
         dtype = float if any(isinstance(entry, float) for entry in value._entries) else int
@@ -410,6 +471,10 @@ def parameter(name: str, annotation: Any) -> Parameter:
         return TemplateParameter(name, annotation)
     if annotation is NdarrayType or isinstance(annotation, NdarrayType):
         return ArrayParameter(name, annotation if isinstance(annotation, NdarrayType) else NdarrayType())
+    if isinstance(annotation, ArgPackType):
+        return PackParameter(name, annotation)
+    if annotation is TripletsType or isinstance(annotation, TripletsType):
+        return TripletsParameter(name)
     if isinstance(annotation, (MatrixType, StructType)):
         return CompoundParameter(name, annotation)
     if scalar_type(annotation, defaults.fp, defaults.ip):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from adcc.compiler.passes import Variant
-from adcc.ir.diagnostics import Diagnostic, shown, warn
+from adcc.ir.diagnostics import Diagnostic, shown, warn_once
 from adcc.lang import registry
 from adcc.lang.dtypes import ArgumentError
 from adcc.parse.trace import caller_span, error
@@ -54,7 +54,7 @@ class _Summary(NamedTuple):
 def _launches() -> list[tuple[str, float]]:
     if not stopwatch.is_on:
         remedy = "pass `kernel_profiler=True` to `ti.init`"
-        warn(Diagnostic("no-profiler", "the kernel profiler is off", caller_span(), remedy, "warning"))
+        warn_once(Diagnostic("no-profiler", "the kernel profiler is off", caller_span(), remedy, "warning"))
     return stopwatch.launches
 
 

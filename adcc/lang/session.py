@@ -59,6 +59,7 @@ _TUNING = """
     short_circuit_operators simplify_after_lower_access simplify_before_lower_access timeline unrolling_limit
     use_llvm validate_autodiff verbose verbose_kernel_launches vk_api_version
 """
+OPTIONS = (*_OPTIONS, *_TUNING.split(), "arch", "default_fp", "default_ip", "enable_fallback")
 
 
 def init(arch: Any = None, default_fp: Any = None, default_ip: Any = None, **options: Any) -> None:
@@ -72,7 +73,7 @@ def init(arch: Any = None, default_fp: Any = None, default_ip: Any = None, **opt
     fp, ip = _default("default_fp", default_fp, F32), _default("default_ip", default_ip, I32)
     wanted = _archs(arch)
     sync()
-    chosen, obstacle = _choose(wanted)
+    chosen, obstacle = choose(wanted)
     if obstacle and not options.get("enable_fallback", True):
         message = f"this program asks for a GPU and forbids falling back to the CPU, but {obstacle}"
         raise error("no-gpu", message, "run it where there is a GPU, or remove `enable_fallback=False`")
@@ -89,7 +90,7 @@ def init(arch: Any = None, default_fp: Any = None, default_ip: Any = None, **opt
         warn(Diagnostic("no-gpu", message, caller_span(), "pass `arch=ti.cpu` to silence this", "warning"))
 
 
-def _choose(wanted: list[Arch]) -> tuple[str, str]:
+def choose(wanted: list[Arch]) -> tuple[str, str]:
     """The first arch that can be used, or else the CPU and the reason. The command line overrides the list."""
     if "arch" in settings.overrides:
         return settings.overrides["arch"], ""
@@ -124,11 +125,10 @@ def _default(name: str, given: Any, standard: DType) -> DType:
 
 
 def _check_options(options: dict[str, Any]) -> None:
-    known = [*_OPTIONS, *_TUNING.split(), "arch", "default_fp", "default_ip", "enable_fallback"]
     for name in options:
-        if name not in known:
+        if name not in OPTIONS:
             message = f"`ti.init` has no option `{name}`"
-            raise error("bad-option", message, suggest(name, known, "remove it"), ArgumentError)
+            raise error("bad-option", message, suggest(name, OPTIONS, "remove it"), ArgumentError)
     if options.get("bounds", "error") not in ("error", "warn"):
         raise error(
             "bad-option", f"`bounds` cannot be {shown(options['bounds'])}", 'use "error" or "warn"', ArgumentError

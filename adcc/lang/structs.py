@@ -13,16 +13,17 @@ from adcc.lang.dtypes import ArgumentError, resolve
 from adcc.lang.fields import Field, field, place
 from adcc.lang.layout import SNode
 from adcc.lang.matrix import Matrix
+from adcc.lang.ndarrays import ndarray
 from adcc.parse.annotations import CompoundType
 from adcc.parse.cells import Cell, assign, load
-from adcc.parse.memory import IndexSpace, element_at
+from adcc.parse.memory import ArrayView, IndexSpace, element_at
 from adcc.parse.source import defining_locals
 from adcc.parse.text import show
 from adcc.parse.trace import Trace, active, error, suggest
 from adcc.parse.values import Record, convert, describe, flatten, leaves, members_of
 
 
-def _make_struct(members: MutableMapping[str, Any], methods: Mapping[str, Any]) -> Struct:
+def make_struct(members: MutableMapping[str, Any], methods: Mapping[str, Any]) -> Struct:
     made = object.__new__(Struct)
     vars(made).update(_members=members, _methods=methods)
     return made
@@ -46,12 +47,16 @@ class Struct(Record):
         vars(self).update(_members={name: _as_member(value) for name, value in given.items()}, _methods={})
 
     def _like(self, members: dict[str, Any]) -> Struct:
-        return _make_struct(members, self._methods)
+        return make_struct(members, self._methods)
 
     def __getattribute__(self, name: str) -> Any:
         """Members come first, so that one can be called `field` or `keys`."""
         members = object.__getattribute__(self, "__dict__").get("_members", ())
-        return members[name] if name in members else object.__getattribute__(self, name)
+        if name in members:
+            return members[name]
+        if name in ("fill", "methods") and name in vars(self).get("_methods", ()):
+            return self.__getattr__(name)
+        return object.__getattribute__(self, name)
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_methods", ()):
@@ -97,6 +102,18 @@ class Struct(Record):
     def items(self) -> Any:
         return dict(self._members).items()
 
+    @property
+    def methods(self) -> Mapping[str, Any]:
+        return self._methods
+
+    def fill(self, val: Any) -> None:
+        """Sets every number in it."""
+        for name, part in self._members.items():
+            if isinstance(part, Struct | Matrix):
+                part.fill(val)
+            else:
+                self[name] = val
+
     def to_dict(self) -> dict[str, Any]:
         return {
             name: part.to_dict() if isinstance(part, Struct) else part.to_list() if isinstance(part, Matrix) else part
@@ -133,6 +150,15 @@ class StructType(CompoundType):
         method = self.methods[name]
         return method.__get__(None, self) if hasattr(type(method), "__get__") else method
 
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type, ...]:
+        """Lets a `@ti.dataclass` derive from another."""
+        namespace = {"__annotations__": self.members, **self.methods, **self._defaults}
+        return (vars(self).get("_class") or type("Struct", (), namespace),)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A dataclass goes by its name, like any class."""
+        return self._class.__qualname__ if "_class" in vars(self) else super().__reduce_ex__(protocol)
+
     def __instancecheck__(self, value: Any) -> bool:
         return isinstance(value, Struct) and value._methods is self.methods
 
@@ -161,7 +187,7 @@ class StructType(CompoundType):
                 raise error("type-mismatch", message, "give it one number", ArgumentError)
             else:
                 members[name] = convert(given[name], resolve(kind))
-        return _make_struct(members, self.methods)
+        return make_struct(members, self.methods)
 
     def _check(self, value: Any) -> Struct:
         return self._convert(_exactly(value, list(self.members)))
@@ -180,17 +206,26 @@ class StructType(CompoundType):
         """A field of these structs. `needs_grad` and `needs_dual` apply to its float members."""
         members = {}
         for key, kind in self.members.items():
-            is_real = isinstance(kind, StructType) or resolve(getattr(kind, "dtype", kind)).is_float
-            wants = {"needs_grad": needs_grad and is_real, "needs_dual": needs_dual and is_real}
+            wants = {"needs_grad": needs_grad and _is_real(kind), "needs_dual": needs_dual and _is_real(kind)}
             members[key] = field(kind, name=name and f"{name}.{key}", **wants)  # type: ignore[arg-type]
         made = StructField(members, self.methods)
         place(made, shape, offset)
         return made
 
+    def ndarray(self, shape: Any, needs_grad: bool | None = None) -> StructNdarray:
+        """`needs_grad` applies to its float members."""
+        members = {key: ndarray(kind, shape, needs_grad and _is_real(kind)) for key, kind in self.members.items()}
+        return StructNdarray(members, self.methods)
+
+
+def _is_real(kind: Any) -> bool:
+    return isinstance(kind, StructType) or resolve(getattr(kind, "dtype", kind)).is_float
+
 
 def struct(**members: Any) -> StructType:
     """A struct type, from each member's type."""
-    return StructType(members)
+    methods = members.pop("__struct_methods", None)  # as libraries pass them to Taichi
+    return StructType(members, methods)
 
 
 def dataclass(cls: type) -> StructType:
@@ -202,7 +237,7 @@ def dataclass(cls: type) -> StructType:
         for name, kind in base.__annotations__.items():
             members[name] = _evaluate(kind, base) if isinstance(kind, str) else kind
     made = StructType(members, methods)
-    vars(made).update(__name__=cls.__name__, __doc__=cls.__doc__)
+    vars(made).update(__name__=cls.__name__, __doc__=cls.__doc__, __module__=cls.__module__, _class=cls)
     return made
 
 
@@ -238,6 +273,10 @@ class _LiveMembers(MutableMapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._fields)
+
+
+def _twin_of(member: Any, which: str) -> Any:
+    return None if isinstance(member, ArrayView) and not member._has_grad else getattr(member, which, None)
 
 
 class StructField(Field):
@@ -283,8 +322,8 @@ class StructField(Field):
         return self.field_dict[key]
 
     def _derivative(self, which: str) -> StructField | None:
-        twins = {name: twin for name, part in self.field_dict.items() if (twin := getattr(part, which)) is not None}
-        return StructField(twins, self._methods) if twins else None
+        twins = {name: twin for name, part in self.field_dict.items() if (twin := _twin_of(part, which)) is not None}
+        return type(self)(twins, self._methods) if twins else None
 
     @functools.cached_property
     def grad(self) -> StructField | None:
@@ -302,7 +341,7 @@ class StructField(Field):
         if trace := active.trace:
             return load(element_at(trace, self, key))
         self._locate(key)
-        return _make_struct(_LiveMembers(self.field_dict, key), self._methods)
+        return make_struct(_LiveMembers(self.field_dict, key), self._methods)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         for name, part in dict(_exactly(value, self.keys)).items():
@@ -361,4 +400,13 @@ class StructField(Field):
 
     def _element(self, trace: Trace, indices: Sequence[Value]) -> Struct:
         cells = {name: member._element(trace, indices) for name, member in self.field_dict.items()}
-        return _make_struct(cells, self._methods)
+        return make_struct(cells, self._methods)
+
+
+class StructNdarray(StructField):
+    """One ndarray for each member."""
+
+    _noun = "ndarray"
+
+    def __repr__(self) -> str:
+        return "<ti.ndarray>"

@@ -3,17 +3,18 @@
 from typing import Any
 
 from adcc.ir.types import DTYPES
+from adcc.lang.argpacks import argpack
 from adcc.lang.dtypes import resolve
-from adcc.lang.library.out_of_scope import quant, rw_texture, sparse_matrix_builder, texture
+from adcc.lang.library.out_of_scope import quant, rw_texture, texture
 from adcc.lang.matrix_types import MatrixType, matrix, vector
 from adcc.lang.parameters import NdarrayType as ndarray
 from adcc.lang.structs import struct
+from adcc.lang.triplets import TripletsType as sparse_matrix_builder
 from adcc.parse.annotations import Template as template
 
 i8, i16, i32, i64 = int8, int16, int32, int64 = [DTYPES[f"i{bits}"] for bits in (8, 16, 32, 64)]
 u1, u8, u16, u32, u64 = uint1, uint8, uint16, uint32, uint64 = [DTYPES[f"u{bits}"] for bits in (1, 8, 16, 32, 64)]
 f16, f32, f64 = float16, float32, float64 = [DTYPES[f"f{bits}"] for bits in (16, 32, 64)]
-argpack = struct
 
 
 def ref(tp: Any) -> template:

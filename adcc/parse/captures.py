@@ -63,6 +63,7 @@ class History:
 
     def __init__(self) -> None:
         self.refused: set[int] = set()
+        self.recursive: set[object] = set()  # the functions that need a stack
         self.latest: dict[int, Hashable] = {}
         self._sites: dict[Hashable, int] = {}
         self._changes: Counter[int] = Counter()
@@ -93,11 +94,11 @@ class Captures:
         self.reads: dict[int, Read] = {}
         self.params: dict[tuple[Read, DType], Value] = {}
         self.candidates: set[int] = set()
-        self.dialect, self._history = dialect, history
+        self.dialect, self.history = dialect, history
         self._dependencies: list[Read] = []
 
     def _read(self, function: Callable[..., Any], operands: Sequence[Any], name: str, value: Any = MISSING) -> Read:
-        site = self._history.site(function, operands)
+        site = self.history.site(function, operands)
         if site not in self.reads:
             read = Read(function, tuple(operands), value, site, name)
             read.value = read.again() if value is MISSING else value
@@ -163,7 +164,7 @@ class Captures:
             is_steady = snapshot(thing.again()) == snapshot(thing.value)  # a property may make something new each time
             changes = self._changes(thing) if is_steady else _CHANGES_OF_AN_INTEGER
             integers = changes >= _CHANGES_OF_AN_INTEGER
-            if changes and thing.site not in self._history.refused and self._can_be_late(thing.value, integers):
+            if changes and thing.site not in self.history.refused and self._can_be_late(thing.value, integers):
                 self.candidates.add(thing.site)
                 return self._late(thing, integers=integers)
             thing.taken = thing.value
@@ -175,7 +176,7 @@ class Captures:
 
     def _changes(self, read: Read) -> int:
         """A value with a derivative counts as changed, since only a parameter can carry that."""
-        return self._history.changes(read) or holds_taped(self._history.latest[read.site])
+        return self.history.changes(read) or holds_taped(self.history.latest[read.site])
 
     def pin(self, read: Read) -> Any:
         if read.pinned is MISSING:
@@ -217,11 +218,11 @@ class Captures:
         arguments = list(args), kwargs
         found, uses_language = dependencies(function, arguments)
         watched = [self._read(*place) for place in found]
-        site = self._history.site(_call_with, [snapshot(function)])
+        site = self.history.site(_call_with, [snapshot(function)])
         has_changed = any([self._changes(read) for read in watched])  # noqa: C419
         late = [leaf.read for leaf in _all_leaves(arguments) if isinstance(leaf, _Late)]
         is_constant = not any(isinstance(x, Scalar) and not isinstance(x, Late) for x in _all_leaves(arguments))
-        if is_constant and not uses_language and (late or (has_changed and site not in self._history.refused)):
+        if is_constant and not uses_language and (late or (has_changed and site not in self.history.refused)):
             read = self._read(partial(_call_with, function, arguments), late, getattr(function, "__name__", "call"))
             if all(_is_number(leaf) or isinstance(leaf, (str, bool, np.bool_)) for leaf in _all_leaves(read.value)):
                 self.candidates.update([site] * has_changed)
@@ -246,7 +247,7 @@ class Captures:
             if read.pinned is MISSING:
                 read.value, read.is_variable = read.again(), True
                 self.pin(read)
-                self._history.latest[read.site] = read.pinned
+                self.history.latest[read.site] = read.pinned
 
 
 class _Late(Late):

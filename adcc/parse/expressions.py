@@ -49,7 +49,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not,
 }  # fmt: skip
 _UNSUPPORTED = {
-    "Lambda": "`lambda`", "FunctionDef": "a nested `def`", "ClassDef": "a class definition", "Set": "a set",
+    "FunctionDef": "a nested `def`", "ClassDef": "a class definition", "Set": "a set",
     "SetComp": "a set", "ImportFrom": "`import`", "Delete": "`del`", "YieldFrom": "`yield`", "TryStar": "`try`",
 }  # fmt: skip
 _LIST_CHANGES = frozenset({"append", "extend", "insert", "pop", "remove", "clear", "reverse", "sort"})
@@ -84,6 +84,25 @@ def _typed(dtype: DType, value: Any) -> Any:
     if isinstance(value, Late) and dtype.is_float:
         return Scalar(value.as_type(dtype))
     return Scalar(const(value, dtype)) if isinstance(value, (int, float)) else convert(value, dtype)
+
+
+def _signature_of(header: ast.arguments, defaults: list[Any], named: list[Any]) -> inspect.Signature:
+    make, empty = inspect.Parameter, inspect.Parameter.empty
+    ordered = [*header.posonlyargs, *header.args]
+    pairs = zip(ordered, [*[empty] * (len(ordered) - len(defaults)), *defaults], strict=True)
+    parameters = [make(arg.arg, make.POSITIONAL_OR_KEYWORD, default=default) for arg, default in pairs]
+    parameters += [make(header.vararg.arg, make.VAR_POSITIONAL)] if header.vararg else []
+    for arg, node, default in zip(header.kwonlyargs, header.kw_defaults, named, strict=True):
+        parameters.append(make(arg.arg, make.KEYWORD_ONLY, default=default if node else empty))
+    return inspect.Signature(parameters + ([make(header.kwarg.arg, make.VAR_KEYWORD)] if header.kwarg else []))
+
+
+def _refuse_old_spelling(module: ModuleType, name: str) -> None:
+    try:
+        getattr(module, name)
+    except AttributeError as failure:
+        if isinstance(failure, AdccError):
+            raise error(failure.diagnostic.code, failure.diagnostic.message, failure.diagnostic.help) from None
 
 
 class Scope(dict[str, Any]):
@@ -203,6 +222,8 @@ class Expressions:
         found = MISSING if is_run_time(owner) else python(self.captures.attribute, owner, name)
         if found is MISSING:
             owner = self.captures.peek(owner)
+            if isinstance(owner, ModuleType):
+                _refuse_old_spelling(owner, name)
             what = f"`{ast.unparse(node.value)}`"
             what += "" if isinstance(owner, (ModuleType, type)) else f", {describe(owner)},"
             names = () if isinstance(owner, Scalar) else dir(owner)
@@ -428,6 +449,27 @@ class Expressions:
         return outcomes.result()
 
     # Calls
+
+    def on_Lambda(self, node: ast.Lambda) -> Callable[..., Any]:
+        """It is inlined where it is called, and sees the variables as they are then."""
+        scopes, header = self.scopes[:], node.args
+        defaults = [*map(self.value, header.defaults)], [part and self.value(part) for part in header.kw_defaults]
+        signature = _signature_of(header, *defaults)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            outer, span, self.scopes = self.scopes, self.builder.span, scopes[:]
+            self.trace.lent_at = span  # it may have outlived its variables
+            self.trace.spend()
+            try:
+                with self.scope() as names:
+                    given = bind_arguments("lambda", signature, args, kwargs)
+                    names.update({name: declare(self.trace, value, name) for name, value in given.items()})
+                    return self.value(node.body)
+            finally:
+                self.scopes, self.builder.span = outer, span
+
+        self.trace.note("lambda")
+        return call
 
     def on_Call(self, node: ast.Call) -> Any:
         callee = self.place(node.func)

@@ -12,13 +12,16 @@ from typing import Any, NamedTuple
 
 from adcc.ir.diagnostics import CompileError, Diagnostic, Span
 from adcc.ir.nodes import Block, Buffer, Kernel, Stmt, Value
+from adcc.ir.types import U64
 from adcc.ir.verify import InvalidIR, verify
-from adcc.parse.annotations import conform, is_template
+from adcc.parse.annotations import conform, is_template, tuple_items
 from adcc.parse.captures import Captures, History
 from adcc.parse.cells import declare, load
 from adcc.parse.constructs import ParsedKernel
 from adcc.parse.loops import Loops
+from adcc.parse.recursion import CALL, run_recursively
 from adcc.parse.scalars import NUMBERS
+from adcc.parse.snapshots import snapshot
 from adcc.parse.source import MISSING, Source, bind_arguments
 from adcc.parse.trace import MAX_INLINING, Condition, Dialect, Trace, active, caller_span, error
 from adcc.parse.values import Scalar, describe, leaves, map_leaves, to_value
@@ -27,7 +30,13 @@ _STEPS_IN_A_CALL = 10
 _PYTHON_FRAMES = 12_000  # enough for MAX_INLINING and MAX_NESTING together
 _FRAMES_FOR_A_BLOCK, _FRAMES_FOR_THE_CALLER = 30, 600
 _MOST_ATTEMPTS = 8
+_MOST_INLINED_RECURSION = 12
+_UNEVEN_RECURSION = "a recursive function must call itself with arguments of one shape, and not through another one"
 _limits_to_restore: list[int] = []  # a stack, so that the last thread to finish restores the first limit
+
+
+class Retranslate(BaseException):
+    """The kernel's history has learnt something. No handler of Python's errors may stop this on its way out."""
 
 
 class Function:
@@ -39,6 +48,10 @@ class Function:
         self._source = Source(function)
         self._in_python = in_python
         functools.update_wrapper(self, function)
+
+    def __reduce__(self) -> str:
+        """By its name, like a function."""
+        return self._source.function.__qualname__
 
     def __get__(self, owner: Any, kind: type | None = None) -> Any:
         self._is_method |= owner is not None
@@ -67,13 +80,18 @@ class Function:
                 return function(*args, **kwargs)
             message = f"`{name}` is a `@ti.func`, which only a kernel can call"
             raise error("outside-kernel", message, "call it from a kernel, or make it a `@ti.pyfunc`")
+        names = self._bind(trace, args, kwargs)
+        return self._call_really(trace, names) if self._serial else self._inline(trace, names)
+
+    def _inline(self, trace: Trace, names: dict[str, Any]) -> Any:
+        name = self._source.function.__name__
         if len(trace.calls) >= MAX_INLINING:
             message = f"calls of `{name}` nest more than {MAX_INLINING} deep"
-            raise error("recursion", message, "use a loop, or end the recursion with `if ti.static(...)`")
+            remedy = "use a loop or a `@ti.real_func`, or end the recursion with `if ti.static(...)`"
+            raise error("recursion", message, remedy)
         trace.spend(_STEPS_IN_A_CALL)
         frame, span = Loops(trace, self._source), trace.builder.span
         frame.returns = self._annotations["return"]
-        names = self._bind(trace, args, kwargs)
         if self._serial:
             trace.note("real-func")
         elif not trace.nesting and not all(map(self._by_reference, names)):
@@ -87,6 +105,58 @@ class Function:
         trace.builder.span = span
         return result
 
+    def _call_really(self, trace: Trace, names: dict[str, Any]) -> Any:
+        """It is inlined too, unless it turns out to recurse under a run-time condition, or deeply."""
+        references = [value for name, value in names.items() if self._by_reference(name)]
+        key = self, *(id(x) if isinstance(x, Scalar) else snapshot(x) for x in leaves(references))
+        if self in trace.captures.history.recursive:
+            return self._recurse(trace, key, names)
+        if (depth := trace.real_calls.get(key)) is not None:
+            if depth < trace.builder.depth or len(trace.calls) > _MOST_INLINED_RECURSION:
+                trace.captures.history.recursive.add(self)
+                raise Retranslate
+            return self._inline(trace, names)
+        trace.real_calls[key] = trace.builder.depth
+        try:
+            return self._inline(trace, names)
+        finally:
+            del trace.real_calls[key]
+
+    def _recurse(self, trace: Trace, key: object, names: dict[str, Any]) -> Any:
+        b, draws, returns = trace.builder, trace.draws(), self._annotations["return"]
+        passed = {name: load(value) for name, value in names.items() if not self._by_reference(name)}
+        model = None if returns in (MISSING, None) else _zero_of(returns)
+        arguments = [b.read(draws), *_numbers(passed)]
+        types = [U64, *(value.dtype for value in _numbers(model))]
+
+        def body(*params: Value) -> list[Value]:
+            b.write(draws, params[0])
+            own = {name: declare(trace, value, name) for name, value in _with_numbers(passed, params[1:]).items()}
+            result = self._inline(trace, names | own)
+            if (result is None) != (model is None):
+                raise error(
+                    "missing-return", "a recursive function's annotation must say what it returns", "correct it"
+                )
+            return [b.read(draws), *_numbers(None if result is None else conform(result, returns, exact=True))]
+
+        if (params := trace.real_calls.get(key)) is not None:
+            if next(reversed(trace.real_calls)) != key or len(params) != len(arguments):
+                raise error("recursion", _UNEVEN_RECURSION, "merge the functions, and annotate the parameters")
+            results = b.emit(CALL, [b.cast(x, p.dtype) for x, p in zip(arguments, params, strict=True)], types).results
+        else:
+            params = trace.real_calls[key] = [Value(value.dtype) for value in arguments]
+            try:
+                block, assigned = b.detached(params, body)
+            finally:
+                del trace.real_calls[key]
+            if set(assigned) - {draws}:
+                raise error(
+                    "recursion", "a recursive function cannot assign to its caller's variables", "return the value"
+                )
+            results = tuple(run_recursively(b, block, arguments, functools.partial(trace.dialect.allocate, trace)))
+        b.write(draws, results[0])
+        return _with_numbers(model, results[1:])
+
     def _bind(self, trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         arguments = bind_arguments(self._source.function.__name__, self._signature, args, kwargs)
         return {
@@ -95,6 +165,20 @@ class Function:
             else declare(trace, conform(load(value), self._annotations[name], exact=False), name)
             for name, value in arguments.items()
         }
+
+
+def _numbers(tree: Any) -> list[Value]:
+    return [to_value(leaf) for leaf in leaves(tree) if isinstance(leaf, (Scalar, *NUMBERS))]
+
+
+def _with_numbers(tree: Any, values: Sequence[Value]) -> Any:
+    remaining = map(Scalar, values)
+    return map_leaves(lambda leaf: next(remaining) if isinstance(leaf, (Scalar, *NUMBERS)) else leaf, tree)
+
+
+def _zero_of(annotation: Any) -> Any:
+    items = tuple_items(annotation, 0)
+    return conform(0, annotation, exact=True) if items is None else tuple(map(_zero_of, items))
 
 
 class Translation(NamedTuple):
@@ -118,6 +202,8 @@ def translate(source: Source, dialect: Dialect, bind: Bind, history: History) ->
     captures = Captures(dialect, history)
     try:
         return _translate(source, Trace(dialect, captures), bind)
+    except Retranslate:
+        return translate(source, dialect, bind, history)
     except CompileError:
         if not captures.candidates:
             raise

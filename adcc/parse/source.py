@@ -15,6 +15,7 @@ from types import FrameType, FunctionType
 from typing import Any
 
 from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic, Span
+from adcc.parse.prompt import typed_file
 from adcc.parse.trace import error, is_internal
 
 MISSING: Any = object()
@@ -46,6 +47,8 @@ class Source:
             raise error("bad-decorator", message, "put the decorator directly above a `def`, with no parentheses")
         self.function = function
         self.file = function.__code__.co_filename
+        if self.file == "<stdin>":
+            self.file = typed_file(function.__code__) or self.file
         self.is_library = is_internal(function.__module__)
         linecache.checkcache(self.file)
         self._lines = linecache.getlines(self.file, function.__globals__)
@@ -61,7 +64,7 @@ class Source:
             return _definitions("".join(self._lines))[code.co_name, code.co_firstlineno]
         except (KeyError, SyntaxError, ValueError):
             message = f"cannot find the source of `{code.co_name}`"
-            remedy = "define it with a plain `def` in a file or a notebook cell, not under `exec`, `%%time` or `>>>`"
+            remedy = "define it with a plain `def` in a file or a notebook cell, not under `exec`, `%%time` or `-c`"
             raise CompileError(Diagnostic("no-source", message, Span(self.file, code.co_firstlineno), remedy)) from None
 
     @property

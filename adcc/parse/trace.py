@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from adcc.ir.builder import Builder, Variable
-from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic, Span, warn
+from adcc.ir.diagnostics import AdccError, CompileError, Diagnostic, Span, warn_once
 from adcc.ir.nodes import Buffer, Stmt, Value, const, scratch
 from adcc.ir.types import U64, DType
 from adcc.parse.constructs import Construct
@@ -33,6 +33,7 @@ class Dialect:
     bounds: str
     matrix: Callable[[tuple[int, ...], list[Any]], Any]
     builtins: dict[int, Callable[..., Any]]
+    allocate: Callable[[Trace, DType, Sequence[int]], Buffer]  # memory of the kernel's own
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Trace:
         self.constructs: dict[Construct, None] = {}
         self._draws = self.builder.variable(const(0, U64), "draws")
         self._steps = 0
-        self._warned: set[tuple[str, Span | None]] = set()
+        self.real_calls: dict[object, Any] = {}  # see `functions.py`
 
     def spend(self, steps: int = 1) -> None:
         self._steps += steps
@@ -112,10 +113,14 @@ class Trace:
         self.constructs[Construct(kind, self.builder.span, not self.nesting, node, value)] = None
 
     def warn(self, code: str, message: str, help: str) -> None:
-        span = self.builder.span
-        if (code, span) not in self._warned:
-            self._warned.add((code, span))
-            warn(Diagnostic(code, message, span, help, "warning"))
+        warn_once(Diagnostic(code, message, self.builder.span, help, "warning"))
+
+    def draws(self) -> Variable:
+        """How many random numbers this iteration has drawn."""
+        if not (loop := self.loop):
+            return self._draws
+        loop.draws = loop.draws or self.builder.variable(const(0, U64), "draws", depth=1)
+        return loop.draws
 
     def random_bits(self) -> Value:
         """64 bits that depend only on the launch, the loop, the iteration and the number of earlier draws."""
@@ -126,11 +131,9 @@ class Trace:
             return builder.op("hash", builder.op("add", key, builder.op("mul", word, _GOLDEN)))
 
         key = mix(builder.op("hash", self.seed), const(loop.number if loop else 0, U64))
-        draws = self._draws
-        if loop:
-            draws = loop.draws = loop.draws or builder.variable(const(0, U64), "draws", depth=1)
-            for index in loop.indices:
-                key = mix(key, builder.cast(index, U64))
+        draws = self.draws()
+        for index in loop.indices if loop else ():
+            key = mix(key, builder.cast(index, U64))
         builder.write(draws, builder.op("add", builder.read(draws), 1))
         return mix(key, builder.read(draws))
 

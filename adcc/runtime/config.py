@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from adcc.compiler.options import Options
+from adcc.ir.diagnostics import warned
 from adcc.runtime import native
 
 
@@ -34,7 +35,6 @@ class Settings:
         self.options = Options()
         self.overrides: dict[str, Any] = {}
         self.asked: dict[str, Any] = {}
-        self.warned: set[object] = set()
         self.stream = Stream(lambda number: ((self.options.seed << 40) + number) % 2**64)
         self.named_seeds: OrderedDict[int, list[range]] = OrderedDict()  # parts of `stream` that may be drawn again
         self._this_thread = _PerThread()
@@ -47,7 +47,7 @@ class Settings:
         self.options = self.on_cuda(self.options) if self.options.arch == "cuda" else self.options
         self.stream.launches = 0
         self.named_seeds.clear()
-        self.warned.clear()
+        warned.clear()
         native.set_threads(self.options.threads)
         native.use_disk_cache(self.options.offline_cache)
 

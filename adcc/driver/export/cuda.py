@@ -59,7 +59,6 @@ class Source:
         self.parts: dict[tuple[Pipeline, Variant], Part] = {}
         self.functions = [f"struct {interface.struct};"]
         self.usage: dict[str, nvrtc.Usage] = {}
-        self._warned: set[object] = set()
 
     def part(self, pipeline: Pipeline, variant: Variant, name: str) -> Part:
         if (pipeline, variant) not in self.parts:
@@ -68,9 +67,7 @@ class Source:
             name += "_forward" if variant.direction == "forward" else "_adjoint"
             self.parts[pipeline, variant] = Part(options, kernel, *self._launchers.add(kernel, name))
             for loop in kernel.serial_loops():
-                if loop.span not in self._warned:
-                    self._warned.add(loop.span)
-                    deliver(on_one_thread(loop), loop.span, ())
+                deliver(on_one_thread(loop), loop.span, ())
         return self.parts[pipeline, variant]
 
     def outputs(self, path: Path, sm: int, kinds: Sequence[str], more: Sequence[str] = ()) -> dict[str, str | bytes]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from adcc.ir.nodes import Message
 from adcc.lang.dtypes import ArgumentError
+from adcc.lang.elimination import LARGEST, solved
 from adcc.lang.library.reals import (
     direction,
     epsilon,
@@ -30,25 +31,13 @@ _REPEATED_ROOT = Message(
 
 def solve(A: Any, b: Any, dt: Any = None) -> Any:
     """The x for which `A @ x = b`, by elimination with row pivoting. A singular A gives infinities or NaN."""
-    a, dtype = square_matrix("solve", A, dt, (2, 3, 4))
+    a, dtype = square_matrix("solve", A, dt, range(1, LARGEST + 1))
     size, right = a.n, as_tensor(b)
     if not isinstance(right, Matrix) or (right.n, right.m) != (size, 1):
         message = f"`ti.solve` cannot take {describe(a)} and {describe(right)}"
         raise error("shape-mismatch", message, f"pass a vector of {size}", ArgumentError)
     rows = [[*row, entry] for row, entry in zip(a, convert(right, a[0, 0].dtype)._entries, strict=True)]
-    for k in range(size):
-        for below in rows[k + 1 :]:
-            swapped = abs(below[k]) > abs(rows[k][k])
-            for j in range(k, size + 1):
-                rows[k][j], below[j] = select(swapped, below[j], rows[k][j]), select(swapped, rows[k][j], below[j])
-        for below in rows[k + 1 :]:
-            ratio = below[k] / rows[k][k]
-            for j in range(k + 1, size + 1):
-                below[j] = below[j] - ratio * rows[k][j]
-    x: dict[int, Any] = {}
-    for k in reversed(range(size)):
-        x[k] = (rows[k][size] - sum(rows[k][j] * known for j, known in x.items())) / rows[k][k]
-    return convert(make_matrix((size,), [x[k] for k in range(size)]), dtype)
+    return convert(make_matrix((size,), [x for (x,) in solved(rows)]), dtype)
 
 
 def eig(A: Any, dt: Any = None) -> tuple[Any, Any]:

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from adcc.ir.diagnostics import Diagnostic, warn
+from adcc.ir.diagnostics import Diagnostic, warn, warn_once
 from adcc.lang.dtypes import ArgumentError
-from adcc.lang.library.gui import say_headless
 from adcc.parse.trace import caller_span, error
 
 _PNG_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}  # by the number of channels
@@ -27,11 +26,15 @@ def _as_array(img: Any) -> np.ndarray:
     return array
 
 
-def _pillow() -> Any:
+def pillow() -> Any:
     try:
         from PIL import Image
     except ImportError:
-        raise error("missing-package", "this image format needs Pillow", "run `pip install pillow`") from None
+        raise error(
+            "missing-package",
+            "drawing, and reading or saving this format, need Pillow",
+            "run `pip install 'adcc[images]'`",
+        ) from None
     return Image
 
 
@@ -64,7 +67,7 @@ def imwrite(img: Any, filename: Any) -> None:
         if path.suffix.lower() == ".png":
             path.write_bytes(_png(pixels))
         else:
-            _pillow().fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(path)
+            pillow().fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(path)
     except (OSError, ValueError) as failure:
         raise error("bad-file", f"cannot write `{path}`: {failure}", "check the folder and the suffix") from None
 
@@ -74,7 +77,7 @@ def imread(filename: Any, channels: int = 0) -> np.ndarray:
     if channels and channels not in _PILLOW_MODES:
         raise error("bad-shape", f"an image cannot have {channels} channels", "use 1 to 4", ArgumentError)
     try:
-        with _pillow().open(filename) as image:
+        with pillow().open(filename) as image:
             own = image.mode if image.mode in _PILLOW_MODES.values() else "RGB"
             pixels = np.atleast_3d(image.convert(_PILLOW_MODES.get(channels, own)))
     except OSError as failure:
@@ -90,7 +93,8 @@ def imresize(img: Any, w: int, h: int | None = None) -> np.ndarray:
 
 def imshow(img: Any, title: str = "imshow") -> None:
     """Shows nothing: there are no windows."""
-    say_headless()
+    remedy = "save it with `ti.tools.imwrite`"
+    warn_once(Diagnostic("headless", "adcc has no display, so this shows nothing", caller_span(), remedy, "warning"))
 
 
 class VideoManager:

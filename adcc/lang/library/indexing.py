@@ -31,7 +31,7 @@ _BAD_INDEX = Message(
 )
 
 
-class _Numbers(Memory):
+class Numbers(Memory):
     """A field or an array as `to_numpy` would show it: indexed from 0, with the axes of its elements last."""
 
     def __init__(self, memory: Any) -> None:
@@ -67,20 +67,20 @@ def _addressed(whole: Any, indices: Any, index_axis: Any, position: Any) -> list
 
 @kernel
 def gather(data: NdarrayType, indices: NdarrayType, out: NdarrayType, index_axis: Template) -> None:
-    source: Any = _Numbers(data)
-    target: Any = _Numbers(out)
+    source: Any = Numbers(data)
+    target: Any = Numbers(out)
     for position in grouped(target):
-        target[position] = cast(source[_addressed(source, _Numbers(indices), index_axis, position)], target.dtype)
+        target[position] = cast(source[_addressed(source, Numbers(indices), index_axis, position)], target.dtype)
 
 
 @kernel
 def scatter(updates: NdarrayType, indices: NdarrayType, out: NdarrayType, index_axis: Template) -> None:
-    source: Any = _Numbers(updates)
-    target: Any = _Numbers(out)
+    source: Any = Numbers(updates)
+    target: Any = Numbers(out)
     for position in grouped(target):
         target[position] = 0
     for position in grouped(source):
-        target[_addressed(target, _Numbers(indices), index_axis, position)] += cast(source[position], target.dtype)
+        target[_addressed(target, Numbers(indices), index_axis, position)] += cast(source[position], target.dtype)
 
 
 def gather_nd(data: Any, indices: Any, out: Any, *, index_axis: int = 0) -> None:

@@ -10,9 +10,7 @@ _REMEDIES = {
     "quantised types": "use a plain type such as `ti.f16` or `ti.u8`",
     "meshes": "keep vertices and their indices in fields",
     "textures": "use a field or an ndarray",
-    "windows": "`ti.GUI` runs without one; plot `to_numpy()` to see the results",
     "threads, warps and addresses": "write a parallel loop, and sum with `+=`",
-    "sparse matrices and their solvers": "write the solver as kernels, or call SciPy on `to_numpy()`",
     "compute graphs and ahead-of-time modules": "call the kernels from Python",
     "VTK files": "save `to_numpy()` with a VTK library",
 }
@@ -45,6 +43,5 @@ BitpackedFields, quant = _each("quantised types", "BitpackedFields types.quant")
 Mesh, MeshInstance, mesh_local, mesh_patch_idx = _each("meshes", "Mesh MeshInstance mesh_local mesh_patch_idx")
 Format, Texture, rw_texture, texture = _each("textures", "Format Texture types.rw_texture types.texture")
 get_addr, global_thread_idx = _each("threads, warps and addresses", "get_addr global_thread_idx")
-sparse_matrix_builder = Absent("ti.types.sparse_matrix_builder", "sparse matrices and their solvers")
 DeviceCapability = Absent("ti.DeviceCapability", "compute graphs and ahead-of-time modules")
 write_vtk = Absent("ti.tools.write_vtk", "VTK files")

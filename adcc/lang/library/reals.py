@@ -32,7 +32,8 @@ def square_matrix(name: str, matrix: Any, dt: Any, sizes: Sequence[int]) -> tupl
     """The argument in the type to work in, and the type of the results."""
     trace, matrix = current(f"`ti.{name}`"), as_tensor(matrix)
     if not isinstance(matrix, Matrix) or matrix._shape not in [(size, size) for size in sizes]:
-        remedy = f"pass a {' or '.join(f'{size}x{size}' for size in sizes)} matrix"
+        listed = " or ".join(f"{size}x{size}" for size in sizes)
+        remedy = f"pass a {listed} matrix" if len(sizes) < 3 else f"pass a square matrix of up to {sizes[-1]} rows"
         raise error("shape-mismatch", f"`ti.{name}` cannot take {describe(matrix)}", remedy, ArgumentError)
     types = [to_value(entry).dtype for entry in matrix._entries]
     dtype = functools.reduce(promote, types, trace.dialect.default_fp) if dt is None else resolve(dt)

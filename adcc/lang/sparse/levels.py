@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -24,6 +24,7 @@ from adcc.runtime import memory
 from adcc.runtime.arch import backend_for
 from adcc.runtime.config import settings
 from adcc.runtime.storage import Storage
+from adcc.tape.context import current
 
 Kind = Literal["dense", "pointer", "bitmasked", "dynamic"]
 FREE, ACTIVE, RESTING = range(3)  # the states of a slot
@@ -33,6 +34,7 @@ _MOST_CELLS = 1 << 30  # so that an i32 can count them
 _LARGEST_TABLE = 1 << 16  # a pointer level with more cells in one block of its parent is split in several
 _SPLIT_TABLE = 1 << 10
 _LARGEST_UNPOOLED_LISTS = 1 << 22
+_POOL_STATE = ("top", "used", "state", "spare", "origin")
 _numbers = itertools.count()
 
 
@@ -57,6 +59,14 @@ class Level:
 
     def __repr__(self) -> str:
         return f"{self.kind}{len(self.path) - 1}"
+
+    def __reduce__(self) -> Any:
+        if self is ROOT:
+            return "ROOT"
+        state = {name: value for name, value in vars(self).items() if name in ("shape", "lists", "marks", "_kept")}
+        if "pool" in vars(self):
+            state["_kept"] = {name: _contents(getattr(self.pool, name)) for name in _POOL_STATE}
+        return Level, (self.above, self.kind, self.factors), state
 
     def divided(self, kind: Kind, factors: Mapping[int, int]) -> Level:
         """A level under this one, perhaps through others that programs never see."""
@@ -102,7 +112,11 @@ class Level:
 
     @cached_property
     def pool(self) -> Pool:
-        return Pool(self)
+        pool = Pool(self)
+        for name, contents in vars(self).pop("_kept", {}).items():
+            _fill(getattr(pool, name), contents)
+            pool.peak.values[...] = pool.top.values[None]
+        return pool
 
     @cached_property
     def marks(self) -> Grid:
@@ -124,6 +138,9 @@ class Level:
     def listed(self) -> Grid:
         """Which cells were active when a loop that changes this began."""
         return Grid(self, U8, f"{self}.listed")
+
+
+ROOT = Level()
 
 
 class Grid:
@@ -158,7 +175,29 @@ class Grid:
         storage.stops_gradient = self.stops_gradient
         for channel in self.channels:
             storage.channel(channel)
+        _fill(storage, vars(self).pop("_kept", {}))
         return storage
+
+    def __reduce__(self) -> Any:
+        """Like the original, a copy gets its memory on first use, when its tree is complete."""
+        state = {name: value for name, value in vars(self).items() if name != "storage"}
+        if "storage" in vars(self):
+            state |= {"_kept": _contents(self.storage), "name": self.storage.name}
+        return Grid, (self.level, self.dtype, self.name), state
+
+
+def _contents(storage: Storage) -> dict[int, np.ndarray]:
+    if current() is not None:
+        raise error("cut-gradient", "a sparse field cannot be copied on a tape", "copy it before the tape")
+    return {c: memory.to_host(memory.in_use(array)) for c, array in enumerate(storage.channels) if array is not None}
+
+
+def _fill(storage: Storage, contents: Mapping[int, np.ndarray]) -> None:
+    for channel, rows in contents.items():
+        if storage.pool and len(rows) > storage.values.shape[0]:
+            message = "this copy of a sparse field has more blocks than there is room for"
+            raise error("out-of-room", message, "pass a larger `device_memory_GB` to `ti.init`")
+        storage.channel(channel)[slice(len(rows)) if storage.pool else ...] = rows
 
 
 class Pool:

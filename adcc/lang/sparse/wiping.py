@@ -64,8 +64,12 @@ def _program(levels: list[Level], fields: list[Grid], channels: tuple[int, ...],
         b.store(tables.of(table), at, b.op("neg", b.op("abs", b.load(tables.of(table), at))))
 
     def forget(level: Level, slot: Value) -> None:
-        tables.store(level.pool.state, (slot, ZERO), FREE if frees else RESTING)
-        if frees:
+        state = level.pool.state
+        if not frees:
+            is_active = b.op("eq", tables.load(state, slot, ZERO), ACTIVE)
+            b.branch(is_active, partial(tables.store, state, (slot, ZERO), RESTING))
+        else:
+            tables.store(state, (slot, ZERO), FREE)
             tables.store(level.pool.spare, (b.op("sub", slot, 1), ZERO), 0)
 
     pointers = [level for level in levels if level.kind == "pointer"]

@@ -20,7 +20,6 @@ from adcc.ir.nodes import Role
 from adcc.offload.cuda.plans import plan
 from adcc.offload.cuda.tasks import DeviceKernel, Task, on_one_thread
 from adcc.runtime import memory, native
-from adcc.runtime.config import settings
 from adcc.runtime.cuda.device import Device, natives
 from adcc.runtime.linker import Library
 from adcc.runtime.reports import deferred, is_silenced, raise_failure, silenced
@@ -113,7 +112,5 @@ def _waits(tasks: Sequence[Task]) -> bool:
 
 
 def _warn_of_one_thread(task: Task) -> None:
-    loop = task.serial_loop
-    if loop is not None and ("one-thread", loop.span) not in settings.warned:
-        settings.warned.add(("one-thread", loop.span))
+    if (loop := task.serial_loop) is not None:
         deliver(on_one_thread(loop), loop.span, ())

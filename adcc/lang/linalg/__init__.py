@@ -1,0 +1,1 @@
+"""`ti.linalg`: sparse matrices, and solvers that have their implicit gradients."""

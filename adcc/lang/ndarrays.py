@@ -120,3 +120,10 @@ def ndarray_over(storage: Storage) -> Ndarray:
     array = Ndarray(FROM_NUMPY[storage.values.dtype], ())
     array._memory = storage
     return array
+
+
+def workspace(dtype: DType, shape: Any, needs_grad: bool | None = None) -> ScalarNdarray:
+    """An array of adcc's own, about which the checker says nothing."""
+    made = ScalarNdarray(dtype, shape, needs_grad=needs_grad)
+    made._memory.is_bookkeeping = True
+    return made

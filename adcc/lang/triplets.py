@@ -6,7 +6,7 @@ from typing import Any
 
 from adcc.ir.nodes import Message, Value, const
 from adcc.ir.types import I32, I64, DType
-from adcc.lang.ndarrays import ScalarNdarray
+from adcc.lang.ndarrays import workspace
 from adcc.parse.cells import Cell
 from adcc.parse.memory import index_list, wrong_index_count
 from adcc.parse.trace import current, error
@@ -25,11 +25,7 @@ class Triplets:
 
     def __init__(self, rows: int, columns: int, room: int, dtype: DType) -> None:
         self.num_rows, self.num_cols, self.max_num_triplets, self.dtype = int(rows), int(columns), int(room), dtype
-        self.count, self.places, self.values = (
-            ScalarNdarray(I32, 1),
-            ScalarNdarray(I32, (room, 2)),
-            ScalarNdarray(dtype, room),
-        )
+        self.count, self.places, self.values = workspace(I32, 1), workspace(I32, (room, 2)), workspace(dtype, room)
 
     @property
     def parts(self) -> tuple[Any, ...]:

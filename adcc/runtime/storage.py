@@ -84,7 +84,7 @@ class Storage:
         self.stops_gradient = False  # it was made with `needs_grad=False`
         self.tensor: Tensor | None = None
         self.pool: Pool | None = None
-        self.is_bookkeeping = False  # a sparse layout's own, which is no part of the program's data
+        self.is_bookkeeping = False  # adcc's own, as for a sparse layout or a solver, and no part of the program's data
         self.claimant: threading.Thread | None = None  # see `claims.py`
         self.spare_watches: list[Any] = []  # what one tape leaves for the next
         self.on_device = memory.on_device(values)

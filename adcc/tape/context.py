@@ -52,6 +52,10 @@ class Context:
         """Around launches that it must not take in its usual way."""
         return nullcontext()
 
+    def redirecting(self, inner: "Context") -> AbstractContextManager[None]:
+        """Inside a context that was opened in this one: keeps up any change that this one makes to what is launched."""
+        return nullcontext()
+
     def opened(self) -> AbstractContextManager[None]:
         return self.intercepting()
 

@@ -62,9 +62,15 @@ class Ordering:
         """With the `first` run's outcomes, one more run on other threads will do."""
         reversed_here = {launch.program for launch in self._history.distinct_launches if not launch.in_custom}
         found = []
+        # Python sorts a matrix's triplets only once, so a replay must give them the same slots.
+        assemblers = {
+            launch.program for launch in self._history.distinct_launches if any(a.is_bookkeeping for a in launch.arrays)
+        }
         for program in dict.fromkeys([*self._history.programs, *backward_programs]):
             atomics = _float_atomics(program, with_adjoint=program in reversed_here)
             self.atomics += atomics
+            if program in assemblers:
+                continue
             change = self._reorder(program, _counters(program.kernel)) or self._reorder(program, atomics)
             if not (change or self._options.nondet_tol):
                 # The loss may happen to round the change away on this data, and not on the next.

@@ -238,10 +238,11 @@ class History(Observer):
         step.is_live |= all(isinstance(inner, HostWrite) and inner.unseen for inner in step.steps)
 
     def before_read(self, storage: Storage, channel: int) -> None:
+        recorder = self.recorder
         if self._custom:
             self._custom.is_live = True
             self.read_by_python.add(storage)
-        elif not (channel or self.recorder.is_detached) and self.recorder.activity.is_varied(storage):
+        elif not (channel or recorder.is_detached or storage.is_bookkeeping) and recorder.activity.is_varied(storage):
             self.round_trips.note_read(self.caller())
 
     def after_reads(self, step: Reads) -> None:
@@ -259,7 +260,7 @@ class History(Observer):
         is_constant = step.source is None and step.old is None
         if step.source is not None:
             self.followed.add(storage)
-        elif is_constant and self.recorder.follows_host:
+        elif is_constant and self.recorder.follows_host and not storage.is_bookkeeping:
             self.round_trips.note_write(step, len(self.steps) - self._passive)
         is_setup = is_constant and not step.in_custom and len(self.steps) == self._passive
         if is_setup and storage.channels[GRAD] is None:

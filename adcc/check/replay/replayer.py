@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -254,10 +255,13 @@ def _scope(launch: Launch) -> Scope:
 class Redirect(Context):
     """Stands between the user's Python code and a context, and turns what it does towards the replayer."""
 
-    def __init__(self, replayer: Replayer, inner: Context, scope: Scope) -> None:
+    def __init__(self, replayer: Replayer, inner: Context, scope: Scope | None) -> None:
         super().__init__()
         self._replayer, self._replica, self._inner, self._scope = replayer, replayer.replica, inner, scope
-        self.is_off_tape = inner.is_off_tape
+        self.is_off_tape, self.duals = inner.is_off_tape, inner.duals
+
+    def redirecting(self, inner: Context) -> AbstractContextManager[None]:
+        return Redirect(self._replayer, inner, None).opened()
 
     def call(self, function: Callable[[], object]) -> None:
         self._replica.publish()
@@ -285,12 +289,12 @@ class Redirect(Context):
             self._replica.publish()
 
     def host_read(self, storage: Storage, channel: int, index: tuple[int, ...] | None) -> Any:
-        if not channel:
+        if not channel and self._scope is not None:
             self._replayer.instrument.host_access(storage, ... if index is None else index, "load")
         value = self._inner.host_read(self._replica.twin(storage), channel, index)
         return value if index is not None or self._replica.python_sees_wide else value.astype(storage.values.dtype)
 
     def host_write(self, storage: Storage, channel: int, index: tuple[int, ...] | None, value: Any) -> None:
-        if not channel:
+        if not channel and self._scope is not None:
             self._replayer.instrument.host_access(storage, ... if index is None else index, "store")
         self._inner.host_write(self._replica.twin(storage), channel, index, value)

@@ -31,7 +31,8 @@ class RoundTrips:
     def note_launch(self, launch: Launch, is_followed: bool, returns_floats: bool) -> None:
         if self._reads and not is_followed and launch.caller and launch.caller not in self._launches:
             takes_floats = any(param.dtype.is_float for param in launch.program.kernel.params)
-            if takes_floats or any(array.foreign and array.values.dtype.kind == "f" for array in launch.arrays):
+            takes_floats |= any(array.foreign and array.values.dtype.kind == "f" for array in launch.arrays)
+            if takes_floats and not any(array.is_bookkeeping for array in launch.arrays):
                 self._launches[launch.caller] = launch
         if returns_floats:
             self.note_read(launch.caller)

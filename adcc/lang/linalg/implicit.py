@@ -18,10 +18,11 @@ from adcc.ir.nodes import DUAL, GRAD
 from adcc.ir.types import FROM_NUMPY
 from adcc.lang.ad.custom import grad_for, grad_replaced
 from adcc.lang.linalg.vectors import blend, move
-from adcc.lang.ndarrays import Ndarray, ScalarNdarray
+from adcc.lang.ndarrays import Ndarray, workspace
 from adcc.parse.trace import caller_span
 from adcc.tape.access import host_read, host_write
-from adcc.tape.context import current, in_context
+from adcc.tape.aside import aside
+from adcc.tape.context import current
 
 # By the size of a float: how closely a derivative is solved for, and what may be left for the other step.
 _TOLERANCES = {4: (1e-6, 1e-2), 8: (1e-12, 1e-5)}
@@ -36,24 +37,17 @@ class System(Protocol):
 
 
 def is_followed() -> bool:
-    """Whether a solve needs its derivative."""
-    context = current()
-    return (
-        context is not None
-        and not (context.is_off_tape or context.is_detached)
-        and (context.follows_host or context.duals)
-    )
+    """Whether a tape or forward mode is open. Even where it takes no derivative, it is spared the iterations."""
+    return (context := current()) is not None and not context.is_off_tape
 
 
 def solve(system: System, b: Any, x: Any, find: Callable[[], np.ndarray]) -> None:
     """Puts in `x` what `find` gives, with the derivative of the solution for `b`."""
-    context = current()
-    assert context is not None
-    with in_context(context if context.in_custom else None):
+    with aside():
         found = find()
     dtype = FROM_NUMPY[found.dtype]
-    guess, product = (ScalarNdarray(dtype, found.shape) for _ in range(2))
-    steps = _Steps(system, *(ScalarNdarray(dtype, found.shape, needs_grad=True) for _ in range(2)))
+    guess, product = (workspace(dtype, found.shape) for _ in range(2))
+    steps = _Steps(system, *(workspace(dtype, found.shape, needs_grad=True) for _ in range(2)))
     guess.from_numpy(found)
     for number in range(2):
         system.apply(guess, product)
@@ -83,7 +77,10 @@ class _Steps:
         tolerance *= max(length, self.lengths[channel])
         if not np.isfinite(length):
             return np.full_like(b, np.nan)
-        return self.system.inverse(b, tolerance, transposed=bool(channel & GRAD)) if length > tolerance else 0 * b
+        if length <= tolerance:
+            return np.zeros_like(b)
+        with aside():
+            return self.system.inverse(b, tolerance, transposed=bool(channel & GRAD))
 
 
 @grad_replaced

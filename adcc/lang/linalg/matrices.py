@@ -12,7 +12,7 @@ from adcc.ir.types import F32, DType
 from adcc.lang.container import Container, as_numpy, taped_number
 from adcc.lang.dtypes import ArgumentError, BoundsError, resolve
 from adcc.lang.linalg.vectors import add_products, move
-from adcc.lang.ndarrays import Ndarray, ScalarNdarray
+from adcc.lang.ndarrays import Ndarray, ScalarNdarray, workspace
 from adcc.lang.triplets import Triplets
 from adcc.parse.trace import error
 from adcc.parse.values import describe
@@ -63,7 +63,7 @@ class SparseMatrix:
     ) -> None:
         self.n, self.m, self.dtype = int(n), int(n if m is None else m), float_type(dtype)
         self._rows = self._columns = np.zeros(0, np.int64)
-        self._entries: Ndarray = ScalarNdarray(self.dtype, 0)
+        self._entries: Ndarray = workspace(self.dtype, 0)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -75,7 +75,7 @@ class SparseMatrix:
         keys = [np.asarray(rows, np.int64) * made.m + columns for rows, columns, *_ in parts]
         pattern, places = np.unique(np.concatenate(keys), return_inverse=True)
         made._rows, made._columns = np.divmod(pattern, max(made.m, 1))
-        made._entries = ScalarNdarray(self.dtype, len(pattern))
+        made._entries = workspace(self.dtype, len(pattern))
         for (*_, left, at_left, right, at_right), at in zip(
             parts, np.split(places, np.cumsum([*map(len, keys)])), strict=False
         ):
@@ -83,7 +83,7 @@ class SparseMatrix:
         return made
 
     def _part(self, factor: Any = 1.0, where: Any = slice(None), *, transposed: bool = False) -> Any:
-        scale = ScalarNdarray(self.dtype, 1)
+        scale = workspace(self.dtype, 1)
         scale[0] = factor
         rows, columns = (self._columns, self._rows) if transposed else (self._rows, self._columns)
         return rows[where], columns[where], self._entries, np.arange(len(rows))[where], scale, 0

@@ -19,6 +19,8 @@ from adcc.lang.linalg.vectors import blend, dot, move, norm
 from adcc.lang.ndarrays import Ndarray, ScalarNdarray
 from adcc.parse.trace import caller_span, error
 from adcc.parse.values import describe
+from adcc.tape.aside import nested
+from adcc.tape.recorder import Recorder
 
 Product = Callable[[Ndarray, Ndarray], None]
 Method = Callable[[Product, "_Work"], Iterator[float]]
@@ -44,7 +46,7 @@ def MatrixFreeCG(A: Any, b: Any, x: Any, tol: float = 1e-6, maxiter: int = 5000,
 
 
 def MatrixFreeBICGSTAB(A: Any, b: Any, x: Any, tol: float = 1e-6, maxiter: int = 5000, quiet: bool = True) -> bool:
-    """The same for any matrix. Its gradient calls the kernel's `grad`, to multiply by the transpose."""
+    """The same for any matrix."""
     return _Solve(_stabilised_biconjugate_gradients, A, b, maxiter).run(x, tol, quiet)
 
 
@@ -121,26 +123,28 @@ class _Solve:
         self._operator.matvec(self._work.operand, self._work.product)
         move(product, self._work.product)
 
-    def _apply_transposed(self, x: Ndarray, product: Ndarray) -> None:
-        """The operand is zero, so nothing else that the operator reads gets a gradient."""
-        work, kernel = self._work, getattr(self._operator, "_matvec", None)
-        if not hasattr(kernel, "grad"):
-            remedy = "give `LinearOperator` a single kernel"
-            raise KernelError(Diagnostic("no-backward", "this solve's operator has no `grad`", self._span, remedy))
-        move(work.product.grad, x)
-        kernel.grad(work.operand, work.product)  # type: ignore[union-attr]
-        move(product, work.operand.grad)
-        for field in (work.operand, work.product):
-            field.grad.fill(0)
+    def _transposed(self) -> Product:
+        """The operator's backward pass. Its operand is zero, so nothing else that it reads gets a gradient."""
+        work, recorder = self._work, Recorder()
+        self.apply(work.x, work.v)
+        with nested(recorder):
+            self._operator.matvec(work.operand, work.product)
+
+        def multiply(x: Ndarray, product: Ndarray) -> None:
+            move(work.product.grad, x)
+            recorder.backward()
+            move(product, work.operand.grad)
+            for field in (work.operand, work.product):
+                field.grad.fill(0)
+
+        return multiply
 
     def inverse(self, b: np.ndarray, tolerance: float, *, transposed: bool) -> np.ndarray:
         work, transposes = self._work, transposed and self._method is not _conjugate_gradients
         work.r.from_numpy(b)
         work.x.fill(0)
-        if transposes:
-            self.apply(work.x, work.v)
         most = max(self._most, 10 * b.size)  # the program's own limit may rest on a good first guess
-        self._iterate(self._apply_transposed if transposes else self.apply, tolerance, most, True)
+        self._iterate(self._transposed() if transposes else self.apply, tolerance, most, True)
         return work.x.to_numpy()
 
     def _iterate(self, multiply: Product, tolerance: float, most: int, quiet: bool) -> None:

@@ -222,6 +222,8 @@ class Expressions:
         found = MISSING if is_run_time(owner) else python(self.captures.attribute, owner, name)
         if found is MISSING:
             owner = self.captures.peek(owner)
+            if isinstance(owner, Memory) and hasattr(only_list := owner._list([]), name):
+                return getattr(only_list, name)
             if isinstance(owner, ModuleType):
                 _refuse_old_spelling(owner, name)
             what = f"`{ast.unparse(node.value)}`"

@@ -20,6 +20,11 @@ def _rgb(colours: Any) -> np.ndarray:
     return np.stack(hex_to_rgb(np.ravel(colours).astype(np.int64)), -1)
 
 
+def _solid(radius: Any) -> np.ndarray:
+    """Taichi fades a shape's outermost pixel, so that it looks this much smaller."""
+    return np.maximum(np.subtract(radius, 0.5), np.multiply(radius, 0.55))
+
+
 def _grid(shape: tuple[int, ...], bound: float) -> np.ndarray:
     axes = (np.linspace(bound / n, 1 - bound / n, n) for n in shape[:2])
     return rows(np.stack(np.meshgrid(*axes, indexing="ij"), -1), 2)
@@ -29,7 +34,7 @@ def circles(
     to: Painter, pos: Any, radius: Any = 1, color: Any = _WHITE, palette: Any = None, palette_indices: Any = None
 ) -> None:
     colours = color if palette is None else np.asarray(palette)[np.asarray(palette_indices, int)]
-    to.discs(rows(pos, 2), _rgb(colours), radius)
+    to.discs(rows(pos, 2), _rgb(colours), _solid(radius))
 
 
 def circle(to: Painter, pos: Any, color: Any = _WHITE, radius: Any = 1) -> None:
@@ -37,7 +42,7 @@ def circle(to: Painter, pos: Any, color: Any = _WHITE, radius: Any = 1) -> None:
 
 
 def lines(to: Painter, begin: Any, end: Any, radius: Any = 1, color: Any = _WHITE) -> None:
-    to.lines(rows(begin, 2), rows(end, 2), _rgb(color), radius)
+    to.lines(rows(begin, 2), rows(end, 2), _rgb(color), _solid(radius))
 
 
 def triangles(to: Painter, a: Any, b: Any, c: Any, color: Any = _WHITE) -> None:
@@ -59,7 +64,7 @@ def arrows(
     tip_scale: float = 0.2,
     angle: float = 45,
 ) -> None:
-    to.arrows(rows(orig, 2), rows(direction, 2), _rgb(color), radius, tip_scale, angle)
+    to.arrows(rows(orig, 2), rows(direction, 2), _rgb(color), _solid(radius), tip_scale, angle)
 
 
 def text(to: Painter, content: Any, pos: Any, font_size: float = 15, color: Any = _WHITE) -> None:
@@ -77,7 +82,7 @@ def arrow_field(
 
 
 def vector_field(to: Painter, vector_field: Any, arrow_spacing: int = 5, color: Any = _WHITE) -> None:
-    to.vector_field(vector_field, arrow_spacing, 0.1, _rgb(color), 1)
+    to.vector_field(vector_field, arrow_spacing, 0.1, _rgb(color), 0.5)
 
 
 def contour(to: Painter, scalar_field: Any, normalize: bool = False) -> None:

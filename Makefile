@@ -16,7 +16,7 @@ check: .venv/.base
 
 test: .venv/.dev $(if $(PEERS),.venv/.peers)
 	$(BIN)/python -m compileall -q adcc
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -77,7 +77,12 @@ def tapes():
         subprocess.run([sys.executable, HERE / script], check=True)
 
 
-SECTIONS = {one.__name__: one for one in (gradients, threads, scaling, cores, launches, tapes, cache, checkpoints)}
+def sparse():
+    subprocess.run([sys.executable, HERE / "sparse_race.py"], check=True)
+
+
+_ALL = gradients, sparse, threads, scaling, cores, launches, tapes, cache, checkpoints
+SECTIONS = {one.__name__: one for one in _ALL}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or SECTIONS:

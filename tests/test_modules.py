@@ -14,17 +14,18 @@ import adcc as ti
 
 ROOT = Path(__file__).parent.parent
 A_MEMBER = {
-    "_lib": "core",
     "ad": "Tape",
     "algorithms": "parallel_sort",
     "experimental": "real_func",
+    "linalg": "SparseSolver",
     "math": "vec3",
     "profiler": "print_kernel_profiler_info",
+    "sparse": "grid",
     "tools": "imwrite",
     "types": "ndarray",
     "ui": "ESCAPE",
 }
-OUT_OF_SCOPE = ["aot", "graph", "linalg", "simt", "sparse", "ui"]
+OUT_OF_SCOPE = ["aot", "graph", "simt"]
 
 
 @pytest.mark.parametrize("name", sorted({*A_MEMBER, *OUT_OF_SCOPE}))
@@ -37,7 +38,7 @@ def test_a_module_is_one_object_under_its_public_name(name):
 
 def test_every_public_module_has_its_public_name():
     modules = {name: item.__name__ for name in ti.__all__ if inspect.ismodule(item := getattr(ti, name))}
-    assert modules == {name: f"adcc.{name}" for name in {*A_MEMBER, *OUT_OF_SCOPE, "lang"} - {"_lib"}}
+    assert modules == {name: f"adcc.{name}" for name in {*A_MEMBER, *OUT_OF_SCOPE, "lang"}}
 
 
 @pytest.mark.parametrize(("name", "member"), A_MEMBER.items())

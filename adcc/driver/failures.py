@@ -93,7 +93,8 @@ def _is_bug(error: BaseException, frames: list[FrameType]) -> bool:
     if isinstance(error, (MemoryError, BrokenPipeError)):
         return False
     if isinstance(error, AttributeError) and frames and frames[-1].f_code.co_name == "__getattr__":
-        return not any(_is_users(frame) for frame in frames[-2:])
+        asking = [frame for frame in frames if frame.f_code.co_name != "__getattr__"][-1:]  # one may call another
+        return not any(_is_users(frame) for frame in (*asking, *frames[-2:]))
     for frame in reversed(frames):
         if _module(frame) in _AROUND_TORCH and frame is not frames[-1]:
             continue

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import linecache
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from adcc.ir.diagnostics import AdccError, AdccWarning, Diagnostic, warn
 from adcc.ir.printer import fingerprint
 from adcc.lang.ad.handlers import TapeHandler, handling_tapes
 from adcc.lang.kernel import Kernel
+from adcc.parse.source import syntax_tree
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.recorder import Recorder
@@ -148,7 +148,7 @@ class Selection:
 
     def _missing_set_up(self, entry: Entry, diagnostic: Diagnostic) -> str:
         """Why the kernel cannot compile before the file's `__main__` block has run, if that is the cause."""
-        tree = ast.parse("".join(linecache.getlines(self._script.file)))
+        tree = syntax_tree(self._script.file)
         blocks = [node for node in tree.body if isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)]
         if self._request.trace or not blocks:
             return ""

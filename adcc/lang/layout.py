@@ -177,6 +177,20 @@ class FieldsBuilder(SNode):
         super().__init__()
         self.finalized, self.root = False, self
 
+    # Taichi has other names for these parameters here than on a level.
+
+    def dense(self, indices: Any, dimensions: Any) -> SNode:
+        return super().dense(indices, dimensions)
+
+    def pointer(self, indices: Any, dimensions: Any) -> SNode:
+        return super().pointer(indices, dimensions)
+
+    def bitmasked(self, indices: Any, dimensions: Any) -> SNode:
+        return super().bitmasked(indices, dimensions)
+
+    def dynamic(self, index: Any, dimension: Any, chunk_size: Any = None) -> SNode:
+        return super().dynamic(index, dimension)
+
     @property
     def empty(self) -> bool:
         return not self._fields()

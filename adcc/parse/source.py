@@ -22,11 +22,23 @@ MISSING: Any = object()
 
 
 @functools.lru_cache(maxsize=32)
+def _parsed(text: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # Python gave them when it ran the file
+        return ast.parse(text.removeprefix("\ufeff"))
+
+
+def syntax_tree(file: str) -> ast.Module:
+    """Of a file that has run. It is empty if the file has since been edited into something else than Python."""
+    try:
+        return _parsed("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return _parsed("")
+
+
+@functools.lru_cache(maxsize=32)
 def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     """Every function in a file, by its name and its first line, counting decorators."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Python gave them when it ran the file
-        pending: list[ast.AST] = [ast.parse(text.removeprefix("\ufeff"))]
+    pending: list[ast.AST] = [_parsed(text)]
     found = {}
     while pending:
         node = pending.pop()

@@ -77,7 +77,7 @@ def test_taichi_is_adcc_even_where_a_taichi_is_installed(adcc_cli, write, tmp_pa
     script = """
         import adcc, helper, taichi
         from taichi.examples.patterns import LOGO
-        print(taichi is adcc, helper.tm is adcc.math, helper.vector is adcc.types.vector, LOGO)
+        print(taichi.kernel is adcc.kernel, helper.tm is adcc.math, helper.vector is adcc.types.vector, LOGO)
     """
     done = adcc_cli("run", write("job/s.py", script), env={"PYTHONPATH": f"{ROOT}{os.pathsep}{tmp_path / 'site'}"})
     assert done.stdout == "True True True f32\n", done.stderr

@@ -17,6 +17,7 @@ from adcc.ir.ranges import Ranges
 from adcc.ir.types import F32
 from adcc.lang.ad import python_state
 from adcc.lang.parameters import ArrayParameter, ScalarParameter
+from adcc.lang.sparse.tables import Tables
 from adcc.parse import loops
 from adcc.runtime import commands
 from adcc.runtime.storage import Storage
@@ -108,31 +109,33 @@ FAULTS = {
         "flows",
         mock.patch("adcc.tape.host_graph.slope_tangents", lambda f, x, _: [0.0] * len(x)),
     ),
+    "a deactivated block keeps its values": ("sparse", mock.patch.object(Tables, "zero", lambda *args, **_: None)),
     "a value used twice counts once": ("flows", mock.patch.object(HostGraph, "add", _add_only_once)),
 }
 
 
 # The seeds that noticed these when last tried, which go first to save time.
 _LIKELY = {
-    "LLVM combines instructions": 14,
-    "indices never wrap": 61,
-    "compared values never wrap": 11,
-    "the length of a range wraps": 99,
-    "f32 arguments are not rounded": 98,
-    "views never overlap": 298,
-    "strided arrays are not restored": 228,
-    "a stand-in's gradient is not cleared": 10,
-    "every store fills its box": 5,
-    "views share no gradient": 21,
-    "a host slope is wrong": 31,
-    "a value used twice counts once": 21,
+    "LLVM combines instructions": [14, 106],
+    "indices never wrap": [61],
+    "compared values never wrap": [11],
+    "the length of a range wraps": [99],
+    "f32 arguments are not rounded": [98],
+    "views never overlap": [298],
+    "strided arrays are not restored": [228],
+    "a stand-in's gradient is not cleared": [10],
+    "every store fills its box": [5],
+    "views share no gradient": [21],
+    "a host slope is wrong": [31],
+    "a value used twice counts once": [21],
+    "a deactivated block keeps its values": [2],
 }
 
 
 def main(name):
     family, patch = FAULTS[name]
     with patch:
-        for seed in sorted(CI_SEEDS[family], key=lambda seed: seed != _LIKELY.get(name)):
+        for seed in sorted(CI_SEEDS[family], key=lambda seed: seed not in _LIKELY.get(name, ())):
             with contextlib.suppress(Unsuitable):
                 if symptom := outcome(trial_for(seed, family))[1]:
                     return print(f"seed {seed}: {symptom}")

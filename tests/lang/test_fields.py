@@ -1,4 +1,3 @@
-import copy
 import gc
 import weakref
 
@@ -122,7 +121,6 @@ def test_struct_fields():
         (lambda x: x[0.5, 0], "bad-index"),
         (lambda x: x[:, 0], "bad-index"),
         (lambda x: list(x), "not-iterable"),
-        (lambda x: copy.deepcopy(x), "unsupported"),
         (lambda x: x.fill("one"), "type-mismatch"),
         (lambda x: x.fill([1, 2]), "shape-mismatch"),
         (lambda x: x.from_numpy(np.zeros((3, 2))), "shape-mismatch"),
@@ -130,7 +128,7 @@ def test_struct_fields():
         (lambda x: x.copy_from(ti.field(float, 6)), "shape-mismatch"),
         (lambda x: x.grad.to_numpy(), "no-gradient"),
         (lambda x: ti.root.place(x), "placed-twice"),
-        (lambda x: ti.root.pointer(ti.i, 2), "unsupported"),
+        (lambda x: ti.root.hash(ti.i, 2), "unsupported"),
         (lambda x: ti.field(float).fill(0), "unplaced-field"),
         (lambda x: ti.field(str, 2), "bad-type"),
         (lambda x: ti.field(int, 2, needs_grad=True), "bad-type"),

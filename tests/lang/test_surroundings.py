@@ -8,20 +8,19 @@ import numpy as np
 import pytest
 
 import adcc as ti
-from adcc.lang.library import gui as headless
 
 
 @pytest.fixture
 def gui():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return ti.GUI("test", (4, 3), background_color=0xFF0000)
+    with warnings.catch_warnings(action="ignore"):
+        yield ti.GUI("test", (4, 3), background_color=0xFF0000)
 
 
-def test_the_gui_says_once_that_it_is_headless():
-    headless._told.clear()
-    with pytest.warns(ti.AdccWarning, match="no windows") as caught:
-        ti.GUI(), ti.GUI(), ti.tools.imshow(np.ones((2, 2)))
+def test_only_what_the_missing_display_changes_draws_a_warning():
+    with pytest.warns(ti.AdccWarning, match="no display") as caught:
+        ti.GUI().show()
+        for _ in range(2):
+            ti.tools.imshow(np.ones((2, 2)))
     assert len(caught) == 1
 
 
@@ -61,12 +60,9 @@ def test_widgets_closing_and_colours(gui):
 @pytest.mark.parametrize(
     "use",
     [
-        lambda: ti.ui.Window("a", (1, 1)),
         lambda: ti.simt.block.sync(),
-        lambda: ti.linalg.SparseMatrixBuilder(2, 2),
         lambda: ti.graph.Arg(ti.graph.ArgKind.NDARRAY, "x"),
         lambda: ti.aot.Module(),
-        lambda: ti.sparse.grid({}, 1),
         lambda: ti.Texture(ti.Format.r32f, (1, 1)),
         lambda: ti.types.quant.int(5),
         lambda: ti.types.rw_texture(2),

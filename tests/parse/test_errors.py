@@ -51,7 +51,6 @@ MISTAKES = [
     ("x.to_numpy()", "python-only", "from Python"),
     ("for i in n: pass", "not-iterable", "a scalar"),
     ("for i in ti.ndrange(2.5): pass", "bad-arguments", "integer"),
-    ("f = lambda: 1", "unsupported", "`lambda`"),
     ("import os", "unsupported", "`import`"),
     ("print(f'{x[0]:d}')", "bad-format", "f32"),
     ("ti.static_assert(N == 3, 'needs three')", "static-assertion", "needs three"),

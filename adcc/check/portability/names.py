@@ -1,12 +1,11 @@
 """Finds in a file's text the names, options and calls that work only in adcc, whether or not those lines run."""
 
 import ast
-import linecache
-import warnings
 from collections.abc import Iterator
 
 from adcc.check.portability.rules import Problem
 from adcc.check.portability.written import called_name, span_of
+from adcc.parse.source import syntax_tree
 
 _BY_A_TAPE = "launch the kernels under `ti.ad.Tape` or `ti.ad.FwdMode`, and read the fields' derivatives"
 _BY_DIFFERENCES = "Taichi has no second derivatives: take differences of the gradient"
@@ -34,11 +33,7 @@ _KEYWORDS = {
 
 
 def names_in(file: str) -> Iterator[Problem]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):  # a notebook's cell, or a file that has been edited since
-        return
+    tree = syntax_tree(file)
     imported = _imports(tree)
 
     def public(node: ast.AST) -> str:

@@ -4,12 +4,12 @@
 """
 
 import ast
-import linecache
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from adcc.check.report import Finding, finding
 from adcc.ir.diagnostics import Span
+from adcc.parse.source import syntax_tree
 from adcc.runtime.storage import Storage
 from adcc.tape.host_graph import Reads
 from adcc.tape.steps import HostWrite, Launch, Step, flattened
@@ -72,7 +72,7 @@ class _Taint:
     def __init__(self, reads: list[Span], files: set[str]) -> None:
         self._reads = reads
         self._names: dict[str, Span] = {}
-        self._trees = {file: _parse(file) for file in sorted(files)}
+        self._trees = {file: syntax_tree(file) for file in sorted(files)}
         self._parameters: dict[str, list[str]] = defaultdict(list)
         for tree in self._trees.values():
             for node in ast.walk(tree):
@@ -119,13 +119,6 @@ class _Taint:
                 )
                 if isinstance(node.func, ast.Attribute) and callee in _COLLECTS:
                     yield from ((arg, _holders(node.func.value)) for arg in node.args)
-
-
-def _parse(file: str) -> ast.AST:
-    try:
-        return ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:
-        return ast.parse("")
 
 
 def _covers(node: ast.AST, line: int) -> bool:

@@ -3,7 +3,6 @@
 import ast
 import functools
 import inspect
-import linecache
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
@@ -15,6 +14,7 @@ from adcc.ir.diagnostics import Diagnostic, warn
 from adcc.lang import registry
 from adcc.lang.ad.custom import has_backward_function
 from adcc.lang.kernel import Kernel
+from adcc.parse.source import syntax_tree
 from adcc.tape.steps import definition
 
 _REMEDY = "export the whole simulation, custom gradients included, with `adcc compile --tape`"
@@ -84,6 +84,6 @@ def _has_own_use(kernel: Kernel, other_file: str | None) -> bool:
 
 @functools.cache
 def _names_before_grad(file: str) -> set[str]:
-    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    nodes = ast.walk(syntax_tree(file))
     owners = (node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr == "grad")
     return {getattr(owner, "attr", getattr(owner, "id", "")) for owner in owners}

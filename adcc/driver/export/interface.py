@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -180,6 +180,12 @@ def _channels_in_use(program: Program, direction: str) -> dict[Buffer, bool]:
         used[buffer] = False
         if buffer.needs_grad and not is_forward:
             used[buffer.in_channel(GRAD)] = True
+    return accessed(kernels, used)
+
+
+def accessed(kernels: Iterable[Kernel], known: Mapping[Buffer, bool] = {}) -> dict[Buffer, bool]:
+    """The channels of fields and arrays that these touch, and those known, each with whether it is written."""
+    used = dict(known)
     for stmt in (stmt for kernel in kernels for stmt in kernel.walk() if stmt.op in ACCESSES):
         used[stmt.target] = used.get(stmt.target, False) or stmt.op in WRITES
     return {buffer: is_written for buffer, is_written in used.items() if buffer.role in (Role.FIELD, Role.ARRAY)}

@@ -13,15 +13,17 @@ class ProjectionMode(enum.Enum):
     Orthogonal = 1
 
 
+def unit(vectors: np.ndarray) -> np.ndarray:
+    """Zero stays zero."""
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return vectors / np.where(lengths, lengths, 1)
+
+
 def _setter(name: str) -> Any:
-    def set_(self: "Camera", value: Any) -> None:
-        self._lens = self._lens | {name: value}  # a scene may hold a copy of the camera
+    def set_(self: "Camera", *value: Any, **named: Any) -> None:
+        self._lens = self._lens | {name: value[0] if value else named[name]}  # a scene may hold a copy of the camera
 
     return set_
-
-
-def _unit(vector: np.ndarray) -> np.ndarray:
-    return vector / (np.linalg.norm(vector) or 1)
 
 
 class Camera:
@@ -29,7 +31,7 @@ class Camera:
         self.position(0, 0, 0)
         self.lookat(0, 0, 1)
         self.up(0, 1, 0)
-        self._lens: dict[str, Any] = {"mode": ProjectionMode.Perspective, "fov": 45, "near": 0.1, "far": 1000}
+        self._lens: dict[str, Any] = {"mode": ProjectionMode.Perspective, "fov": 45, "z_near": 0.1, "z_far": 1000}
         self._lens |= {"left": -1, "right": 1, "top": -1, "bottom": 1}
 
     def position(self, x: float, y: float, z: float) -> None:
@@ -41,7 +43,7 @@ class Camera:
     def up(self, x: float, y: float, z: float) -> None:
         self.curr_up = Vector([float(x), float(y), float(z)])
 
-    projection_mode, fov, z_near, z_far = map(_setter, ("mode", "fov", "near", "far"))
+    projection_mode, fov, z_near, z_far = map(_setter, ("mode", "fov", "z_near", "z_far"))
     left, right, top, bottom = map(_setter, ("left", "right", "top", "bottom"))
 
     def track_user_inputs(self, window: Any, *speeds: Any, **options: Any) -> None:
@@ -49,8 +51,8 @@ class Camera:
 
     def get_view_matrix(self) -> np.ndarray:
         eye = np.array(self.curr_position)
-        back = _unit(eye - np.array(self.curr_lookat))
-        right = _unit(np.cross(np.array(self.curr_up), back))
+        back = unit(eye - np.array(self.curr_lookat))
+        right = unit(np.cross(np.array(self.curr_up), back))
         view = np.eye(4)
         view[:3, :3] = np.stack([right, np.cross(back, right), back], 1)
         view[3, :3] = -eye @ view[:3, :3]
@@ -58,7 +60,7 @@ class Camera:
 
     def get_projection_matrix(self, aspect: float) -> np.ndarray:
         lens, matrix = self._lens, np.zeros((4, 4), np.float32)
-        near, far = lens["near"], lens["far"]
+        near, far = lens["z_near"], lens["z_far"]
         if lens["mode"] is ProjectionMode.Perspective:
             matrix[1, 1] = 1 / np.tan(np.radians(lens["fov"]) / 2)
             matrix[0, 0] = matrix[1, 1] / aspect

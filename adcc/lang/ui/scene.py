@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adcc.lang.ui.camera import Camera
+from adcc.lang.ui.camera import Camera, unit
 from adcc.lang.ui.colours import hex_to_rgb
 from adcc.lang.ui.frames import Frame, Painter, recorded, rows
 
@@ -155,20 +155,16 @@ class Scene:
         return draw
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True))
-
-
 def _lit(shapes: _Shapes, stage: _Stage, eye: np.ndarray) -> np.ndarray:
     """A triangle is lit on the side that the camera sees, a particle where it faces that, and a line not at all."""
     corners, centres = shapes.corners, shapes.corners.mean(1)
     if corners.shape[1] == 2:
         return shapes.colours
-    normals = _unit(eye - centres)
+    normals = unit(eye - centres)
     if corners.shape[1] == 3:
-        across = _unit(np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0]))
+        across = unit(np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0]))
         normals = across * np.sign((across * normals).sum(1, keepdims=True))
-    facing = (((normals * _unit(at - centres)).sum(1, keepdims=True), colour) for at, colour in stage.lights)
+    facing = (((normals * unit(at - centres)).sum(1, keepdims=True), colour) for at, colour in stage.lights)
     return shapes.colours * (stage.ambient + sum(np.maximum(share, 0) * colour for share, colour in facing))
 
 

@@ -16,10 +16,10 @@ import numpy as np
 
 from adcc.compiler.build import Build
 from adcc.compiler.passes import Variant
+from adcc.driver.export.interface import accessed
 from adcc.driver.export.tape.operations import WHOLE, Allocation, Call, Copy, Fill, Kind, Operation, Upload
 from adcc.emit.abi import FAILED, SLOT, Layout
 from adcc.ir.diagnostics import AdccError
-from adcc.ir.effects import WRITES
 from adcc.ir.nodes import GRAD, Buffer, Const, Role
 from adcc.parse.trace import error
 from adcc.runtime import memory, native
@@ -201,12 +201,7 @@ class _Executable:
 
     @functools.cached_property
     def _uses(self) -> dict[Buffer, bool]:
-        """The channels of fields and arrays, each with whether it is written."""
-        uses: dict[Buffer, bool] = {}
-        for stmt in self._build.pipeline.after("tangent", self._variant).kernel.walk():
-            if stmt.buffer and stmt.target.role in (Role.FIELD, Role.ARRAY):
-                uses[stmt.target] = uses.get(stmt.target, False) or stmt.op in WRITES
-        return uses
+        return accessed([self._build.pipeline.after("tangent", self._variant).kernel])
 
 
 def _entry_point(function: Callable[[int], int]) -> Any:

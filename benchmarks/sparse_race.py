@@ -35,7 +35,7 @@ def in_a_process(*args):
 
 
 def main():
-    print("| Domain | Particles | adcc, ms a step | Taichi | First step, s: adcc, Taichi | Peak MB: adcc, Taichi |")
+    print("| Domain | Particles | adcc, ms | Taichi | First step, s: adcc, Taichi | Peak MB: adcc, Taichi |")
     print("| --- " * 6 + "|")
     for dim, count in CASES:
         rounds = [[in_a_process(engine, dim, count) for engine in ("adcc", "taichi")] for _ in range(_ROUNDS)]

@@ -1,6 +1,7 @@
 """LLVM text to object code. Every function here is thread-safe."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -33,7 +34,10 @@ def assembly(text: str, target: Target) -> str:
 def object_code(text: str, target: Target, *, quick: bool = False) -> bytes:
     """With `quick`, compiles several times faster and optimises nothing."""
     with _optimised(text, target, quick) as module:
-        return target_machine(target, quick).emit_object(module)
+        code = target_machine(target, quick).emit_object(module)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what LLVM has just freed
+        trim(0)
+    return code
 
 
 def fingerprint() -> str:

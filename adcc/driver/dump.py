@@ -34,6 +34,7 @@ _GLOSSES = {
     "unscale": "unscale(g, d) is g / d, except that it is 0 wherever g is 0.",
     "ratio": "ratio(g, x, y) is g * x / y**2 with no overflow on the way, and is 0 wherever g is 0.",
     "exceeds": "exceeds(x, limit) is abs(x) > limit.",
+    "threads": "threads(n) is how many of n chunks can run at once.",
     "wrapped": "wrapped(i) is i, whose arithmetic may have wrapped.",
 }
 _RESUMING: dict[str, Pass] = {

@@ -77,6 +77,7 @@ OPS: dict[str, Op] = {
     "ratio": Op(3, "float", _ratio),  # likewise a * b / c**2, which overflows or underflows only if its result does
     "detach": Op(1, "float", lambda a: a),  # the value without its derivative
     "wrapped": Op(1, "int", lambda a: a),  # the value, which has no affine form: its arithmetic may have wrapped
+    "threads": Op(1, "int", lambda a: a),  # how many of `a` chunks can run at once; no result may depend on it
     "floordiv": Op(2, "int", operator.floordiv),
     "mod": Op(2, "int", operator.mod),
     "truncdiv": Op(2, "int", _truncated_quotient),

@@ -17,6 +17,7 @@ from adcc.offload.touched import BoxFinder
 from adcc.offload.vectorise import vector_nest
 
 _ZERO = const(0, I64)
+_COPIES_AT_ONCE = 4  # of what a scatter covers; below that, waves would cost more time than they save memory
 _COST_OF_AN_ELEMENT = 4  # to clear it in a copy, and to add it to the buffer
 
 
@@ -37,8 +38,6 @@ class Chunks:
         partials = {
             shared: PerChunk(schedule.windows[shared], self.count) for shared in schedule.using(Strategy.PARTIALS)
         }
-        for scatter in self.scatters:
-            scatter.allocate()
 
         def run(chunk: Value) -> None:
             routes: dict[Shared, Update] = {
@@ -57,12 +56,23 @@ class Chunks:
             self._spawn(count, lambda pair: run(b.op("add", b.op("mul", pair, 2), turn)), note)
 
         note = "\n".join(f"{shared.buffer.name}: {strategy.value}" for shared, strategy in schedule.strategies.items())
-        if schedule.using(Strategy.BANDS):
-            b.loop(_ZERO, const(2, I64), every_other, "turn")
+
+        def wave(first: Value, stop: Value) -> None:
+            for scatter in self.scatters:
+                scatter.allocate()
+            if schedule.using(Strategy.BANDS):
+                b.loop(_ZERO, const(2, I64), every_other, "turn")
+            else:
+                self._spawn(b.op("sub", stop, first), lambda chunk: run(b.op("add", chunk, first)), note)
+            if self.scatters:
+                self._merge((first, stop))
+
+        # Two scatters to one buffer would take turns at being added, once in each wave.
+        buffers = [shared.buffer for shared in schedule.scatters]
+        if buffers and len(set(buffers)) == len(buffers) and not schedule.using(Strategy.BANDS):
+            self._in_waves(wave)
         else:
-            self._spawn(self.count, run, note)
-        if self.scatters:
-            self._merge()
+            wave(_ZERO, self.count)
         return [own.merge() for own in partials.values()]
 
     def _spawn(self, count: Value, body: Callable[[Value], None], note: str) -> None:
@@ -121,7 +131,7 @@ class Chunks:
 
         def attempt(_: Value) -> Value:
             for scatter in self.scatters:
-                scatter.survey(b.read(count))
+                scatter.survey((_ZERO, b.read(count)))
             is_too_costly = b.op("and", self._is_costly(b.read(count)), b.op("gt", b.read(count), self.schedule.chunks))
             b.branch(is_too_costly, halve)
             return is_too_costly
@@ -129,18 +139,40 @@ class Chunks:
         b.repeat(TRUE, attempt)
         self.count = b.read(count)
 
+    def _size(self) -> Value:
+        """Of the copies that were last surveyed."""
+        return self.b.reduce("add", [scatter.size for scatter in self.scatters], _ZERO)
+
+    def _covered(self) -> Value:
+        """The size of the boxes around those copies."""
+        b = self.b
+        return b.reduce("add", [b.reduce("mul", one.extents(one.around), _ZERO) for one in self.scatters], _ZERO)
+
+    def _in_waves(self, wave: Callable[[Value, Value], None]) -> None:
+        b, threads = self.b, self.b.op("threads", self.count)
+        room = b.op("max", b.op("mul", self._covered(), _COPIES_AT_ONCE), self.schedule.tuning.wave)
+        fitting = b.op("floordiv", b.op("mul", self.count, room), b.op("max", self._size(), 1))
+        width = b.op("mul", threads, b.op("max", b.op("floordiv", fitting, threads), 2))
+
+        def trip(number: Value) -> None:
+            first = b.op("mul", number, width)
+            stop = b.op("min", b.op("add", first, width), self.count)
+            for scatter in self.scatters:
+                scatter.survey((first, stop))
+            wave(first, stop)
+
+        b.loop(_ZERO, b.op("floordiv", b.op("add", self.count, b.op("sub", width, 1)), width), trip, "wave")
+
     def _is_costly(self, count: Value) -> Value:
-        b, scatters = self.b, self.scatters
-        size = b.reduce("add", [scatter.size for scatter in scatters], _ZERO)
-        once = [b.reduce("mul", scatter.extents(scatter.around), _ZERO) for scatter in scatters]
-        overlap = b.op("sub", size, b.reduce("add", once, _ZERO))
+        b, size = self.b, self._size()
+        overlap = b.op("sub", size, self._covered())
         few, many = (b.op("floordiv", self.schedule.work, factor) for factor in WORK_PER_ELEMENT)
         is_large = b.op("gt", size, b.op("min", few, MOST_COPIED))
         return b.op("or", is_large, b.op("and", b.op("gt", overlap, many), b.op("gt", count, FEW_CHUNKS)))
 
-    def _merge(self) -> None:
+    def _merge(self, chunks: Ends) -> None:
         b, tuning = self.b, self.schedule.tuning
-        work = b.op("mul", b.reduce("add", [scatter.size for scatter in self.scatters], _ZERO), _COST_OF_AN_ELEMENT)
+        work = b.op("mul", self._size(), _COST_OF_AN_ELEMENT)
         pieces = b.op("max", b.op("min", b.op("floordiv", work, tuning.chunk_work), self.count), 1)
 
         def merge(piece: Value) -> None:
@@ -148,6 +180,6 @@ class Chunks:
                 first, height = scatter.around[scatter.stacked][0], scatter.extents(scatter.around)[scatter.stacked]
                 edges = (b.op("floordiv", b.op("mul", k, height), pieces) for k in (piece, b.op("add", piece, 1)))
                 start, stop = (b.op("add", first, edge) for edge in edges)
-                scatter.merge(self.count, (start, stop), self._lanes(scatter.shared))
+                scatter.merge(chunks, (start, stop), self._lanes(scatter.shared))
 
         self._spawn(pieces, merge, "adds the boxes, in the order of their chunks")

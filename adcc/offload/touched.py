@@ -2,7 +2,8 @@
 
 A pass before the loop computes only the indices, and notes each chunk's bounding box. Neighbouring chunks are joined
 until their boxes are affordable. Each chunk then clears its own box, and the boxes are added in the chunks' order.
-All of that depends on the data, and none of it on the number of threads.
+All of that depends on the data, and none of it on the number of threads. Where the copies are large, the chunks run
+and are added in waves that just fill the threads, which needs less memory and gives the same bits.
 """
 
 from __future__ import annotations
@@ -114,10 +115,10 @@ class Touched:
         """Where among the window's axes."""
         return self.window.axes.index(next(iter(self.moving)))
 
-    def survey(self, chunks: Value) -> None:
+    def survey(self, chunks: Ends) -> None:
         """Stacks the chunks' boxes, and finds the `shape` that holds them and the box `around` them."""
         b, variables = self.b, [*self._shape, *self._around]
-        for variable, start in zip(variables, [*[_ZERO] * len(self._shape), *chain(*self.box(_ZERO))], strict=True):
+        for variable, start in zip(variables, [*[_ZERO] * len(self._shape), *chain(*self.box(chunks[0]))], strict=True):
             b.write(variable, start)
 
         def add(chunk: Value) -> None:
@@ -128,7 +129,7 @@ class Touched:
             for variable, value in zip(variables, [*shape, *chain(*self.union(self.around, box))], strict=True):
                 b.write(variable, value)
 
-        b.loop(_ZERO, chunks, add, "chunk")
+        b.loop(*chunks, add, "chunk")
 
     @property
     def shape(self) -> list[Value]:
@@ -169,7 +170,7 @@ class Touched:
         vector_nest(b, lanes, self.box(chunk), lambda *at: b.store(self.copies, locate(at), start))
         return lambda at, value: b.accumulate(self.copies, locate([at[k] for k in self.window.axes]), value, operator)
 
-    def merge(self, chunks: Value, rows: Ends, lanes: int) -> None:
+    def merge(self, chunks: Ends, rows: Ends, lanes: int) -> None:
         """Adds these rows of every copy to the buffer."""
         b, window, buffer = self.b, self.window, self.shared.buffer
 
@@ -185,7 +186,7 @@ class Touched:
             b.branch(b.op("lt", *box[self.stacked]), partial(vector_nest, b, lanes, box, element))
 
         corner = [_ZERO if axis in window.axes else origin for axis, origin in enumerate(window.origin)]
-        b.branch(in_bounds(b, buffer, corner), partial(b.loop, _ZERO, chunks, add, "chunk"))
+        b.branch(in_bounds(b, buffer, corner), partial(b.loop, *chunks, add, "chunk"))
 
 
 def _atoms(axis: AxisRange) -> list[Value]:

@@ -20,3 +20,8 @@ class Tuning:
     def large_window(self) -> int:
         """The fewest elements that are too many to copy for each chunk without a thought."""
         return self.chunk_work // 58
+
+    @property
+    def wave(self) -> int:
+        """How many elements the chunks' copies may always have at once."""
+        return self.chunk_work * 8

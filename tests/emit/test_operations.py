@@ -24,7 +24,7 @@ def samples(dtype):
 
 def applications(b, x, y, dtype):
     for op, (arity, accepts, _) in OPS.items():
-        if op in ("cast", "bitcast", "select") or accepts == ("int" if dtype.is_float else "float"):
+        if op in ("cast", "bitcast", "select", "threads") or accepts == ("int" if dtype.is_float else "float"):
             continue
         if (op == "hash" and dtype is not U64) or (dtype is BOOL and op not in ("not", "and", "or", "xor", "eq", "ne")):
             continue

@@ -51,6 +51,21 @@ def test_the_sums_are_right_and_the_same_on_any_threads(cloud):
     assert len(results) == 1
 
 
+def test_copies_that_overlap_take_turns_and_keep_the_bits(monkeypatch):
+    monkeypatch.setitem(settings.overrides, "chunk_work", 50)
+    ti.init(default_fp=ti.f64)
+    kernel, grid, expected = splat(np.random.default_rng(0).integers(300, 312, (2, 4096)))
+    assert "for wave in" in dump("offload", kernel)
+    results = set()
+    for threads in (1, 3, 16):
+        native.set_threads(threads)
+        grid.fill(1)
+        kernel()
+        results.add(grid.to_numpy().tobytes())
+    close(grid, expected)
+    assert len(results) == 1
+
+
 @pytest.mark.parametrize(
     ("cloud", "chunks", "most_elements"),
     [("in order along a line", 128, 8000), ("a small cloud", 16, 700), ("everywhere", 1, 0)],

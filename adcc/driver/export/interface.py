@@ -16,7 +16,7 @@ from adcc.ir.types import DType
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 
-_CPU_RUNTIME = ("adcc_parallel", "adcc_report", "adcc_interrupted", "adcc_last_report")
+_CPU_RUNTIME = ("adcc_parallel", "adcc_report", "adcc_interrupted", "adcc_last_report", "adcc_threads")
 _VARIANTS = {"forward": ["forward"], "adjoint": ["standalone"], "adjoint-from-start": ["forward", "adjoint"]}
 # Keywords of C and C++, and macros that compilers or standard headers define.
 _RESERVED = """

@@ -3,6 +3,7 @@
 
 @adcc_interrupted = weak global i32 0
 @adcc_last_report = weak global ptr null
+@adcc_threads = weak global i64 256 ; a program's own adcc_parallel may have any number
 
 ; Runs every chunk in order on the calling thread, and returns the largest status.
 define weak i32 @adcc_parallel(ptr %task, ptr %env, i64 %chunks) nounwind {

@@ -79,7 +79,7 @@ def operation(op: str, args: Sequence[Expression], source: DType, result: DType)
         return infix("gt", _float_operation("abs", args[:1], source), args[1])
     if op in COMPARISONS:
         return infix(op, *args)
-    if op == "wrapped":
+    if op in ("wrapped", "threads"):
         return args[0]
     if op == "cast":
         return _cast(args[0], source, result)

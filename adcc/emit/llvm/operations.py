@@ -118,6 +118,9 @@ class Operations:
             return self._binary(instruction, a, self("and", args[1], a.dtype.bits - 1))
         if op == "wrapped":
             return a
+        if op == "threads":
+            self.f.module.definitions["adcc_threads"] = "@adcc_threads = external global i64"
+            return self("min", a, self.cast(Term(self.f.get("load i64, ptr @adcc_threads"), I64), a.dtype))
         if op == "neg":
             return self("sub", 0, a)
         if op == "not":

@@ -5,6 +5,7 @@ Kernels may import:
     i32 @adcc_parallel(ptr fn, ptr env, i64 chunks)     runs every `i32 fn(ptr env, i64 chunk)`; the largest status
     void @adcc_report(ptr args, ptr site, ptr values)   calls the handler given to `set_reporter`, from any thread
     @adcc_interrupted = external global i32             nonzero from Ctrl-C until Python has seen it
+    @adcc_threads = external global i64                 how many threads share the chunks
 """
 
 from adcc.runtime.linker import keep_for_ever
@@ -18,4 +19,5 @@ def kernel_imports() -> dict[str, int]:
     """The addresses of the symbols above, ready for use."""
     library = support()
     watch_interrupts()
-    return {name: library.address(name) for name in ("adcc_parallel", "adcc_report", "adcc_interrupted")}
+    names = "adcc_parallel", "adcc_report", "adcc_interrupted", "adcc_threads"
+    return {name: library.address(name) for name in names}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from adcc.runtime import reports
 from adcc.runtime.monitors import monitors, timing
-from adcc.tape.steps import Launch, Step
+from adcc.tape.steps import Custom, Launch, Step
 
 
 def replay(steps: Iterable[Step], add: Callable[[Step], None]) -> None:
@@ -17,3 +17,5 @@ def replay(steps: Iterable[Step], add: Callable[[Step], None]) -> None:
                 add(step)
         else:
             add(step)
+            if isinstance(step, Custom) and step.set_tangents:
+                step.set_tangents()

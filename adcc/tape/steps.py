@@ -126,7 +126,8 @@ class Custom:
     """A call under `grad_replaced`. In a journal it follows its `steps`, whose adjoints `backward` stands in for.
 
     `arrays` are the foreign ones that they used. If it `is_live`, Python takes part in its result. `cuts` marks what
-    it changed in undeclared memory, where gradients therefore end.
+    it changed in undeclared memory, where gradients therefore end. After a replay of the steps, `set_tangents` supplies
+    those that Python had computed.
     """
 
     forward: Callable[[], Any]
@@ -136,6 +137,7 @@ class Custom:
     arrays: Sequence[Storage] = ()
     is_live: bool = False
     cuts: Sequence[tuple[Storage, np.ndarray]] = ()
+    set_tangents: Callable[[], object] | None = None
     given: Sequence[Saved] = ()
     caller: Span | None = None
 

@@ -1,8 +1,12 @@
+import pickle
+from functools import partial
+
 import numpy as np
 import pytest
 
 import adcc as ti
 from adcc.ir.diagnostics import AdccError
+from adcc.tape.recorder import Recorder
 from tests.support import close, complex_step, field, noise
 
 N = 6
@@ -218,3 +222,57 @@ def test_twelve_by_twelve_with_pivoting():
         measure()
     close(loss, twin(start), 1e-10)
     close(a.grad, complex_step(twin, start), 1e-8)
+
+
+def test_replays_solve_with_the_python_values_of_their_time():
+    torch = pytest.importorskip("torch")
+    ti.init(default_fp=ti.f64)
+    k, b, u, step = field(noise(3)), field(np.ones(3)), field(np.zeros(3)), {}
+
+    @ti.kernel
+    def scale(v: ti.template(), out: ti.template()):
+        for i in v:
+            out[i] = (1 + step["size"] * k[i] ** 2) * v[i]
+
+    def run():
+        for step["size"] in (1.0, 2.0):
+            ti.linalg.MatrixFreeCG(ti.linalg.LinearOperator(scale), b, u, tol=1e-13)
+            b.copy_from(u)
+
+    bridged, x = ti.to_torch(run, [k], [u]), torch.tensor(noise(3), requires_grad=True)
+    assert torch.autograd.gradcheck(bridged, x, check_forward_ad=True) and torch.autograd.gradgradcheck(bridged, x)
+
+
+def test_second_order_on_a_tape_that_recomputes(monkeypatch):
+    def product(limit):
+        monkeypatch.setattr("adcc.lang.ad.functional.Recorder", partial(Recorder, memory_limit=limit))
+        ti.init(default_fp=ti.f64)
+        k, b, u, loss = field(noise(500)), field(np.ones(500)), field(np.zeros(500)), field(0.0)
+
+        @ti.kernel
+        def scale(v: ti.template(), out: ti.template()):
+            for i in v:
+                out[i] = (1 + k[i]) * v[i]
+
+        @ti.kernel
+        def stir():
+            for i in b:
+                b[i] = ti.sin(b[i]) + 0.1 * u[i]
+                loss[None] += b[i] ** 2
+
+        def run():
+            for _ in range(2):
+                ti.linalg.MatrixFreeCG(ti.linalg.LinearOperator(scale), b, u, tol=1e-12)
+                for _ in range(300):
+                    stir()
+
+        return ti.ad.hvp(run, loss, k, noise(500, seed=1))
+
+    close(product(1 << 20), product(None), 1e-9)
+
+
+def test_a_copied_solver_solves():
+    pytest.importorskip("scipy")
+    solver = ti.linalg.SparseSolver(ti.f64, "LU")
+    solver.compute(built(noise(3, 3)))
+    close(pickle.loads(pickle.dumps(solver)).solve(np.ones(3)), np.linalg.solve(noise(3, 3), np.ones(3)))

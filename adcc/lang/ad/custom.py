@@ -17,10 +17,11 @@ from adcc.parse.values import Tensor
 from adcc.runtime.watchers import linking, watchers
 from adcc.tape.context import current
 from adcc.tape.recorder import Recorder
-from adcc.tape.steps import launches
+from adcc.tape.steps import Custom, launches
 
 _Function = Callable[..., Any]
 _LINK, _INNER = "_adcc_link", "_adcc_backward"
+TANGENTS = "_adcc_tangents"  # on a function of adcc's own under `grad_replaced`: see `Custom.set_tangents`
 
 
 def grad_replaced(func: _Function) -> _Function:
@@ -40,7 +41,8 @@ def grad_replaced(func: _Function) -> _Function:
         kept = {name: _by_value(value) for name, value in kwargs.items()}
         backward = functools.partial(_bound(getattr(backward, _INNER, backward), tuple(map(_by_value, args))), **kept)
         if isinstance(context, Recorder) and context.needs_backward:
-            return _call_keeping_state(context, forward, backward, Contents([*args, *kwargs.values()]))
+            tangents = (own := getattr(replaced, TANGENTS, None)) and functools.partial(own, *args, **kwargs)
+            return _call_keeping_state(context, forward, backward, tangents, Contents([*args, *kwargs.values()]))
         return context.call_custom(forward, backward)
 
     vars(replaced).update({_LINK: link, "grad": None})
@@ -57,20 +59,24 @@ def _unbound(func: _Function) -> _Function:
     return (lambda *args, **kwargs: _bound(func, args)(**kwargs)) if isinstance(func, Kernel) else func
 
 
-def _call_keeping_state(recorder: Recorder, forward: _Function, backward: _Function, arguments: Contents) -> Any:
+def _call_keeping_state(
+    recorder: Recorder, forward: _Function, backward: _Function, tangents: _Function | None, arguments: Contents
+) -> Any:
     def scoped() -> Any:
         with scope.restarted().opened():
             return forward()
 
-    def restoring() -> None:
+    def restoring(function: _Function = backward) -> None:
         with state.restored(), arguments.restored(), Scope(scope).opened():
-            backward()
+            function()
 
     vars(scoped)["__wrapped__"], vars(restoring)["__wrapped__"] = forward, backward  # for their names and lines
     first, scope = len(recorder.journal), Scope()
     result = recorder.call_custom(scoped, restoring)
     state = PythonState(launches(recorder.journal[first:]))
     arguments.forget_results()
+    if tangents and isinstance(step := recorder.journal[-1], Custom):
+        step.set_tangents = functools.partial(restoring, tangents)
     return result
 
 

@@ -16,13 +16,13 @@ import numpy as np
 from adcc.ir.diagnostics import Diagnostic, KernelError
 from adcc.ir.nodes import DUAL, GRAD
 from adcc.ir.types import FROM_NUMPY
-from adcc.lang.ad.custom import grad_for, grad_replaced
+from adcc.lang.ad.custom import TANGENTS, grad_for, grad_replaced
 from adcc.lang.linalg.vectors import blend, move
 from adcc.lang.ndarrays import Ndarray, workspace
 from adcc.parse.trace import caller_span
 from adcc.tape.access import host_read, host_write
 from adcc.tape.aside import aside
-from adcc.tape.context import current
+from adcc.tape.context import current, read, write
 
 # By the size of a float: how closely a derivative is solved for, and what may be left for the other step.
 _TOLERANCES = {4: (1e-6, 1e-2), 8: (1e-12, 1e-5)}
@@ -103,3 +103,12 @@ def _transposed_solve(steps: _Steps, number: int) -> None:
     for channel, gradient in zip(channels, found, strict=True):
         host_write(residual, channel, None, gradient)
         host_write(change, channel, None, 0)
+
+
+def _solve_for_tangents(steps: _Steps, number: int) -> None:
+    residual, change = steps.residual._storage, steps.change._storage
+    if residual.channels[DUAL] is not None:
+        write(change, DUAL, None, steps.solved(read(residual, DUAL, None), DUAL, is_first=not number))
+
+
+setattr(_linear_solve, TANGENTS, _solve_for_tangents)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -47,16 +47,23 @@ class _Assembled:
     """A matrix as it is now. What is `prepared` from it is made again if a replay has other entries."""
 
     def __init__(self, matrix: Any, prepare: Callable[[_Library, Any], Any]) -> None:
-        self.matrix, self.library, self._prepare = _square(matrix) * 1.0, _Library(), prepare
+        self.matrix, self._prepare = _square(matrix) * 1.0, prepare
         self._entries: np.ndarray | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy prepares its own."""
+        kept = {name: value for name, value in vars(self).items() if name not in ("library", "_prepared")}
+        return kept | {"_entries": None}
+
+    @cached_property
+    def library(self) -> _Library:
+        return _Library()
 
     def prepared(self) -> Any:
         entries = np.asarray(self.matrix._entries.to_numpy())
         if self._entries is None or entries.tobytes() != self._entries.tobytes():
-            self._prepared, self._entries = (
-                self._prepare(self.library, self.library.matrix(self.matrix, entries)),
-                entries,
-            )
+            self._prepared = self._prepare(self.library, self.library.matrix(self.matrix, entries))
+            self._entries = entries
         return self._prepared
 
     def apply(self, x: Ndarray, product: Ndarray) -> None:
@@ -139,9 +146,13 @@ def _factorise(kind: str, ordering: str, library: _Library, matrix: Any) -> Any:
     return factors if is_definite else 'is not positive definite, as "LLT" needs'
 
 
+def _by_rows(library: _Library, matrix: Any) -> Any:
+    return matrix.tocsr()
+
+
 class _Iterated(_Assembled):
     def __init__(self, matrix: Any) -> None:
-        super().__init__(matrix, lambda _, entries: entries.tocsr())
+        super().__init__(matrix, _by_rows)
         self._span = caller_span()
 
     def iterate(self, b: np.ndarray, start: np.ndarray | None, tolerance: float, most: int) -> np.ndarray:

@@ -31,7 +31,7 @@ _PYTHON_FRAMES = 12_000  # enough for MAX_INLINING and MAX_NESTING together
 _FRAMES_FOR_A_BLOCK, _FRAMES_FOR_THE_CALLER = 30, 600
 _MOST_ATTEMPTS = 8
 _MOST_INLINED_RECURSION = 12
-_UNEVEN_RECURSION = "a recursive function must call itself with arguments of one shape, and not through another one"
+_UNEVEN_RECURSION = "a recursion must keep its arguments' shapes, and only one function of a cycle may also call itself"
 _limits_to_restore: list[int] = []  # a stack, so that the last thread to finish restores the first limit
 
 
@@ -139,16 +139,19 @@ class Function:
                 )
             return [b.read(draws), *_numbers(None if result is None else conform(result, returns, exact=True))]
 
-        if (params := trace.real_calls.get(key)) is not None:
-            if next(reversed(trace.real_calls)) != key or len(params) != len(arguments):
+        if (params := trace.recursions.get(key)) is not None:
+            if next(reversed(trace.recursions)) != key or len(params) != len(arguments):
                 raise error("recursion", _UNEVEN_RECURSION, "merge the functions, and annotate the parameters")
             results = b.emit(CALL, [b.cast(x, p.dtype) for x, p in zip(arguments, params, strict=True)], types).results
         else:
-            params = trace.real_calls[key] = [Value(value.dtype) for value in arguments]
+            params = trace.recursions[key] = [Value(value.dtype) for value in arguments]
+            # A function that this one calls back is inlined again, so that only one of a cycle needs a stack.
+            callers, trace.real_calls = trace.real_calls, {}
             try:
                 block, assigned = b.detached(params, body)
             finally:
-                del trace.real_calls[key]
+                del trace.recursions[key]
+                trace.real_calls = callers
             if set(assigned) - {draws}:
                 raise error(
                     "recursion", "a recursive function cannot assign to its caller's variables", "return the value"

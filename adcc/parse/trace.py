@@ -77,7 +77,8 @@ class Trace:
         self.constructs: dict[Construct, None] = {}
         self._draws = self.builder.variable(const(0, U64), "draws")
         self._steps = 0
-        self.real_calls: dict[object, Any] = {}  # see `functions.py`
+        self.real_calls: dict[object, int] = {}  # the builder's depth at each `real_func` that is being inlined
+        self.recursions: dict[object, list[Value]] = {}  # the parameters of those that run with a stack
 
     def spend(self, steps: int = 1) -> None:
         self._steps += steps

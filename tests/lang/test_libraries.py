@@ -137,6 +137,22 @@ def test_recursion_and_lambdas_have_gradients():
         measure(5000)
 
 
+def test_functions_that_call_each_other():
+    @ti.real_func
+    def up(n: int) -> int:
+        return 0 if n == 0 else 1 + down(n - 1)
+
+    @ti.real_func
+    def down(n: int) -> int:
+        return 0 if n == 0 else 10 + up(n - 1)
+
+    @ti.kernel
+    def both(n: int) -> tuple[int, int]:
+        return up(n), down(n)
+
+    assert both(5) == (23, 32)
+
+
 def test_a_kernel_typed_at_the_prompt(tmp_path):
     pytest.importorskip("readline")
     typed = "import adcc as ti\n@ti.kernel\ndef double(x: int) -> int:\n return 2 * x\n\nprint(double(617))\nexit()\n"

@@ -152,6 +152,13 @@ class SNode:
 root = SNode(level=ROOT)
 
 
+def allocate_sparse_fields() -> None:
+    """With all that holds their state, which otherwise gets its memory on first use."""
+    for grid in [field._host.grid for field in registry.placed_fields() if field._host]:
+        for part in (grid, *(level.marks for level in grid.level.sparse)):
+            _ = part.storage
+
+
 def deactivate_all_snodes() -> None:
     """In every tree."""
     for top in dict.fromkeys(field._home.node._level.path[0] for field in registry.placed_fields()):

@@ -152,6 +152,32 @@ def test_another_input_gets_its_own_gradient(export, write, options):
     assert b"out-of-bounds" in ctypes.c_char_p.in_dll(library, "adcc_last_report").value
 
 
+def test_a_sparse_field_carries_over_to_the_next_call(export, write):
+    script = """
+        import adcc as ti
+        ti.init(default_fp=ti.f64)
+        x, loss = (ti.field(float, (), needs_grad=True) for _ in range(2))
+        ti.FieldsBuilder().pointer(ti.i, 8).bitmasked(ti.i, 4).place(grid := ti.field(float))
+
+        @ti.kernel
+        def measure():
+            grid[int(x[None])] += x[None]
+            for i in grid:
+                loss[None] += grid[i] ** 2
+
+        with ti.ad.Tape(loss):
+            measure()
+    """
+    folder = export(write("sim.py", script), "cpu")
+    (file,) = json.loads((folder / "manifest.json").read_text())["files"]
+    memory = {member: np.zeros(field["size"]) for field in file["fields"] for member in field["members"].values()}
+    fields = (ctypes.c_void_p * len(memory))(*(memory[member].ctypes.data for member in file["struct"]["members"]))
+    for memory["x"][0] in (3, 20, 3):
+        workspace = ctypes.create_string_buffer(file["tape"]["gradient"]["workspace_bytes"])
+        assert ctypes.CDLL(str(folder / "sim.so")).sim_gradient(fields, workspace) == 0
+    assert (memory["loss"][0], memory["x_grad"][0]) == (6**2 + 20**2, 12)
+
+
 def test_checkpoints_and_custom_gradients_on_cuda(export, write):
     path = write("sim.py", AWKWARD)
     folder, expected = export(path, "cuda", "--memory-limit", "100KB", "--", "60"), from_python(path, "60")

@@ -15,13 +15,13 @@ from adcc.check.faults.outcomes import outcomes
 from adcc.check.portability import arrays, causes
 from adcc.check.portability.backward import TaichiBackward, reversed_by_tape
 from adcc.check.portability.overwrites import needed_reads, overwrites
-from adcc.check.portability.refusals import in_reverse_mode
+from adcc.check.portability.refusals import in_either_mode, in_reverse_mode
 from adcc.check.portability.rules import Problem, as_findings
 from adcc.check.portability.written import original
 from adcc.check.replay.inputs import Input
 from adcc.check.replay.replayer import Replayer
 from adcc.check.replay.replica import Replica
-from adcc.check.report import Finding
+from adcc.check.report import Finding, finding
 from adcc.ir.diagnostics import KernelError, Span
 from adcc.lang import registry
 from adcc.runtime.program import Program
@@ -46,6 +46,13 @@ def findings(
     """
     if loss is None and not (inputs and declared.history.seeds):
         return []  # nobody would ask Taichi for this gradient
+    launches = [launch for launch in declared.history.distinct_launches if not launch.in_custom]
+    if solves := [launch for launch in launches if any(array.is_bookkeeping for array in launch.arrays)]:
+        return as_findings([Problem("solver", solves[0].caller)])
+    for program in dict.fromkeys([*(launch.program for launch in launches), *reversed_programs]):
+        if any(storage.is_bookkeeping for storage in program.fields.values()) and not any(in_either_mode(program)):
+            message = "adcc cannot foresee Taichi's gradient through a sparse layout, so this one was not compared"
+            return [finding("not-portable", place, message, "run it under Taichi too", level="warning")]
     return _Comparison(declared, inputs, loss, place).findings(reversed_programs)
 
 

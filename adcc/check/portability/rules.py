@@ -76,6 +76,8 @@ RULES: dict[str, tuple[str, str]] = {
         "move this into the loop or into a kernel of its own, or make it `ti.static(...)` if it is a constant"),
     "struct-argument": ("Taichi cannot differentiate a kernel that has a loop and takes a struct",
         "pass the members one by one"),
+    "solver": ("Taichi has no gradient through `ti.linalg`",
+        "put the solve under `ti.ad.grad_replaced`, and solve the transposed system in its backward function"),
     "real-func": ("Taichi cannot differentiate a call of a `ti.real_func`",
         "make it a `ti.func`"),
     "operation": ("Taichi cannot differentiate a kernel that uses {name}", "{remedy}"),

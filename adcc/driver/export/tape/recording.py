@@ -13,6 +13,7 @@ from adcc.driver.script import Script, StopScript
 from adcc.driver.session import Session
 from adcc.ir.diagnostics import AdccError, Span
 from adcc.lang.ad.handlers import TapeHandler, handling_tapes
+from adcc.lang.layout import allocate_sparse_fields
 from adcc.parse.trace import caller_span
 from adcc.runtime.arch import replace_cpu
 from adcc.runtime.storage import Storage
@@ -57,6 +58,7 @@ class _Handler(TapeHandler):
         if self.span:  # an exception ended the first
             raise self._tracer.refuse("this tape starts before the first has finished", "export a script with one")
         self.span = caller_span()
+        allocate_sparse_fields()  # or each call would start with new, empty ones
         self._tracer.start()
         return _Recorder(self._tracer, memory_limit)
 

@@ -10,7 +10,6 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_FIELDS = ("fields:Field", "fields:ScalarField", "fields:MatrixField")
 _TYPES = ("matrix_types:MatrixType", "matrix_types:VectorType", "/parse.annotations:CompoundType")
 _SOURCES: dict[str, tuple[str, ...]] = {
     "algorithms": ("library.algorithms",),

@@ -19,6 +19,7 @@ from adcc.emit.llvm.target import Target, host_target
 # Keep `instruction_combine` out: in LLVM 22 it sinks a masked load to the `select` that uses it, even past a store.
 _PASSES = ("always_inliner", "global_dead_code_eliminate", "sroa", "simplify_cfg", "aggressive_dce", "simplify_cfg")
 _QUICK_PASSES = _PASSES[:2]
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def optimised_text(text: str, target: Target) -> str:
@@ -35,8 +36,8 @@ def object_code(text: str, target: Target, *, quick: bool = False) -> bytes:
     """With `quick`, compiles several times faster and optimises nothing."""
     with _optimised(text, target, quick) as module:
         code = target_machine(target, quick).emit_object(module)
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what LLVM has just freed
-        trim(0)
+    if _malloc_trim:  # glibc would keep what LLVM has just freed
+        _malloc_trim(0)
     return code
 
 

@@ -48,11 +48,15 @@ class Bridged:
 
     def __reduce__(self) -> Any:
         named = self._globals()
-        fields = [leaf for leaf in leaves(self._fields) if not (leaf is None or isinstance(leaf, str))]
-        if not (self._brings_its_fields or all(id(field) in named for field in fields)):
+        if not (self._brings_its_fields or named.keys() >= self._identities):
             message = f"`{self.__name__}` would not reach the copies of its fields that pickling makes"
             raise error("unsupported", message, "bridge a method of the object that holds them, or use globals")
         return self._make, (self._run, *map_tree(lambda leaf: named.get(id(leaf), leaf), self._fields))
+
+    @property
+    def _identities(self) -> set[int]:
+        """Of its fields."""
+        return {id(leaf) for leaf in leaves(self._fields) if not (leaf is None or isinstance(leaf, str))}
 
     @property
     def _brings_its_fields(self) -> bool:
@@ -63,5 +67,5 @@ class Bridged:
         """Those of its fields that are variables of the module which defines `run`, by identity."""
         function = getattr(self._run, "func", self._run)
         names = getattr(getattr(function, "__wrapped__", function), "__globals__", {})
-        wanted = {id(leaf) for leaf in leaves(self._fields) if not (leaf is None or isinstance(leaf, str))}
+        wanted = self._identities
         return {id(value): _Global(names["__name__"], name) for name, value in names.items() if id(value) in wanted}

@@ -13,8 +13,8 @@ import numpy as np
 
 from adcc.ir.builder import Builder
 from adcc.ir.diagnostics import shown
-from adcc.ir.nodes import GRAD, MAX_EXTENT, Kernel, Value, const
-from adcc.ir.types import DType
+from adcc.ir.nodes import GRAD, MAX_EXTENT, Buffer, Kernel, Value, const
+from adcc.ir.types import FROM_NUMPY, DType
 from adcc.lang import registry
 from adcc.lang.dtypes import ArgumentError, BoundsError, resolve
 from adcc.lang.tensors import host_view, is_tensor, on_gpu, released, unwatched
@@ -98,6 +98,21 @@ def taped_number(value: Any) -> TapedFloat | None:
     if (type(value) is TapedArray or (is_tensor(value) and context.current())) and math.prod(value.shape) == 1:
         value = as_numpy(value).reshape(())[()]
     return value if type(value) is TapedFloat and value.is_taped else None
+
+
+def compiled_in(
+    buffers: dict[Any, Buffer], storage: Storage, element_rank: int = 0, offset: Sequence[int] = ()
+) -> Buffer:
+    """The buffer by which a kernel reaches memory that is no argument. `buffers` are the kernel's, by storage."""
+    if storage not in buffers:
+        buffers[storage] = storage.field_buffer(
+            storage.name or "field",
+            FROM_NUMPY[storage.values.dtype],
+            needs_grad=has_grad(storage),
+            element_rank=element_rank,
+            offset=offset if any(offset) else (),
+        )
+    return buffers[storage]
 
 
 def _points(memory: Any) -> IndexSpace:

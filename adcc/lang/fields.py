@@ -13,7 +13,7 @@ from adcc.ir.diagnostics import AdccError, Span
 from adcc.ir.nodes import CHANNEL_SUFFIXES, DUAL, GRAD, Buffer, Value
 from adcc.ir.types import FROM_NUMPY, DType
 from adcc.lang import registry
-from adcc.lang.container import Container, MakeMatrix, allocate, as_numpy, has_grad, integers
+from adcc.lang.container import Container, MakeMatrix, allocate, as_numpy, compiled_in, integers
 from adcc.lang.dtypes import ArgumentError, resolve
 from adcc.lang.layout import SNode, root
 from adcc.lang.sparse.functions import List
@@ -268,15 +268,7 @@ class PlainField(Field, Container):
         storage.name, offset = storage.name or home.name or "field", [start for start, _ in home.bounds]
         if home.host:
             return [grid_buffer(trace.buffers, home.host.grid).in_channel(self._channel)]
-        if storage not in trace.buffers:
-            trace.buffers[storage] = storage.field_buffer(
-                storage.name,
-                self.dtype,
-                needs_grad=has_grad(storage),
-                element_rank=len(self._element_shape),
-                offset=offset if any(offset) else (),
-            )
-        return [trace.buffers[storage].in_channel(self._channel)]
+        return [compiled_in(trace.buffers, storage, len(self._element_shape), offset).in_channel(self._channel)]
 
     def _element(self, trace: Trace, indices: Sequence[Value]) -> Any:
         (buffer,) = self._buffers(trace)

@@ -8,7 +8,7 @@ from adcc._paths import member
 from adcc.ir.types import DType
 from adcc.lang import registry, session
 from adcc.lang.dtypes import defaults
-from adcc.parse.trace import active
+from adcc.lang.util import in_taichi_scope
 from adcc.runtime import native
 from adcc.runtime.config import settings
 
@@ -54,10 +54,7 @@ def current_cfg() -> _Configuration:
 
 
 get_runtime = current_cfg
-
-
-def inside_kernel() -> bool:
-    return active.trace is not None
+inside_kernel = in_taichi_scope
 
 
 def is_extension_supported(arch: Any, extension: Any) -> bool:

@@ -16,6 +16,7 @@ from adcc.ir.nodes import GRAD, Buffer, Value
 from adcc.ir.types import DType
 from adcc.lang import registry
 from adcc.lang.compiled import Compiled
+from adcc.lang.container import compiled_in
 from adcc.lang.dtypes import ArgumentError, defaults
 from adcc.lang.intrinsics import BUILTINS
 from adcc.lang.matrix import make_matrix
@@ -271,7 +272,7 @@ def _own_memory(trace: Trace, dtype: DType, shape: Sequence[int]) -> Buffer:
     storage.name, storage.is_bookkeeping = "stack", True
     if dtype.is_float:
         storage.channel(GRAD)
-    return trace.buffers.setdefault(storage, storage.field_buffer(storage.name, dtype, needs_grad=dtype.is_float))
+    return compiled_in(trace.buffers, storage)
 
 
 def _without_objects(key: Any) -> Hashable:

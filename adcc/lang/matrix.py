@@ -24,10 +24,8 @@ from adcc.parse.values import Scalar, Tensor, apply, as_tensor, convert, describ
 from adcc.tape.taped_numbers import node_of, stacked
 
 MAX_ENTRIES = 2**16
-_LARGEST_BY_COFACTORS, _LARGEST_BY_MINORS = (
-    4,
-    8,
-)  # rows; minors keep integers exact, and have a slope where A is singular
+_LARGEST_BY_COFACTORS = 4  # rows of an inverse
+_LARGEST_BY_MINORS = 8  # of a determinant; minors keep integers exact, and have a slope where the matrix is singular
 _SWIZZLES = ("xyzw", "rgba", "stpq")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from adcc.ir.nodes import GRAD, Buffer, Value
 from adcc.ir.types import FROM_NUMPY, DType
 from adcc.lang import registry
-from adcc.lang.container import Container, MakeMatrix, allocate, has_grad, integers
+from adcc.lang.container import Container, MakeMatrix, allocate, compiled_in, integers
 from adcc.lang.dtypes import ArgumentError, resolve
 from adcc.parse.annotations import CompoundType
 from adcc.parse.memory import element_cells
@@ -86,11 +86,8 @@ class Ndarray(Container):
         if storage.foreign:
             message = f"{self._label(trace)} is shared through DLPack, so a kernel can reach it only as an argument"
             raise error("captured-array", message, "pass it to a parameter annotated `ti.types.ndarray()`")
-        if storage not in trace.buffers:
-            storage.name = storage.name or self._label(trace).strip("`").removesuffix(".grad")
-            options: Any = {"needs_grad": has_grad(storage), "element_rank": len(self.element_shape)}
-            trace.buffers[storage] = storage.field_buffer(storage.name, self.dtype, **options)
-        return [trace.buffers[storage].in_channel(self._channel)]
+        storage.name = storage.name or self._label(trace).strip("`").removesuffix(".grad")
+        return [compiled_in(trace.buffers, storage, len(self.element_shape)).in_channel(self._channel)]
 
     def _element(self, trace: Trace, indices: Sequence[Value]) -> Any:
         return element_cells(trace, self._buffers(trace)[0], indices, self.element_shape)

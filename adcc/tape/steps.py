@@ -77,6 +77,11 @@ class Launch:
     def storages(self) -> dict[Buffer, Storage]:
         return self.program.storages(self.arrays)
 
+    @property
+    def is_linalg(self) -> bool:
+        """Whether it works on a solver's or a sparse matrix's own arrays."""
+        return any(array.is_bookkeeping for array in self.arrays)
+
 
 @dataclass(eq=False, slots=True)
 class HostWrite:

@@ -63,9 +63,7 @@ class Ordering:
         reversed_here = {launch.program for launch in self._history.distinct_launches if not launch.in_custom}
         found = []
         # Python sorts a matrix's triplets only once, so a replay must give them the same slots.
-        assemblers = {
-            launch.program for launch in self._history.distinct_launches if any(a.is_bookkeeping for a in launch.arrays)
-        }
+        assemblers = {launch.program for launch in self._history.distinct_launches if launch.is_linalg}
         for program in dict.fromkeys([*self._history.programs, *backward_programs]):
             atomics = _float_atomics(program, with_adjoint=program in reversed_here)
             self.atomics += atomics

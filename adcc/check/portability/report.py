@@ -47,7 +47,7 @@ def findings(
     if loss is None and not (inputs and declared.history.seeds):
         return []  # nobody would ask Taichi for this gradient
     launches = [launch for launch in declared.history.distinct_launches if not launch.in_custom]
-    if solves := [launch for launch in launches if any(array.is_bookkeeping for array in launch.arrays)]:
+    if solves := [launch for launch in launches if launch.is_linalg]:
         return as_findings([Problem("solver", solves[0].caller)])
     for program in dict.fromkeys([*(launch.program for launch in launches), *reversed_programs]):
         if any(storage.is_bookkeeping for storage in program.fields.values()) and not any(in_either_mode(program)):

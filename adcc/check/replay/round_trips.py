@@ -32,7 +32,7 @@ class RoundTrips:
         if self._reads and not is_followed and launch.caller and launch.caller not in self._launches:
             takes_floats = any(param.dtype.is_float for param in launch.program.kernel.params)
             takes_floats |= any(array.foreign and array.values.dtype.kind == "f" for array in launch.arrays)
-            if takes_floats and not any(array.is_bookkeeping for array in launch.arrays):
+            if takes_floats and not launch.is_linalg:
                 self._launches[launch.caller] = launch
         if returns_floats:
             self.note_read(launch.caller)

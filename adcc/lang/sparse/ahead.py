@@ -118,7 +118,7 @@ def _thinned(offsets: Iterable[tuple[int, ...]], axis: int, width: int) -> Itera
 def chunks_for(level: Level, virtual: Virtual, b: Builder) -> Block:
     """Activates the chunks into which a dynamic level's lists will grow."""
     assert level.lists and level.owner
-    pointer, axis, (chunk,) = level.owner, level.axes.index(*level.factors), level.factors.values()
+    pointer, axis, (chunk,) = level.owner, level.list_axis, level.factors.values()
     lengths, wanted = (grid_buffer(virtual.buffers, grid) for grid in (level.marks, level.wanted))
 
     def grow(point: Point) -> None:

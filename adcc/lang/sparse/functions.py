@@ -27,7 +27,7 @@ def deactivate(node: Any, indices: Any) -> None:
     trace, level = _level_of(node, "deactivate", ("pointer", "bitmasked", "dynamic"))
     point = _list_at(level, indices) if level.kind == "dynamic" else _point(level, indices, len(level.axes))
     if level.kind == "dynamic":
-        point.insert(level.axes.index(*level.factors), ZERO)
+        point.insert(level.list_axis, ZERO)
     trace.builder.store(level_buffer(trace.buffers, level), point, FALSE)
 
 
@@ -47,7 +47,7 @@ def length(node: Any, indices: Any) -> Scalar:
 def append(node: Any, indices: Any, val: Any) -> Scalar:
     """Adds an item to one of a dynamic level's lists, and gives its position. `val` has a part for each field there."""
     trace, level = _level_of(node, "append", ("dynamic",))
-    b, point, axis = trace.builder, _list_at(level, indices), level.axes.index(*level.factors)
+    b, point, axis = trace.builder, _list_at(level, indices), level.list_axis
     grids = [grid for grid in level.fields() if grid.level is level]
     places, numbers = [(grid, part) for grid in grids for part in components(grid)], list(leaves(val))
     if len(numbers) != len(places):
@@ -103,5 +103,5 @@ def _list_at(level: Level, indices: Any) -> list[Value]:
     """An index for the lists' own axis is allowed, and means nothing."""
     given = index_list(indices)
     if len(given) == len(level.axes):
-        del given[level.axes.index(*level.factors)]
+        del given[level.list_axis]
     return _point(level, given, len(level.axes) - 1)

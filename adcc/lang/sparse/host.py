@@ -10,6 +10,7 @@ import numpy as np
 from adcc.ir.builder import Builder
 from adcc.ir.nodes import GRAD, TRUE, Buffer, Kernel, Role, Value, const
 from adcc.ir.types import FROM_NUMPY, I32
+from adcc.lang.container import compiled_in
 from adcc.lang.sparse.levels import Grid, Level
 from adcc.lang.sparse.lowering import is_custom, lower
 from adcc.lang.sparse.tables import Point, Tables, components
@@ -48,7 +49,7 @@ class Host:
 
     def export(self, channel: int, array: Storage) -> None:
         """Copies the active cells to an array of the field's shape. A gradient is also had from resting blocks."""
-        self._copy((array, 0), (self.grid, channel), lent=array)
+        self.copy((array, 0), (self.grid, channel), lent=array)
 
     def take(self, channel: int, array: Storage) -> None:
         """Copies to the active cells from an array of the field's shape, or of an element's."""
@@ -56,11 +57,7 @@ class Host:
         # As after any write by Python of a constant that comes before all reads, the gradient is by the new value.
         is_input = context is not None and context.follows_host and self.grid.storage not in context.storages
         is_input = is_input and not channel and GRAD in self.grid.channels and array not in context.stand_ins  # type: ignore[union-attr]
-        self._copy((self.grid, channel), (array, 0), lent=array, is_input=is_input)
-
-    def copy(self, target: End, source: End) -> None:
-        """To all of the target's active cells. One of the two is this field."""
-        self._copy(target, source)
+        self.copy((self.grid, channel), (array, 0), lent=array, is_input=is_input)
 
     def _program(self, key: Hashable, build: Callable[[Builder, Buffers], Sequence[Value]]) -> Program:
         key = key, *self.grid.channels, is_custom()
@@ -77,21 +74,22 @@ class Host:
         b.store(level_buffer(buffers, self.grid.level), point, TRUE)
         return point
 
-    def _copy(self, target: End, source: End, lent: Storage | None = None, *, is_input: bool = False) -> None:
+    def copy(self, target: End, source: End, lent: Storage | None = None, *, is_input: bool = False) -> None:
+        """To all of the target's active cells. One of the two is this field, and the other may be a `lent` array."""
         own, element = self.grid, self.grid.element_shape
         over = own if lent else target[0]
 
-        def buffer_of(buffers: Buffers, b: Builder, end: End) -> Buffer:
+        def buffer_of(buffers: Buffers, end: End) -> Buffer:
             place, channel = end
             if isinstance(place, Grid):
                 return grid_buffer(buffers, place).in_channel(channel)
             if place is not lent:
-                return Tables(b, buffers).buffer(place, len(element)).in_channel(channel)
+                return compiled_in(buffers, place, len(element)).in_channel(channel)
             shape, dtype = [*map(const, place.values.shape)], FROM_NUMPY[place.values.dtype]
             return buffers.setdefault("array", Buffer("array", dtype, shape, Role.ARRAY, element_rank=len(element)))
 
         def copy(b: Builder, buffers: Buffers) -> Sequence[Value]:
-            writes, reads = (buffer_of(buffers, b, end) for end in (target, source))
+            writes, reads = (buffer_of(buffers, end) for end in (target, source))
 
             def cell(point: Point) -> None:
                 for component in components(own):
@@ -153,7 +151,7 @@ def _mark(level: Level, point: Sequence[int], *, resting: bool = False) -> int:
 
 def _is_active(level: Level, point: Sequence[int]) -> bool:
     for outer in level.sparse:
-        least = _above(level, point, outer)[outer.axes.index(*outer.factors)] if outer.kind == "dynamic" else 0
+        least = _above(level, point, outer)[outer.list_axis] if outer.kind == "dynamic" else 0
         if _mark(outer, _above(level, point, outer.marks.level)) <= least:
             return False
     return True

@@ -88,6 +88,11 @@ class Level:
         level.shape, level.lists = Level(self, "dense", {axis: length}).shape, self
         return level
 
+    @property
+    def list_axis(self) -> int:
+        """Of a dynamic level: which of a cell's indices is its position in its list."""
+        return self.axes.index(*self.factors)
+
     def extents_in(self, outer: Level | None) -> list[int]:
         """Within one cell of a level above it."""
         return [extent // (outer.extents.get(axis, 1) if outer else 1) for axis, extent in self.extents.items()]

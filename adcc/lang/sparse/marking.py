@@ -83,7 +83,7 @@ class _Marker(Prover):
             if outer.kind == "bitmasked":
                 b.store(marks, cell, const(1, U8))
             elif not is_appended:
-                position = cell.pop(outer.axes.index(*outer.factors))
+                position = cell.pop(outer.list_axis)
                 b.accumulate(marks, cell, b.op("add", position, 1), "max")
 
     def _activity(self, stmt: Stmt, level: Level, point: list[Value]) -> None:
@@ -109,12 +109,12 @@ class _Marker(Prover):
             return b.load(level_buffer(self.buffers, level), point)
         if level.kind == "bitmasked":
             return b.op("ne", b.load(grid_buffer(self.buffers, level.marks), point), 0)
-        position = point.pop(level.axes.index(*level.factors))
+        position = point.pop(level.list_axis)
         return b.op("lt", position, b.load(grid_buffer(self.buffers, level.marks), point))
 
     def _empty(self, level: Level, point: list[Value]) -> None:
         """A list keeps its chunks, so that a loop which empties lists stays parallel."""
-        b, axis, lengths = self.b, level.axes.index(*level.factors), grid_buffer(self.buffers, level.marks)
+        b, axis, lengths = self.b, level.list_axis, grid_buffer(self.buffers, level.marks)
         owner = [*point[:axis], *point[axis + 1 :]]
 
         def clear(grid: Grid, first: dict[int, Value], *digits: Value) -> None:

@@ -10,8 +10,8 @@ from functools import partial
 from adcc.ir.builder import Builder
 from adcc.ir.nodes import GRAD, TRUE, Apart, Buffer, Const, Message, Value, const
 from adcc.ir.rewrite import nest_loops
-from adcc.ir.types import FROM_NUMPY, I32, U8
-from adcc.lang.container import has_grad
+from adcc.ir.types import I32, U8
+from adcc.lang.container import compiled_in
 from adcc.lang.sparse.levels import ACTIVE, FREE, RESTING, Grid, Level, Pool
 from adcc.parse.memory import Cells
 from adcc.runtime.storage import Storage
@@ -34,18 +34,11 @@ class Tables:
     def __init__(self, b: Builder, buffers: dict[Hashable, Buffer]) -> None:
         self.b, self.buffers = b, buffers
 
-    def buffer(self, storage: Storage, element_rank: int = 0, offset: Sequence[int] = ()) -> Buffer:
-        if storage not in self.buffers:
-            dtype, name = FROM_NUMPY[storage.values.dtype], storage.name or "field"
-            self.buffers[storage] = storage.field_buffer(
-                name, dtype, needs_grad=has_grad(storage), element_rank=element_rank, offset=offset
-            )
-        return self.buffers[storage]
+    def buffer(self, storage: Storage) -> Buffer:
+        return compiled_in(self.buffers, storage)
 
     def of(self, grid: Grid) -> Buffer:
-        return self.buffer(
-            grid.storage, len(grid.element_shape), grid.offset if any(grid.offset) and not grid.block else ()
-        )
+        return compiled_in(self.buffers, grid.storage, len(grid.element_shape), () if grid.block else grid.offset)
 
     def load(self, storage: Storage, *indices: Value) -> Value:
         return self.b.load(self.buffer(storage), indices)
@@ -84,7 +77,7 @@ class Tables:
         mark = b.load(self.of(grid), address)
         if outer.kind == "bitmasked":
             return b.op("ne", mark, 0)
-        return b.op("lt", self.above(level, point, outer)[outer.axes.index(*outer.factors)], mark)
+        return b.op("lt", self.above(level, point, outer)[outer.list_axis], mark)
 
     # Looping
 

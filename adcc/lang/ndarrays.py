@@ -86,6 +86,7 @@ class Ndarray(Container):
         if storage.foreign:
             message = f"{self._label(trace)} is shared through DLPack, so a kernel can reach it only as an argument"
             raise error("captured-array", message, "pass it to a parameter annotated `ti.types.ndarray()`")
+        trace.note("captured-ndarray")
         storage.name = storage.name or self._label(trace).strip("`").removesuffix(".grad")
         return [compiled_in(trace.buffers, storage, len(self.element_shape)).in_channel(self._channel)]
 

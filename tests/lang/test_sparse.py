@@ -72,6 +72,59 @@ def test_a_huge_grid_costs_what_is_active():
     assert cloud.mass._storage.nbytes < 100 * 64 * 8
 
 
+def test_checks_do_not_make_a_grid_grow():
+    ti.init(default_fp=ti.f64)
+    cloud = Cloud()
+    for _ in range(4):
+        assert ti.gradcheck(cloud.run, cloud.loss, cloud.x).ok
+    assert cloud.mass._storage.nbytes < 20 * 64 * 8
+    cloud.check()
+
+
+def test_a_pytorch_function_on_a_sparse_grid_is_checked(write, adcc_cli):
+    pytest.importorskip("torch")
+    script = """
+        import torch
+        import adcc as ti
+
+        ti.init(default_fp=ti.f64)
+        x, y = (ti.field(float, 3, needs_grad=True) for _ in range(2))
+        grid, blocks = ti.field(float), ti.root.pointer(ti.i, 1000)
+        blocks.dense(ti.i, 4).place(grid, grid.grad)
+
+        @ti.kernel
+        def spread():
+            for p in x:
+                grid[p // 2 * 99] += x[p] ** 2
+
+        @ti.kernel
+        def gather():
+            for p in x:
+                y[p] = ti.sin(grid[p // 2 * 99])
+
+        class Smooth(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, given):
+                x.from_torch(given)
+                blocks.deactivate_all()
+                spread()
+                gather()
+                return y.to_torch()
+
+            @staticmethod
+            def backward(ctx, seed):
+                ti.ad.clear_all_gradients()
+                y.grad.from_torch(seed)
+                gather.grad()
+                spread.grad()
+                return x.grad.to_torch()
+
+        Smooth.apply(torch.rand(3, dtype=torch.float64, requires_grad=True)).sum().backward()
+    """
+    done = adcc_cli("gradcheck", "--strict", write("smooth.py", script))
+    assert done.returncode == 0 and "function Smooth" in done.stdout, done.stdout + done.stderr
+
+
 def test_a_copy_has_its_own_blocks():
     ti.init(default_fp=ti.f64)
     cloud = Cloud(declared=False)

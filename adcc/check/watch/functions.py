@@ -210,11 +210,13 @@ class Functions:
             return check
         self._is_narrow = is_narrow(history)
         options = replace(self._checker.options, is_brief=is_brief)
-        self._checker.verify(history, None, [*call.inputs.values(), *call.state], check, call.span, options=options)
-        if call.state:
-            excuse_stand_ins(check, {storage.name for storage in call.inputs.values()})
-        elif check.status == "pass" and call.is_self_contained:
-            check.findings += filter(None, [changed_meanwhile(call, history)])
+        with history.narrowed():
+            wrt = [*call.inputs.values(), *call.state]
+            self._checker.verify(history, None, wrt, check, call.span, options=options)
+            if call.state:
+                excuse_stand_ins(check, {storage.name for storage in call.inputs.values()})
+            elif check.status == "pass" and call.is_self_contained:
+                check.findings += filter(None, [changed_meanwhile(call, history)])
         return self._checker.settled(check)
 
 

@@ -259,17 +259,24 @@ class Pool:
     @contextmanager
     def narrowed(self, storages: Iterable[Storage]) -> Iterator[None]:
         """With room for what a small change of the inputs may activate."""
-        before, storages = self.limit.values.item(), list(storages)
-        rows = before or min(2 * self.peak.values.item(0) + 16, self.rows)
-        self.limit.values[...] = rows
+        if self.limit.values.item():  # it is narrowed already
+            yield
+            return
+        storages, peak = list(storages), self.peak.values.item(0)
+        self.limit.values[...] = rows = min(2 * peak + 16, self.rows)
         for storage in storages:
             _show_rows(storage, rows)
         try:
             yield
         finally:
-            self.limit.values[...], self.peak.values[0] = before, rows - 1
+            # Replays overwrite the peak, and may leave values in rows that the program never used.
+            self.peak.values[0] = peak = max(peak, self.peak.values.item(0))
+            self.limit.values[...] = 0
             for storage in storages:
-                _show_rows(storage, before or None)
+                _show_rows(storage, None)
+                for array in storage.channels:
+                    if array is not None and memory.reservation(array):
+                        array[peak + 1 : rows] = 0
 
 
 def _show_rows(storage: Storage, rows: int | None) -> None:

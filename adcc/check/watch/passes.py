@@ -12,6 +12,7 @@ from adcc.check.replay.copies import sparse_copy
 from adcc.check.watch.events import Cleared, Event, Launched, Looked, Written
 from adcc.check.watch.recording import Recording
 from adcc.ir.nodes import GRAD
+from adcc.runtime.memory import in_use
 from adcc.runtime.storage import Storage
 
 
@@ -134,7 +135,9 @@ class Cutter:
                 left -= {event.storage} if event.index is None else set()
                 elements.append(event)
         stale = {
-            s: sparse_copy(s.channel(GRAD)) for s in self.recording.storages if s in left and s.channel(GRAD).any()
+            s: sparse_copy(s.channel(GRAD))
+            for s in self.recording.storages
+            if s in left and in_use(s.channel(GRAD)).any()
         }
         for write in (write for write in elements if write.storage in stale):
             stale[write.storage][write.index] = 0

@@ -22,6 +22,7 @@ from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import GRAD
 from adcc.lang.ad.handlers import TapeHandler, handling_tapes
 from adcc.lang.tensors import is_tensor
+from adcc.runtime.memory import in_use, zero
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.access import host_read, host_write
@@ -94,12 +95,13 @@ class FunctionCall:
             history.recorder.call_custom(self.forward, lambda: None)
         for storage in history.storages:
             if storage.channels[GRAD] is not None:
-                storage.channel(GRAD).fill(0)
+                zero(storage.channel(GRAD))
         for number, storage in self._results.items():
             storage.channel(GRAD)[...] = signed(np.random.default_rng([seed, number]), storage.values.shape)
         last = {part.storage: part._replace(channel=GRAD) for part in self._written() if part.storage in self.state}
         for part in last.values():
-            part.view()[...] = signed(np.random.default_rng(seed), part.view().shape)
+            view = in_use(part.view())
+            view[...] = signed(np.random.default_rng(seed), view.shape)
         return history
 
     def forward(self) -> None:

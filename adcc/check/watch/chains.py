@@ -11,6 +11,7 @@ from adcc.check.watch.events import Event, Launched, Looked, Written, play
 from adcc.check.watch.passes import Pass, forward_start, gradients_read
 from adcc.ir.diagnostics import Span
 from adcc.ir.nodes import GRAD
+from adcc.runtime import memory
 from adcc.runtime.program import Program
 from adcc.runtime.storage import Storage
 from adcc.tape.access import host_write
@@ -99,7 +100,7 @@ class Chain:
         for storage in left.intersection(history.storages):
             writes = [e for e in since if isinstance(e, Written) and e.channel == GRAD and e.storage is storage]
             if all(e.index is not None for e in writes) and storage not in _set([e for e in since if e not in writes]):
-                storage.channel(GRAD).fill(0)
+                memory.zero(storage.channel(GRAD))
                 play(writes)
 
     def inputs(self, history: History) -> list[Storage]:
